@@ -1,0 +1,21 @@
+//! Where threads run and where memory lies.
+//!
+//! CPUs and NUMA nodes carry the kernel's numbers, as in `taskset` and `numactl`.
+//!
+//! ```
+//! use nearwire::numa::{self, Distance, Topology};
+//!
+//! numa::pin(&numa::allowed_cpus()[..1])?;
+//! let here = Topology::discover()?.here();
+//! assert_eq!(here.distance(here), Distance::Core);
+//! # Ok::<(), nearwire::Error>(())
+//! ```
+
+mod affinity;
+mod memory;
+mod place;
+mod topology;
+
+pub use affinity::{allowed_cpus, pin};
+pub use place::{Distance, Place};
+pub use topology::Topology;

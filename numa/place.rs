@@ -1,0 +1,49 @@
+//! A thread's place in the machine, and the distance between two places.
+
+/// The parts of the machine that a thread is confined to.
+///
+/// A field is `None` if it is unknown, or if the thread may run on several such parts. The numbers
+/// mean the same in every process of a machine, whatever its cpuset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Place {
+    /// The physical core, which hardware threads share.
+    pub core: Option<u32>,
+    /// The level 3 cache.
+    pub l3: Option<u32>,
+    /// The nearest NUMA node, by the kernel's number.
+    pub node: Option<u32>,
+    /// The processor package.
+    pub socket: Option<u32>,
+}
+
+/// The nearest thing that two places are known to share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Distance {
+    /// One physical core.
+    Core,
+    /// A level 3 cache.
+    Cache,
+    /// A NUMA node.
+    Node,
+    /// A socket.
+    Socket,
+    /// Only the machine: they are on different sockets.
+    Machine,
+    /// One of them may run on any socket, or its place is unknown.
+    Unknown,
+}
+
+impl Place {
+    /// How far `other`, a place in the same machine, is from this one.
+    pub fn distance(self, other: Self) -> Distance {
+        let share = |part: fn(Self) -> Option<u32>| Some(part(self)? == part(other)?);
+        match [share(|p| p.core), share(|p| p.l3), share(|p| p.node), share(|p| p.socket)] {
+            [Some(true), ..] => Distance::Core,
+            [_, Some(true), ..] => Distance::Cache,
+            [_, _, Some(true), _] => Distance::Node,
+            [.., Some(true)] => Distance::Socket,
+            [.., Some(false)] => Distance::Machine,
+            [.., None] => Distance::Unknown,
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The machine's cores, caches, NUMA nodes and sockets, as hwloc finds them.
+
+use std::{fmt, io};
+
+use hwlocality::{
+    bitmap::BitmapIndex,
+    cpu::cpuset::CpuSet,
+    object::{TopologyObject, types::ObjectType},
+    topology::builder::{BuildFlags, TopologyBuilder},
+};
+
+use super::{Place, allowed_cpus};
+use crate::{Error, Result};
+
+/// The layout of this machine.
+pub struct Topology {
+    pub(super) hwloc: hwlocality::Topology,
+}
+
+impl Topology {
+    /// Reads the layout from the kernel, without moving the calling thread.
+    pub fn discover() -> Result<Self> {
+        // hwloc's x86 component migrates the thread to every CPU in turn, to ask CPUID what sysfs
+        // already says. Other architectures have no such component to exclude.
+        let builder = TopologyBuilder::new().without_component("x86").unwrap_or_default();
+        // Counting the parts outside our cpuset too makes every process number them alike.
+        let flags = BuildFlags::INCLUDE_DISALLOWED | BuildFlags::ASSUME_THIS_SYSTEM;
+        let action = "read the machine's topology";
+        let builder = builder.with_flags(flags).map_err(refused(action))?;
+        Ok(Self { hwloc: builder.build().map_err(refused(action))? })
+    }
+
+    /// What the calling thread's affinity mask lies within.
+    pub fn here(&self) -> Place {
+        self.place_of(&allowed_cpus())
+    }
+
+    fn place_of(&self, cpus: &[usize]) -> Place {
+        let cpus = cpu_set(cpus);
+        let number = |kind| self.around(&cpus, kind)?.logical_index().try_into().ok();
+        let node = self.around(&cpus, ObjectType::NUMANode).and_then(TopologyObject::os_index);
+        Place {
+            core: number(ObjectType::Core),
+            l3: number(ObjectType::L3Cache),
+            node: node.and_then(|node| node.try_into().ok()),
+            socket: number(ObjectType::Package),
+        }
+    }
+
+    /// The one part of a `kind` that is the nearest to all of `cpus`.
+    fn around(&self, cpus: &CpuSet, kind: ObjectType) -> Option<&TopologyObject> {
+        let first = cpus.first_set()?;
+        // A CPU can have several NUMA nodes: its own, and expansion memory that serves more CPUs.
+        self.hwloc
+            .objects_with_type(kind)
+            .filter_map(|part| Some((part, part.cpuset().filter(|set| set.is_set(first))?)))
+            .min_by_key(|(_, set)| set.weight())
+            .and_then(|(part, set)| set.includes(cpus).then_some(part))
+    }
+}
+
+impl fmt::Debug for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = |kind| self.hwloc.objects_with_type(kind).count();
+        f.debug_struct("Topology")
+            .field("sockets", &count(ObjectType::Package))
+            .field("nodes", &count(ObjectType::NUMANode))
+            .field("cores", &count(ObjectType::Core))
+            .finish_non_exhaustive()
+    }
+}
+
+pub(super) fn cpu_set(cpus: &[usize]) -> CpuSet {
+    cpus.iter().filter_map(|&cpu| BitmapIndex::try_from(cpu).ok()).collect()
+}
+
+/// For `map_err`: says which `action` hwloc refused.
+pub(super) fn refused<E: fmt::Display>(action: &'static str) -> impl Fn(E) -> Error {
+    move |cause| Error::system(action)(io::Error::other(cause.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::numa::Distance;
+
+    fn synthetic(description: &str) -> Topology {
+        let builder = TopologyBuilder::new().from_synthetic(description).unwrap();
+        Topology { hwloc: builder.build().unwrap() }
+    }
+
+    /// CPUs 0 to 31: two to a core, four to a cache, eight to a node, sixteen to a socket.
+    fn two_sockets() -> Topology {
+        synthetic("pack:2 numa:2 l3:2 core:2 pu:2")
+    }
+
+    #[test]
+    fn distance_is_the_nearest_shared_part() {
+        use Distance::*;
+        let machine = two_sockets();
+        let first = machine.place_of(&[0]);
+        for (cpu, distance) in [(1, Core), (2, Cache), (4, Node), (8, Socket), (16, Machine)] {
+            let other = machine.place_of(&[cpu]);
+            assert_eq!((first.distance(other), other.distance(first)), (distance, distance));
+        }
+    }
+
+    #[test]
+    fn a_place_names_only_the_parts_that_hold_the_whole_mask() {
+        let machine = two_sockets();
+        let core = Place { core: Some(15), l3: Some(7), node: Some(3), socket: Some(1) };
+        assert_eq!(machine.place_of(&[30, 31]), core);
+        assert_eq!(machine.place_of(&[24, 31]), Place { core: None, l3: None, ..core });
+        assert_eq!(machine.place_of(&[0, 31]), Place::default());
+    }
+
+    #[test]
+    fn an_unbound_thread_is_at_an_unknown_distance() {
+        let machine = two_sockets();
+        let unbound = machine.place_of(&Vec::from_iter(0..32));
+        assert_eq!(unbound.distance(machine.place_of(&[0])), Distance::Unknown);
+        assert_eq!(unbound.distance(unbound), Distance::Unknown);
+    }
+
+    #[test]
+    fn cpus_that_the_topology_lacks_have_no_place() {
+        for cpus in [&[][..], &[32], &[0, 32]] {
+            assert_eq!(two_sockets().place_of(cpus), Place::default());
+        }
+    }
+
+    #[test]
+    fn a_machine_without_a_level_3_cache_shares_its_node() {
+        let machine = synthetic("pack:1 core:2 pu:1");
+        assert_eq!(machine.place_of(&[0]).distance(machine.place_of(&[1])), Distance::Node);
+    }
+
+    #[test]
+    fn memory_that_serves_every_socket_is_nobodys_nearest_node() {
+        let machine = synthetic("[numa] pack:2 [numa] core:2 pu:1");
+        assert_eq!(machine.place_of(&[0]).distance(machine.place_of(&[2])), Distance::Machine);
+        assert_eq!(machine.place_of(&[0, 2]).node, None);
+    }
+
+    #[test]
+    fn discovery_keeps_a_pinned_thread_on_its_cpu() {
+        let cpu = allowed_cpus().pop().unwrap();
+        crate::numa::pin(&[cpu]).unwrap();
+        let here = Topology::discover().unwrap().here();
+        assert_eq!(allowed_cpus(), [cpu]);
+        assert_eq!(here.distance(here), Distance::Core);
+    }
+}

@@ -1,0 +1,53 @@
+//! Diagnostics on standard error.
+
+use std::{fmt, io::Write};
+
+/// How much to say. Each level includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Log {
+    Off,
+    Error,
+    #[default]
+    Warn,
+    Info,
+    Debug,
+}
+
+impl Log {
+    /// Something that the user should fix, though the work goes on.
+    pub(crate) fn warn(self, message: fmt::Arguments<'_>) {
+        self.say(Self::Warn, "warning", message);
+    }
+
+    /// A decision that explains what the user sees.
+    pub(crate) fn info(self, message: fmt::Arguments<'_>) {
+        self.say(Self::Info, "info", message);
+    }
+
+    /// A step that helps to find a fault.
+    pub(crate) fn debug(self, message: fmt::Arguments<'_>) {
+        self.say(Self::Debug, "debug", message);
+    }
+
+    fn say(self, level: Self, label: &str, message: fmt::Arguments<'_>) {
+        if level <= self {
+            // One write, so that ranks which share a terminal do not mix their lines. If it fails
+            // there is nowhere left to complain.
+            let _ = std::io::stderr().write_all(line(label, message).as_bytes());
+        }
+    }
+}
+
+#[cold]
+fn line(label: &str, message: fmt::Arguments<'_>) -> String {
+    // A message may quote a peer or the environment.
+    format!("nearwire: {label}: {message}").replace(char::is_control, " ") + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_message_stays_on_one_line() {
+        assert_eq!(super::line("warning", format_args!("a\nb")), "nearwire: warning: a b\n");
+    }
+}
