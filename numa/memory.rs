@@ -40,6 +40,8 @@ impl Topology {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     fn mapping() -> MmapRaw {
@@ -52,7 +54,8 @@ mod tests {
         let (topology, memory) = (Topology::discover().unwrap(), mapping());
         let node = topology.here().node.unwrap();
         if let Err(error @ Error::System { .. }) = topology.prefer_node(&memory, node) {
-            return println!("skipped: this kernel or container has no mbind ({error})");
+            // Unlike `eprintln`, this passes the test runner's capture.
+            return writeln!(std::io::stderr(), "SKIPPED a NUMA test: {error}").unwrap();
         }
         let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
         let start = format!("{:x} ", memory.as_ptr().addr());

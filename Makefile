@@ -1,0 +1,45 @@
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+PREFIX ?= /usr/local
+
+NEARWIRE = $(CARGO_TARGET_DIR)/release/nearwire
+# Only bash expands the tilde in `make install PREFIX=~/.local`.
+ROOT = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
+C_SOURCES = $(wildcard benches/*.c)
+
+.PHONY: build demo test test-full bench install lint help
+
+build: ## Build the library and the command
+	@scripts/prerequisites build
+	$(CARGO) build --release --locked
+
+demo: build ## Run two ranks over a range of sizes
+	"$(NEARWIRE)" demo
+
+test: ## Run the tests
+	@scripts/prerequisites test
+	$(CARGO) test --locked --no-fail-fast
+
+test-full: ## Run the slow tests too; they need 9 GiB of memory
+	@scripts/prerequisites test
+	$(CARGO) test --locked --no-fail-fast -- --include-ignored
+
+bench: ## Compare with UCX and the machine's limits; BENCH_ARGS=--help lists the options
+	@scripts/prerequisites build
+	$(CARGO) bench --locked --bench compare -- $(BENCH_ARGS)
+
+install: build ## Install the command under PREFIX, staged in DESTDIR if that is set
+	install -D -m 755 -t "$(ROOT)/bin" "$(NEARWIRE)"
+	install -D -m 644 -t "$(ROOT)/share/doc/nearwire" LICENSE-APACHE LICENSE-MIT
+
+lint: ## Check the format, lints, documentation, scripts and C
+	@scripts/prerequisites lint
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps --all-features --lib
+	shellcheck .ci/run scripts/*
+	$(if $(C_SOURCES),cppcheck --quiet --error-exitcode=1 --inline-suppr \
+		--enable=warning --enable=performance --enable=portability $(C_SOURCES))
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' Makefile
