@@ -2,6 +2,8 @@
 
 use std::{io, sync::Arc};
 
+use crate::status::{Endpoint, Status};
+
 /// The result of a nearwire call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -17,8 +19,49 @@ pub enum Error {
     #[error("{0}")]
     Placement(String),
 
+    /// The bytes or text are not an address. Get it again from its worker.
+    #[error("bad address: {0}")]
+    Address(String),
+
+    /// The endpoint has failed for good, and so will all else that needs it. Messages from it that
+    /// had arrived whole can still be received, and other endpoints are unharmed.
+    #[error("{endpoint} {cause}")]
+    #[non_exhaustive]
+    Peer {
+        /// Which one.
+        endpoint: Endpoint,
+        /// What happened to it.
+        cause: Loss,
+    },
+
+    /// A message was longer than the buffer, which holds its start. The rest is gone.
+    #[error(
+        "a message of {} bytes was cut to its buffer of {capacity}; use a longer buffer, or probe first",
+        status.len
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The whole message's description.
+        status: Status,
+        /// The length of the buffer.
+        capacity: usize,
+    },
+
+    /// The operation was cancelled before anything matched it.
+    #[error("the operation was cancelled")]
+    Cancelled,
+
+    /// The call cannot work as it was made. The text says why.
+    #[error("{0}")]
+    Misuse(&'static str),
+
+    /// Contexts and workers do not survive a fork.
+    #[error("this process is a fork of the one that made the context; make a new context here")]
+    Forked,
+
     /// The operating system refused something. Other peers and operations are unharmed.
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {}", explain(cause))]
+    #[non_exhaustive]
     System {
         /// What nearwire was doing.
         action: &'static str,
@@ -31,5 +74,37 @@ impl Error {
     /// For `map_err`: says which `action` the system refused.
     pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |cause| Self::System { action, cause: Arc::new(cause.into()) }
+    }
+}
+
+/// How an endpoint failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Loss {
+    /// Its process ended without dropping its worker.
+    #[error("died: its process was killed, crashed or exited")]
+    Died,
+    /// Its worker was dropped.
+    #[error("has closed its worker")]
+    Closed,
+    /// Nothing answers at its address.
+    #[error("cannot be reached: {0}")]
+    Unreachable(Arc<str>),
+    /// One side could not set the connection up, or gave it up.
+    #[error("is not connected: {0}")]
+    Refused(Arc<str>),
+    /// It sent something that nearwire never sends.
+    #[error("sent corrupt data: {0}; look for a stray write in either process")]
+    Corrupt(&'static str),
+}
+
+/// The system's message, with the cure where it is a limit.
+pub(crate) fn explain(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EMFILE) => {
+            format!("{error}; raise `ulimit -n`, allowing two for each local peer")
+        }
+        Some(libc::ENOMEM) => format!("{error}; check `ulimit -v` and vm.max_map_count"),
+        _ => error.to_string(),
     }
 }

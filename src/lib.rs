@@ -1,12 +1,61 @@
 //! Messages between the processes of an HPC job.
+//!
+//! A [`Context`] makes [`Worker`]s. A worker hands its [`Address`] to its peers by any means, and
+//! then sends and receives tagged messages of any length. Short ones go through lock-free rings in
+//! shared memory. Long ones go by whichever [`Mover`] is measured to be fastest.
+//!
+//! ```
+//! use nearwire::{Context, Filter};
+//!
+//! let context = Context::new()?;
+//! let mut server = context.worker()?;
+//! let address = server.address();
+//!
+//! // The client could as well be an unrelated process.
+//! let client = std::thread::spawn(move || {
+//!     let mut worker = context.worker()?;
+//!     let server = worker.connect(&address)?;
+//!     worker.send(server, 7, b"ping")
+//! });
+//!
+//! let mut buffer = [0; 64];
+//! let status = server.recv(Filter::any(), &mut buffer)?;
+//! assert_eq!((status.tag, &buffer[..status.len]), (7, &b"ping"[..]));
+//! # client.join().unwrap()?;
+//! # Ok::<(), nearwire::Error>(())
+//! ```
+//!
+//! | to | use |
+//! |---|---|
+//! | block until done | [`Worker::send`], [`Worker::recv`] |
+//! | write or read in place | [`Worker::send_with`], [`Worker::recv_with`] |
+//! | overlap, with borrowed buffers | [`Worker::scope`] |
+//! | overlap, with owned buffers | [`Worker::start_send`], [`Worker::start_recv`], [`Worker::wait`] |
+//! | look before receiving | [`Worker::probe`], [`Worker::claim`] |
+//! | wait for several things, or with a timeout | [`Worker::wait_until`] |
 
+mod address;
+mod api;
 mod config;
+mod engine;
 mod error;
 mod log;
 mod mover;
 #[path = "../numa/mod.rs"]
 pub mod numa;
+mod protocol;
+mod route;
+#[path = "../shm/mod.rs"]
+mod shm;
+mod status;
+mod transport;
 
+pub use address::Address;
+pub use api::{
+    Buffer, Claimed, Context, Envelope, Failed, Filter, Request, Scope, Stats, Traffic, Worker,
+};
 pub use config::{Config, parse_size};
-pub use error::{Error, Result};
+pub use error::{Error, Loss, Result};
 pub use mover::Mover;
+pub use shm::ring;
+pub use status::{Endpoint, Status};

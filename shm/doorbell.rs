@@ -1,0 +1,83 @@
+//! How a worker learns which of its quiet lanes have news, and how it falls asleep.
+//!
+//! One page per worker, mapped by all its peers: a bit for each lane, under a summary word with a
+//! bit for each 64 lanes. The summary also holds the `ASLEEP` bit, so that ringing and falling
+//! asleep are ordered by being updates of one word.
+
+use std::{
+    io,
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+};
+
+use super::{
+    LINE,
+    segment::{self, Segment},
+};
+
+/// Lanes whose numbers are equal modulo this share a bit.
+pub(crate) const BITS: usize = 63 * 64;
+
+const SUMMARY: usize = 0;
+const GROUPS: usize = 2 * LINE;
+const LEN: usize = GROUPS + BITS / 8;
+const ASLEEP: u64 = 1 << 63;
+
+#[derive(Debug)]
+pub(crate) struct Doorbell(Segment);
+
+impl Doorbell {
+    pub(crate) fn create() -> io::Result<OwnedFd> {
+        segment::create_file("nearwire-doorbell", LEN as u64)
+    }
+
+    pub(crate) fn attach(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Segment::map(file, 0, LEN).map(Self)
+    }
+
+    /// Says that `lane` has news. True if the owner was asleep, and the caller must wake it.
+    #[must_use]
+    pub(crate) fn ring(&self, lane: usize) -> bool {
+        let (group, bit) = (lane % BITS / 64, lane % 64);
+        // Release: pairs with the swap of the group in `answer`, and publishes the news.
+        self.0.word(GROUPS + 8 * group).fetch_or(1 << bit, Release);
+        // Release: pairs with the swap of the summary in `answer`, and publishes the group's bit.
+        let before = self.0.word(SUMMARY).fetch_or(1 << group, Release);
+        // Every ringer wakes the owner, since the first might be killed before it does.
+        before & ASLEEP != 0
+    }
+
+    #[inline]
+    pub(crate) fn has_rung(&self) -> bool {
+        // Relaxed: `answer` does the acquiring.
+        self.0.word(SUMMARY).load(Relaxed) != 0
+    }
+
+    /// For the owner: clears the bits that are set, and passes each to `rang`.
+    pub(crate) fn answer(&self, mut rang: impl FnMut(usize)) {
+        // Acquire, twice: pairs with the two releases in `ring`.
+        for group in set_bits(self.0.word(SUMMARY).swap(0, Acquire) & !ASLEEP) {
+            for bit in set_bits(self.0.word(GROUPS + 8 * group).swap(0, Acquire)) {
+                rang(group * 64 + bit);
+            }
+        }
+    }
+
+    /// For the owner: runs `sleep` unless the bell has rung. Any later ringer is told to wake it.
+    pub(crate) fn sleep_unless_rung(&self, sleep: impl FnOnce()) {
+        let summary = self.0.word(SUMMARY);
+        // Relaxed: updates of one word are seen in one order, and these publish nothing else.
+        if summary.compare_exchange(0, ASLEEP, Relaxed, Relaxed).is_ok() {
+            sleep();
+            summary.fetch_and(!ASLEEP, Relaxed);
+        }
+    }
+}
+
+fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (word != 0).then(|| word.trailing_zeros() as usize)?;
+        word &= word - 1;
+        Some(bit)
+    })
+}

@@ -1,0 +1,111 @@
+//! What two local workers say over a Unix socket.
+//!
+//! The dialler sends `Hello`, the listener `Welcome`, and the dialler `Ready`. Each greeting carries
+//! its sender's inbound ring, doorbell, heap and pidfd. Neither side writes a frame before the other
+//! has said that it holds them all. After that the socket carries only wake-ups and its own end.
+
+use super::cma::Guard;
+use crate::numa::Place;
+
+/// Covers the layout of the rings and frames too.
+const VERSION: u8 = 1;
+const MAGIC: &[u8; 2] = b"nw";
+const UNKNOWN: u64 = u64::MAX;
+
+/// No message is longer.
+pub(crate) const MAX_LEN: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Greeting {
+    /// Worker ids.
+    pub(crate) from: u64,
+    pub(crate) to: u64,
+    /// The sender's number for this lane, for its doorbell.
+    pub(crate) lane: u32,
+    pub(crate) guard: Guard,
+    pub(crate) place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    Hello(Greeting),
+    Welcome(Greeting),
+    Ready,
+    Wake,
+    /// The last word, and why.
+    Refusal(String),
+}
+
+impl Message {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let (kind, body) = match self {
+            Self::Refusal(why) => (0, why.bytes().take(MAX_LEN - 4).collect()),
+            Self::Hello(greeting) => (1, greeting.encode()),
+            Self::Welcome(greeting) => (2, greeting.encode()),
+            Self::Ready => (3, Vec::new()),
+            Self::Wake => (4, Vec::new()),
+        };
+        [&MAGIC[..], &[VERSION, kind], &body].concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, &'static str> {
+        const GARBLED: &str = "the handshake was garbled";
+        match bytes.strip_prefix(MAGIC).ok_or(GARBLED)? {
+            // Every version understands a refusal.
+            [_, 0, why @ ..] => {
+                Ok(Self::Refusal(String::from_utf8_lossy(why).replace(char::is_control, " ")))
+            }
+            [VERSION, 1, body @ ..] => Greeting::decode(body).map(Self::Hello).ok_or(GARBLED),
+            [VERSION, 2, body @ ..] => Greeting::decode(body).map(Self::Welcome).ok_or(GARBLED),
+            [VERSION, 3] => Ok(Self::Ready),
+            [VERSION, 4] => Ok(Self::Wake),
+            [] | [VERSION, ..] => Err(GARBLED),
+            _ => Err(
+                "the two sides run incompatible versions of nearwire; use one for the whole job",
+            ),
+        }
+    }
+}
+
+impl Greeting {
+    fn encode(&self) -> Vec<u8> {
+        let Place { core, l3, node, socket } = self.place;
+        let place = [core, l3, node, socket].map(|id| id.map_or(UNKNOWN, u64::from));
+        let rest = [self.from, self.to, self.lane.into(), self.guard.address, self.guard.value];
+        rest.into_iter().chain(place).flat_map(u64::to_le_bytes).collect()
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (words, []) = bytes.as_chunks() else { return None };
+        let words: [[u8; 8]; 9] = words.try_into().ok()?;
+        let [from, to, lane, address, value, place @ ..] = words.map(u64::from_le_bytes);
+        let [core, l3, node, socket] = place.map(|id| u32::try_from(id).ok());
+        let (guard, place) = (Guard { address, value }, Place { core, l3, node, socket });
+        Some(Self { from, to, lane: lane.try_into().ok()?, guard, place })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_survive_the_trip_and_cut_ones_do_not() {
+        let place = Place { core: None, l3: Some(3), node: Some(0), socket: Some(8) };
+        let greeting =
+            Greeting { from: 1, to: 2, lane: 3, guard: Guard { address: 4, value: 5 }, place };
+        for message in
+            [Message::Hello(greeting), Message::Welcome(greeting), Message::Ready, Message::Wake]
+        {
+            let bytes = message.encode();
+            assert_eq!(Message::decode(&bytes), Ok(message));
+            assert!((0..bytes.len()).all(|len| Message::decode(&bytes[..len]).is_err()));
+        }
+    }
+
+    #[test]
+    fn another_version_is_named_and_can_still_refuse() {
+        assert!(Message::decode(b"nw\x02\x03").unwrap_err().contains("versions"));
+        assert_eq!(Message::decode(b"nw\x02\x00no"), Ok(Message::Refusal("no".into())));
+    }
+}

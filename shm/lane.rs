@@ -1,0 +1,150 @@
+//! A ring each way between two workers, and the flags that let either stop polling.
+//!
+//! A sender looks at one flag after each frame. While the receiver polls the ring, that is all;
+//! otherwise the sender rings the doorbell. To stop polling, the receiver clears the flag, runs a
+//! heavy fence and looks at the ring once more, so no frame goes unnoticed.
+
+use std::sync::atomic::{
+    Ordering::{Acquire, Relaxed, SeqCst},
+    fence,
+};
+
+use super::{
+    LINE,
+    claim::ClaimWord,
+    doorbell::Doorbell,
+    fence::Fences,
+    ring::{self, Consumer, Corrupt, Producer, PushError},
+};
+
+// Words in each ring's header page, two lines apart because cores fetch lines in pairs.
+/// Set by the receiver while it polls the ring.
+const POLLED: usize = ring::SPARE;
+/// Set by a sender that wants to be woken when the ring has room.
+const WANTS_ROOM: usize = POLLED + 2 * LINE;
+/// Set by the sender to its [`Farewell`].
+const FAREWELL: usize = WANTS_ROOM + 2 * LINE;
+/// The receiver's claim words, a line each.
+const CLAIMS: usize = FAREWELL + 2 * LINE;
+
+pub(crate) const CLAIM_SLOTS: u32 = 48;
+const _: () = assert!(CLAIMS + CLAIM_SLOTS as usize * LINE <= ring::FRAMES);
+
+/// Wakes the peer from its sleep in the kernel.
+pub(crate) trait Alarm {
+    fn wake(&self);
+}
+
+/// Why a living worker left a lane. From then on, the buffers that it offered are not to be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Farewell {
+    Closed = 1,
+    Failed = 2,
+}
+
+/// The way to the peer's attention.
+#[derive(Debug)]
+pub(crate) struct Bellpull<A> {
+    pub(crate) doorbell: Doorbell,
+    /// The number by which the peer knows this lane.
+    pub(crate) lane: usize,
+    pub(crate) alarm: A,
+}
+
+impl<A: Alarm> Bellpull<A> {
+    #[inline(never)]
+    fn pull(&self) {
+        if self.doorbell.ring(self.lane) {
+            self.alarm.wake();
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Lane<A> {
+    pub(crate) outbound: Producer,
+    pub(crate) inbound: Consumer,
+    pub(crate) bellpull: Bellpull<A>,
+    pub(crate) fences: Fences,
+}
+
+impl<A: Alarm> Lane<A> {
+    /// Writes a frame with `push`, and makes sure that the peer finds it. False if there is no room.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        push: impl FnOnce(&mut Producer) -> Result<(), PushError>,
+    ) -> bool {
+        let sent = push(&mut self.outbound).is_ok();
+        if sent {
+            self.notify();
+        }
+        sent
+    }
+
+    /// Makes sure that the peer notices what has just been stored in shared memory.
+    #[inline]
+    pub(crate) fn notify(&self) {
+        // Pairs with the heavy fence after `set_polled(false)`, which orders the relaxed flag.
+        self.fences.light();
+        if self.outbound.segment().word(POLLED).load(Relaxed) == 0 {
+            self.bellpull.pull();
+        }
+    }
+
+    /// Looks for a frame, which then is [`Consumer::front`] of `inbound`.
+    #[inline]
+    pub(crate) fn look(&mut self) -> Result<(), Corrupt> {
+        self.inbound.look(|header| {
+            // Pairs with the heavy fence after `ask_for_room`, which orders the relaxed flag.
+            self.fences.light();
+            let wants_room = header.word(WANTS_ROOM);
+            if wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0 {
+                self.bellpull.pull();
+            }
+        })
+    }
+
+    /// After `false`, run a heavy fence and [`look`](Self::look) before relying on the doorbell.
+    pub(crate) fn set_polled(&self, polled: bool) {
+        self.inbound.segment().word(POLLED).store(polled.into(), Relaxed);
+    }
+
+    /// Asks for the doorbell once there is room. Run a heavy fence and try again before sleeping.
+    pub(crate) fn ask_for_room(&self) {
+        self.outbound.segment().word(WANTS_ROOM).store(1, Relaxed);
+    }
+
+    /// Takes back every buffer on offer to the peer. The caller may then change or free them.
+    pub(crate) fn leave(&self, farewell: Farewell) {
+        self.outbound.segment().word(FAREWELL).store(farewell as u64, Relaxed);
+        // Pairs with the fence in `farewell`: a peer that read a changed buffer sees the farewell.
+        // SeqCst rather than `Release`, so that unmapping the buffer cannot come first either.
+        fence(SeqCst);
+    }
+
+    /// `None` vouches for all that has been copied out of the peer's buffers so far.
+    pub(crate) fn farewell(&self) -> Option<Farewell> {
+        // Pairs with the fence in `leave`, as the reader of a seqlock does.
+        fence(Acquire);
+        match self.inbound.segment().word(FAREWELL).load(Relaxed) {
+            0 => None,
+            1 => Some(Farewell::Closed),
+            _ => Some(Farewell::Failed),
+        }
+    }
+
+    /// A claim word for a message that we receive.
+    pub(crate) fn own_claim(&self, slot: u32) -> ClaimWord<'_> {
+        ClaimWord(self.inbound.segment().word(claim_offset(slot)))
+    }
+
+    /// A claim word for a message that the peer receives.
+    pub(crate) fn peer_claim(&self, slot: u32) -> ClaimWord<'_> {
+        ClaimWord(self.outbound.segment().word(claim_offset(slot)))
+    }
+}
+
+fn claim_offset(slot: u32) -> usize {
+    CLAIMS + (slot % CLAIM_SLOTS) as usize * LINE
+}

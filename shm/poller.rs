@@ -1,0 +1,84 @@
+//! A worker's one epoll descriptor.
+
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::event::{
+    Timespec,
+    epoll::{self, CreateFlags, EventData, EventFlags},
+};
+
+use super::fork::Origin;
+
+/// Longer waits would need a newer system call. The caller waits again.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Poller {
+    epoll: Arc<OwnedFd>,
+    origin: Origin,
+}
+
+impl Poller {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self { epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC)?), origin: Origin::here()? })
+    }
+
+    /// Reports `token` for as long as `fd` is readable.
+    pub(crate) fn watch(&self, fd: OwnedFd, token: u64) -> io::Result<Watched> {
+        epoll::add(&self.epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
+        Ok(Watched { fd, poller: self.clone() })
+    }
+
+    /// The tokens of some readable descriptors. A signal ends the wait early.
+    pub(crate) fn wait(&self, timeout: Duration) -> Vec<u64> {
+        let timeout = Timespec::try_from(timeout.min(LONGEST_WAIT)).ok();
+        let mut events = [MaybeUninit::<epoll::Event>::uninit(); 256];
+        epoll::wait(&self.epoll, &mut events, timeout.as_ref())
+            .map(|(ready, _)| ready.iter().map(|event| event.data.u64()).collect())
+            .unwrap_or_default()
+    }
+}
+
+/// A descriptor that leaves its poller when dropped. Closing it would not be enough, since a forked
+/// child may hold a copy.
+#[derive(Debug)]
+pub(crate) struct Watched {
+    fd: OwnedFd,
+    poller: Poller,
+}
+
+impl Watched {
+    pub(crate) fn set_token(&self, token: u64) -> io::Result<()> {
+        Ok(epoll::modify(&self.poller.epoll, &self.fd, EventData::new_u64(token), EventFlags::IN)?)
+    }
+
+    /// Whether this is a forked child's copy, which shares all its state with the parent's.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.poller.origin.is_ancestor()
+    }
+
+    pub(crate) fn unwatch(&self) {
+        // It fails only if it has been done before.
+        let _ = epoll::delete(&self.poller.epoll, &self.fd);
+    }
+}
+
+impl AsFd for Watched {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.unwatch();
+        }
+    }
+}

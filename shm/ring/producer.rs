@@ -1,0 +1,176 @@
+//! The writing end of a ring.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    os::fd::BorrowedFd,
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+};
+
+use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
+use crate::shm::{LINE, copy::copy_slice, segment::Segment};
+
+/// A long frame is announced after every so many bytes, so that the consumer can fetch its lines
+/// while the rest is written.
+const STRIDE: usize = 2048;
+
+/// Why a frame was not written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PushError {
+    /// Try again once the consumer has taken some frames.
+    #[error("the ring is full; try again later")]
+    Full,
+    /// The frame is longer than [`Producer::max_frame`], and will never fit.
+    #[error("the frame is longer than a quarter of the ring; split it, or make a larger ring")]
+    TooLong,
+}
+
+/// The writing end of a ring.
+#[derive(Debug)]
+pub struct Producer {
+    segment: Segment,
+    capacity: usize,
+    /// Bytes used since the ring was made. The next frame goes here, modulo the capacity.
+    written: u64,
+    /// `written` may reach this without another look at the consumer's count.
+    limit: u64,
+    /// The offset from which to wrap early, if the consumer is keeping up.
+    short_lap: usize,
+}
+
+impl Producer {
+    /// Takes the writing end of a ring from [`create`](super::create). It can be taken only once.
+    pub fn attach(ring: BorrowedFd<'_>) -> io::Result<Self> {
+        let segment = super::attach(ring, End::Producer)?;
+        let capacity = segment.len() - FRAMES;
+        Ok(Self { segment, capacity, written: 0, limit: capacity as u64, short_lap: capacity })
+    }
+
+    /// The length of the longest frame that this ring takes.
+    pub fn max_frame(&self) -> usize {
+        max_frame(self.capacity)
+    }
+
+    /// Writes one frame.
+    #[inline]
+    pub fn push(&mut self, frame: &[u8]) -> Result<(), PushError> {
+        self.push_with(frame.len(), |room| copy_slice(frame, room))
+    }
+
+    /// Lends `write` the room for a frame of `len` bytes, and then publishes it. The room holds old
+    /// bytes. If `write` panics, nothing is published.
+    #[inline]
+    pub fn push_with(
+        &mut self,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<(), PushError> {
+        let at = self.reserve(len)?;
+        let unwritten = Unwritten { segment: &self.segment, at, len };
+        // SAFETY: `reserve` found the room free, and the consumer reads it only after `publish`.
+        unsafe { self.segment.fill(at + MARK, len, write) };
+        std::mem::forget(unwritten);
+        self.publish(at, len);
+        Ok(())
+    }
+
+    /// Writes a frame whose `head` fills the rest of the mark's line, so that `body` is aligned.
+    /// That line is written last, because the consumer keeps taking it away by polling.
+    #[inline]
+    pub(crate) fn push_aligned(
+        &mut self,
+        head: &[u8; LINE - MARK],
+        body: &[u8],
+    ) -> Result<(), PushError> {
+        let len = head.len() + body.len();
+        let at = self.reserve(len)?;
+        let mut done = 0;
+        for part in body.chunks(STRIDE) {
+            if done != 0 {
+                // Relaxed: only a hint. The consumer reads nothing on the strength of it.
+                self.segment.word(at).store(PARTIAL | done as u64, Relaxed);
+            }
+            // SAFETY: as in `push_with`.
+            unsafe { self.segment.fill(at + LINE + done, part.len(), |to| copy_slice(part, to)) };
+            done += part.len();
+        }
+        // SAFETY: as in `push_with`.
+        unsafe { self.segment.fill(at + MARK, head.len(), |to| to.copy_from_slice(head)) };
+        self.publish(at, len);
+        Ok(())
+    }
+
+    /// Stays within about the first `bytes` of the ring for as long as the consumer keeps up, so
+    /// that the other pages are never touched.
+    pub(crate) fn set_short_lap(&mut self, bytes: usize) {
+        self.short_lap = bytes.min(self.capacity);
+    }
+
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    /// Finds room for a frame, and returns its offset in the segment.
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Result<usize, PushError> {
+        if len > self.max_frame() {
+            return Err(PushError::TooLong);
+        }
+        let size = footprint(len);
+        if self.offset() + size > self.short_lap || self.written + size as u64 > self.limit {
+            self.make_room(size)?;
+        }
+        Ok(FRAMES + self.offset())
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self, size: usize) -> Result<(), PushError> {
+        // Acquire: pairs with the release in `Consumer::release`. Its reads and zeroing of these
+        // lines come before our writes.
+        let released = self.segment.word(RELEASED).load(Acquire);
+        self.limit = released.wrapping_add(self.capacity as u64);
+
+        let offset = self.offset();
+        let lap_start = self.written - offset as u64;
+        let start_is_free = released >= lap_start + size.max(self.short_lap / 2) as u64;
+        if offset + size > self.capacity || (offset + size > self.short_lap && start_is_free) {
+            self.check_room(LINE)?;
+            // Relaxed: nothing is read on the strength of this mark but the next mark.
+            self.segment.word(FRAMES + offset).store(WRAP, Relaxed);
+            self.written = lap_start + self.capacity as u64;
+        }
+        self.check_room(size)
+    }
+
+    fn check_room(&self, size: usize) -> Result<(), PushError> {
+        if self.written + size as u64 > self.limit { Err(PushError::Full) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn publish(&mut self, at: usize, len: usize) {
+        // Release: pairs with the acquire in `Consumer::look`, and publishes the frame's bytes.
+        self.segment.word(at).store(WHOLE | len as u64, Release);
+        self.written += footprint(len) as u64;
+    }
+
+    #[inline]
+    fn offset(&self) -> usize {
+        self.written as usize & (self.capacity - 1)
+    }
+}
+
+/// Wipes a frame that a panic left half written. A shorter frame may take its place, and then its
+/// later lines would be read as marks.
+struct Unwritten<'a> {
+    segment: &'a Segment,
+    at: usize,
+    len: usize,
+}
+
+impl Drop for Unwritten<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the room is still reserved, and the slice lent to the writer is gone.
+        unsafe { self.segment.fill(self.at + MARK, self.len, |room| room.fill(0)) };
+    }
+}

@@ -1,0 +1,124 @@
+//! Calls that return when their operation is over.
+#![allow(unsafe_code)]
+
+use super::{Buffer, Envelope, Filter, Worker, worker::WAITS_FOR_ITSELF};
+use crate::{
+    engine::{Found, Loan, Want},
+    error::Result,
+    protocol::PeerId,
+    status::{Endpoint, Status},
+};
+
+/// A longer staging buffer is freed after use.
+const KEEP_STAGING: usize = 16 << 20;
+
+impl Worker {
+    /// Sends a message, and returns once `bytes` may be reused. From then on the message is
+    /// delivered even if this process exits.
+    ///
+    /// A message of up to 8 KiB needs no receive, unless 2 MiB are already waiting for theirs. A
+    /// longer one may wait until it is received, so two peers must not both `send` one first: use a
+    /// [`scope`](Self::scope).
+    #[inline]
+    pub fn send(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        // SAFETY: `finish` neither returns nor unwinds while the operation is unfinished.
+        match self.begin_send(to, envelope.into(), unsafe { Loan::new(bytes) })? {
+            Some(handle) => self.finish(handle).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Receives the next message that `filter` accepts into the start of `buffer`.
+    ///
+    /// It fails if the filter's source is lost. With any source it fails, once, when a peer dies
+    /// and leaves no other.
+    #[inline]
+    pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Status> {
+        // SAFETY: as in `send`.
+        let handle = self.begin_recv(filter.into(), unsafe { Loan::new(&raw mut *buffer) })?;
+        self.finish(handle)
+    }
+
+    /// Like [`send`](Self::send), but `write` makes the message where it is sent from: in the
+    /// lane if it has at most 8 KiB and there is room, and otherwise in the shared heap.
+    ///
+    /// `write` gets `len` bytes of old data, and should overwrite them all.
+    #[inline]
+    pub fn send_with(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<()> {
+        self.enter()?;
+        let (peer, envelope) = (self.peer(to)?, envelope.into());
+        let mut write = Some(write);
+        let mut write_once =
+            |room: &mut [u8]| write.take().into_iter().for_each(|write| write(room));
+        if !envelope.synchronous
+            && self.engine.send_in_place(peer, envelope.label, len, &mut write_once)
+        {
+            return Ok(());
+        }
+        self.staged(len, |worker, room| {
+            write_once(room);
+            worker.send(to, envelope, room)
+        })
+    }
+
+    /// Like [`recv`](Self::recv), but lends the message to `read`, and so needs no buffer and never
+    /// truncates. An eager message of up to 16 KiB is read where it arrived, with no copy.
+    #[inline]
+    pub fn recv_with<R>(
+        &mut self,
+        filter: impl Into<Filter>,
+        read: impl FnOnce(Status, &[u8]) -> R,
+    ) -> Result<R> {
+        self.enter()?;
+        let mut filter = filter.into();
+        let found = match self.want(filter)? {
+            Want::Stored(serial, message) => Found::Stored(serial, message),
+            Want::Matching(pattern) if pattern.source == Some(PeerId::OWN) => {
+                let (serial, message) = self.engine.probe(&pattern).ok_or(WAITS_FOR_ITSELF)?;
+                Found::Stored(serial, message)
+            }
+            Want::Matching(pattern) => {
+                self.engine.wait_for_message(&pattern).map_err(|peer| self.lost(peer))?
+            }
+        };
+        let (Found::InLane(message) | Found::Stored(_, message)) = found;
+        let status = self.status(message);
+        match found {
+            Found::InLane(_) => match self.engine.take_in_lane(&message) {
+                Some(bytes) => return Ok(read(status, bytes)),
+                None => filter = filter.source(status.source),
+            },
+            Found::Stored(serial, _) => match self.engine.take_stored(serial) {
+                Some(bytes) => return Ok(read(status, &bytes)),
+                None => filter.claimed = Some((serial, self.id)),
+            },
+        }
+        self.staged(status.len, |worker, room| {
+            let status = worker.recv(filter, room)?;
+            Ok(read(status, &room[..status.len]))
+        })
+    }
+
+    fn staged<R>(
+        &mut self,
+        len: usize,
+        work: impl FnOnce(&mut Self, &mut [u8]) -> Result<R>,
+    ) -> Result<R> {
+        let spare: Option<Buffer> = self.staging.take().filter(|buffer| buffer.len() >= len);
+        let mut buffer = spare.map_or_else(|| self.buffer(len), Ok)?;
+        let result = work(self, &mut buffer[..len]);
+        self.staging = Some(buffer).filter(|buffer| buffer.len() <= KEEP_STAGING);
+        result
+    }
+}

@@ -1,0 +1,263 @@
+//! Operations that run while the caller does something else.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt,
+    mem::{ManuallyDrop, MaybeUninit},
+    ops::DerefMut,
+    sync::Arc,
+};
+
+use stable_deref_trait::StableDeref;
+
+use super::{
+    Envelope, Filter, Worker,
+    orphanage::{Doorstep, Orphan},
+};
+use crate::{
+    engine::{Handle, Loan},
+    error::{Error, Result},
+    protocol::{Arrival, PeerId},
+    status::{Endpoint, Status},
+};
+
+/// A send or receive that has been started, with its buffer. [`Worker::wait`] ends it.
+///
+/// If a request that owns its buffer is dropped early, the worker keeps the buffer for as long as it
+/// must. A send then goes on, and a receive is cancelled. A forgotten request leaks its buffer.
+#[must_use = "a dropped receive is cancelled, and a dropped send's error is lost"]
+pub struct Request<B> {
+    state: State,
+    /// Always initialised. Wrapped so that moving it does not claim sole access to the bytes.
+    buffer: MaybeUninit<B>,
+    /// Set if an unfinished operation needs the buffer to be kept.
+    guardian: Option<Guardian<B>>,
+}
+
+type Guardian<B> = (Arc<Doorstep>, fn(B) -> Orphan);
+
+#[derive(Clone, Debug)]
+enum State {
+    Sent(Status),
+    Refused(Box<Error>),
+    Started { worker: u32, handle: Handle },
+}
+
+/// The error of a request, with its buffer. `?` turns it into an [`Error`].
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// `None` only if the operation may still be using it: in the wrong worker, or after a fork.
+    pub buffer: Option<B>,
+}
+
+impl Worker {
+    /// Starts to send `buffer`: a [`Buffer`](crate::Buffer), `Vec<u8>`, `Arc<[u8]>` or the like.
+    #[inline]
+    pub fn start_send<B>(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        buffer: B,
+    ) -> Request<B>
+    where
+        B: StableDeref<Target = [u8]> + Send + 'static,
+    {
+        // SAFETY: the guardian keeps the buffer if the request does not, and leaking is harmless.
+        unsafe { self.start_send_from(to, envelope.into(), buffer, |buffer| &raw const **buffer) }
+            .guarded(self)
+    }
+
+    /// Starts to receive into `buffer`: a [`Buffer`](crate::Buffer), `Vec<u8>` or the like.
+    #[inline]
+    pub fn start_recv<B>(&mut self, filter: impl Into<Filter>, buffer: B) -> Request<B>
+    where
+        B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
+    {
+        // SAFETY: as in `start_send`.
+        unsafe { self.start_recv_into(filter.into(), buffer, |buffer| &raw mut **buffer) }
+            .guarded(self)
+    }
+
+    /// Starts a send from memory that the caller manages, as a runtime does.
+    ///
+    /// # Safety
+    /// The bytes must stay valid and unchanged until the request is done or the worker is dropped.
+    /// Dropping the request does not end the operation.
+    #[inline]
+    pub unsafe fn start_send_raw(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        bytes: *const [u8],
+    ) -> Request<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_send_from(to, envelope.into(), (), |()| bytes) }
+    }
+
+    /// Starts a receive into memory that the caller manages. The buffers of several receives may
+    /// overlap, and those bytes then end up with no meaning.
+    ///
+    /// # Safety
+    /// The bytes must stay valid, and nothing but receives may touch them, until the request is done
+    /// or the worker is dropped. Dropping the request does not end the operation.
+    #[inline]
+    pub unsafe fn start_recv_raw(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: *mut [u8],
+    ) -> Request<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_recv_into(filter.into(), (), |()| buffer) }
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once. It makes no progress.
+    #[inline]
+    pub fn is_done<B>(&self, request: &Request<B>) -> bool {
+        self.is_inherited()
+            || request.handle_in(self).is_none_or(|handle| self.engine.role(handle).is_none())
+    }
+
+    /// Cancels the operation, unless it has been matched or its bytes have begun to move. Either way
+    /// it must still be waited for, which gives [`Error::Cancelled`] if it was cancelled.
+    pub fn cancel<B>(&mut self, request: &Request<B>) {
+        if let (Ok(()), Some(handle)) = (self.enter(), request.handle_in(self)) {
+            self.engine.cancel(handle);
+        }
+    }
+
+    /// Waits for the operation, and returns the message's description and the buffer.
+    #[inline]
+    pub fn wait<B>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
+        let result = match request.state {
+            State::Sent(status) => Ok(status),
+            State::Refused(ref error) => Err(Error::clone(error)),
+            State::Started { worker, handle } if worker == self.id => {
+                self.enter().map_err(|error| Failed { error, buffer: None })?;
+                self.finish(handle)
+            }
+            State::Started { .. } => {
+                let error =
+                    Error::Misuse("the request is another worker's; wait for it with that one");
+                return Err(Failed { error, buffer: None });
+            }
+        };
+        let buffer = request.into_buffer();
+        match result {
+            Ok(status) => Ok((status, buffer)),
+            Err(error) => Err(Failed { error, buffer: Some(buffer) }),
+        }
+    }
+
+    /// # Safety
+    /// What `bytes` returns must meet the terms of [`Loan::new`].
+    #[inline(always)]
+    pub(super) unsafe fn start_send_from<B>(
+        &mut self,
+        to: Endpoint,
+        envelope: Envelope,
+        buffer: B,
+        bytes: impl FnOnce(&B) -> *const [u8],
+    ) -> Request<B> {
+        let buffer = MaybeUninit::new(buffer);
+        // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
+        let loan = unsafe { Loan::new(bytes(buffer.assume_init_ref())) };
+        let state = match self.begin_send(to, envelope, loan) {
+            Ok(None) => State::Sent(self.status(Arrival {
+                source: PeerId::OWN,
+                label: envelope.label,
+                len: loan.len(),
+            })),
+            Ok(Some(handle)) => State::Started { worker: self.id, handle },
+            Err(error) => State::Refused(Box::new(error)),
+        };
+        Request { state, buffer, guardian: None }
+    }
+
+    /// # Safety
+    /// What `bytes` returns must meet the terms of [`Loan::new`].
+    #[inline(always)]
+    pub(super) unsafe fn start_recv_into<B>(
+        &mut self,
+        filter: Filter,
+        buffer: B,
+        bytes: impl FnOnce(&mut B) -> *mut [u8],
+    ) -> Request<B> {
+        let mut buffer = MaybeUninit::new(buffer);
+        // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
+        let loan = unsafe { Loan::new(bytes(buffer.assume_init_mut())) };
+        let state = match self.begin_recv(filter, loan) {
+            Ok(handle) => State::Started { worker: self.id, handle },
+            Err(error) => State::Refused(Box::new(error)),
+        };
+        Request { state, buffer, guardian: None }
+    }
+}
+
+impl<B> Request<B> {
+    /// The operation, if it was started by `owner`.
+    #[inline]
+    pub(super) fn handle_in(&self, owner: &Worker) -> Option<Handle> {
+        match self.state {
+            State::Started { worker, handle } if worker == owner.id => Some(handle),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn guarded(mut self, worker: &Worker) -> Self
+    where
+        B: Send + 'static,
+    {
+        if let State::Started { .. } = self.state {
+            self.guardian =
+                Some((Arc::clone(&worker.orphanage.doorstep), |buffer| Box::new(buffer)));
+        }
+        self
+    }
+
+    /// For a request whose operation is over.
+    #[inline]
+    fn into_buffer(self) -> B {
+        let mut request = ManuallyDrop::new(self);
+        request.guardian = None;
+        // SAFETY: the request is not dropped, so each field is dropped or moved out just once.
+        unsafe {
+            (&raw mut request.state).drop_in_place();
+            request.buffer.assume_init_read()
+        }
+    }
+}
+
+impl<B> Drop for Request<B> {
+    fn drop(&mut self) {
+        // SAFETY: the buffer is initialised, and is not used again.
+        let buffer = unsafe { self.buffer.assume_init_read() };
+        if let (State::Started { handle, .. }, Some((doorstep, erase))) =
+            (&self.state, &self.guardian)
+        {
+            doorstep.leave(*handle, erase(buffer));
+        }
+    }
+}
+
+impl<B> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.state).finish()
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}

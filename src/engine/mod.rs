@@ -1,0 +1,243 @@
+//! Joins the protocol, the routes and a transport. It works on raw buffers, which the API keeps safe.
+//!
+//! A message goes from [`Engine::send_at_once`] or [`Engine::send`] into a lane, and comes out of it
+//! in `progress`, which hands it to the protocol. Large ones then go through `fetch` and `help`.
+
+mod chunks;
+mod fetch;
+mod help;
+mod operations;
+mod peers;
+mod progress;
+mod wait;
+
+use std::sync::{Arc, atomic::AtomicBool};
+
+pub(crate) use operations::{Completion, Handle, Loan, Role};
+pub(crate) use peers::Tally;
+pub(crate) use wait::Found;
+
+use crate::{
+    address::Address,
+    config::Config,
+    log::Log,
+    mover::{Mover, Movers},
+    protocol::{
+        Arrival, EAGER_CEILING, Host, Label, Outcome, Outgoing, Pattern, PeerId, Protocol, Receive,
+        Region, Serial,
+    },
+    transport::{Fabric, Transport},
+};
+use fetch::Fetches;
+use help::Job;
+use operations::Operations;
+use peers::Peer;
+
+/// Bytes that one round of progress copies for one purpose, so that no call takes long.
+const ROUND_BYTES: usize = 256 << 10;
+
+/// What a receive asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Want {
+    Matching(Pattern),
+    Stored(Serial, Arrival),
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    protocol: Protocol,
+    operations: Operations,
+    transport: Transport,
+    peers: Vec<Peer>,
+    fetches: Fetches,
+    jobs: std::collections::VecDeque<Job>,
+    /// A peer that died and left no other, until a wait for any source has been told.
+    last_to_die: Option<PeerId>,
+    movers: Movers,
+    log: Log,
+    /// Whether any worker of the context has warned of a denied mover.
+    warned: Arc<AtomicBool>,
+}
+
+impl Engine {
+    pub(crate) fn new(transport: Transport, config: &Config, warned: Arc<AtomicBool>) -> Self {
+        Self {
+            protocol: Protocol::new(config.eager_limit),
+            operations: Operations::default(),
+            transport,
+            peers: vec![Peer::own()],
+            fetches: Fetches::default(),
+            jobs: Default::default(),
+            last_to_die: None,
+            movers: config.movers,
+            log: config.log,
+            warned,
+        }
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.transport.address()
+    }
+
+    /// Sends a short message straight into the lane, if nothing stands in its way.
+    #[inline(always)]
+    pub(crate) fn send_at_once(&mut self, peer: PeerId, label: Label, bytes: &[u8]) -> bool {
+        self.attend();
+        let transport = &mut self.transport;
+        self.protocol.send_at_once(
+            peer,
+            label,
+            bytes.len(),
+            #[inline(always)]
+            |header| transport.send(peer, &header.encode(), bytes),
+        )
+    }
+
+    /// The same, with `write` making the message in the lane. It is called only on success.
+    #[inline(always)]
+    pub(crate) fn send_in_place(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.attend();
+        let transport = &mut self.transport;
+        self.protocol.send_at_once(peer, label, len, |header| {
+            transport.send_with(peer, &header.encode(), len, write)
+        })
+    }
+
+    /// `None` if a message to this worker itself had to be kept, and there was no memory for it.
+    pub(crate) fn send(
+        &mut self,
+        to: PeerId,
+        label: Label,
+        synchronous: bool,
+        loan: Loan,
+    ) -> Option<Handle> {
+        let len = loan.len();
+        let message = Arrival { source: PeerId::OWN, label, len };
+        let handle = self.operations.start(loan, Role::Send { to, message });
+        let send =
+            Outgoing { op: handle.id, label, len, region: self.region_of(loan), synchronous };
+        if to == PeerId::OWN {
+            if self.protocol.send_to_self(send, loan.bytes(), &mut self.operations) {
+                return Some(handle);
+            }
+            self.operations.finish(handle.id, Outcome::Cancelled);
+            self.operations.collect(handle);
+            return None;
+        }
+
+        self.dial(to);
+        // A sender that never waits never polls, and its credit may be lying in the lane.
+        if len <= EAGER_CEILING && self.protocol.lacks_credit(to, len) {
+            self.poll();
+        }
+        self.protocol.send(to, send, &mut self.operations);
+        self.flush();
+        Some(handle)
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, want: Want, loan: Loan) -> Handle {
+        let from = match want {
+            Want::Matching(pattern) => pattern.source,
+            Want::Stored(_, message) => Some(message.source),
+        };
+        if let Some(peer) = from {
+            // Only an open link can tell us that the peer has died.
+            self.dial(peer);
+        }
+        let handle = self.operations.start(loan, Role::Receive { from });
+        let receive = Receive { op: handle.id, capacity: loan.len() };
+        match want {
+            Want::Matching(pattern) => self.protocol.post(pattern, receive, &mut self.operations),
+            Want::Stored(serial, _) => {
+                self.protocol.receive_stored(serial, receive, &mut self.operations)
+            }
+        }
+        self.follow_up();
+        handle
+    }
+
+    /// The stored message that a receive would get now.
+    pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
+        if let Some(peer) = pattern.source {
+            self.dial(peer);
+        }
+        self.protocol.probe(pattern).or_else(|| {
+            self.progress();
+            self.protocol.probe(pattern)
+        })
+    }
+
+    pub(crate) fn stored(&mut self, serial: Serial) -> Option<Arrival> {
+        self.protocol.stored(serial)
+    }
+
+    pub(crate) fn claim(&mut self, serial: Serial) {
+        self.protocol.claim(serial);
+    }
+
+    /// Receives a stored message by taking over its bytes, if they are all here.
+    pub(crate) fn take_stored(&mut self, serial: Serial) -> Option<Vec<u8>> {
+        let bytes = self.protocol.take_whole(serial, &mut self.operations);
+        self.follow_up();
+        bytes
+    }
+
+    /// Asks for an operation to end early. It still has to finish, one way or the other.
+    pub(crate) fn cancel(&mut self, handle: Handle) {
+        match self.role(handle) {
+            Some(Role::Send { to, .. }) => {
+                self.protocol.cancel_send(to, handle.id, &mut self.operations)
+            }
+            Some(Role::Receive { .. }) => {
+                _ = self.protocol.cancel_receive(handle.id, &mut self.operations)
+            }
+            None => {}
+        }
+        self.follow_up();
+    }
+
+    /// `None` once the operation has finished.
+    #[inline(always)]
+    pub(crate) fn role(&self, handle: Handle) -> Option<Role> {
+        self.operations.pending(handle).map(|(_, role)| role)
+    }
+
+    /// Whether the operation has yet to be collected.
+    #[inline]
+    pub(crate) fn holds(&self, handle: Handle) -> bool {
+        self.operations.holds(handle)
+    }
+
+    /// Frees a finished operation. `None` if it is unfinished, or was collected before.
+    #[inline(always)]
+    pub(crate) fn collect(&mut self, handle: Handle) -> Option<Completion> {
+        self.operations.collect(handle)
+    }
+
+    /// Has [`next_completed`](Self::next_completed) name the operation once it has finished.
+    pub(crate) fn enqueue(&mut self, handle: Handle) {
+        self.operations.enqueue(handle);
+    }
+
+    #[inline(always)]
+    pub(crate) fn next_completed(&mut self) -> Option<Handle> {
+        self.operations.next_completed()
+    }
+
+    /// How a peer may reach a buffer of ours. A mover that is ruled out here is ruled out for both.
+    fn region_of(&self, loan: Loan) -> Region {
+        let address = loan.start().expose_provenance();
+        let in_heap = || self.transport.heap_offset(address, loan.len());
+        Region {
+            address: self.movers.contains(Mover::Cma).then_some(address as u64),
+            heap_offset: self.movers.contains(Mover::Mapped).then(in_heap).flatten(),
+        }
+    }
+}

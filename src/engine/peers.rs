@@ -1,0 +1,196 @@
+//! A peer's life, from its first use to its loss.
+
+use std::{io, sync::atomic::Ordering::Relaxed};
+
+use crossbeam_utils::Backoff;
+
+use super::Engine;
+use crate::{
+    address::Address,
+    error::{Loss, explain},
+    mover::{Mover, Movers},
+    protocol::{Advice, Counts, PeerId},
+    route::Route,
+    shm::lane::Farewell,
+    transport::{Event, Fabric},
+};
+
+/// More frames than any lane holds. A corrupt one could yield them for ever.
+const MOST_LAST_FRAMES: usize = 1 << 16;
+
+/// What the direct movers have brought from one peer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tally {
+    /// By mover: the messages that it finished, and the bytes that it moved.
+    pub(crate) moved: [(u64, u64); Mover::ALL.len()],
+    pub(crate) helped_bytes: u64,
+    pub(crate) fallbacks: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Peer {
+    dialled: bool,
+    loss: Option<Loss>,
+    /// Kept after a loss, for its tally.
+    pub(super) open: Option<Box<Open>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Open {
+    pub(super) route: Route,
+    /// What the peer was last told.
+    pub(super) advice: Advice,
+    /// The movers with which we may help it.
+    pub(super) helps_with: Movers,
+    /// The claim slots in use, a bit each.
+    pub(super) slots: u64,
+    pub(super) generation: u32,
+    pub(super) tally: Tally,
+}
+
+impl Peer {
+    pub(super) fn own() -> Self {
+        Self { dialled: true, ..Self::default() }
+    }
+}
+
+impl Engine {
+    pub(crate) fn connect(&mut self, address: &Address) -> PeerId {
+        let peer = self.transport.resolve(address);
+        self.admit(peer);
+        peer
+    }
+
+    #[inline(always)]
+    pub(crate) fn knows(&self, peer: PeerId) -> bool {
+        peer.index() < self.peers.len()
+    }
+
+    pub(crate) fn loss(&self, peer: PeerId) -> Option<&Loss> {
+        self.peers[peer.index()].loss.as_ref()
+    }
+
+    pub(crate) fn counts(&self, peer: PeerId) -> (Counts, Tally) {
+        let tally = self.peers[peer.index()].open.as_ref().map(|open| open.tally);
+        (self.protocol.counts(peer), tally.unwrap_or_default())
+    }
+
+    /// Ends every operation, and returns once no peer can touch their buffers.
+    pub(crate) fn shut_down(&mut self) {
+        // The last answers, such as that a message was received.
+        self.flush();
+        for peer in (0..self.peers.len() as u32).map(PeerId) {
+            self.lose(peer, Loss::Closed, Farewell::Closed);
+        }
+        for handle in self.operations.all_pending() {
+            self.cancel(handle);
+        }
+        let backoff = Backoff::new();
+        while !self.fetches.is_empty() {
+            self.advance_fetches();
+            if backoff.is_completed() {
+                self.sleep(std::time::Duration::MAX, None);
+            } else {
+                backoff.snooze();
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn dial(&mut self, peer: PeerId) {
+        if !self.peers[peer.index()].dialled {
+            self.dial_first(peer);
+        }
+    }
+
+    #[cold]
+    fn dial_first(&mut self, peer: PeerId) {
+        self.peers[peer.index()].dialled = true;
+        self.transport.dial(peer);
+        self.handle_events();
+    }
+
+    /// Says whether there were any.
+    pub(super) fn handle_events(&mut self) -> bool {
+        let mut any = false;
+        while let Some(event) = self.transport.next_event() {
+            any = true;
+            match event {
+                Event::Opened(peer, terms, distance) => {
+                    self.admit(peer);
+                    self.log
+                        .info(format_args!("peer {} is connected; distance: {distance:?}", peer.0));
+                    self.protocol.open(peer, terms);
+                    self.peers[peer.index()].dialled = true;
+                    self.peers[peer.index()].open = Some(Box::new(Open {
+                        route: Route::new(distance, self.movers),
+                        advice: Advice::default(),
+                        helps_with: self.movers,
+                        slots: 0,
+                        generation: 0,
+                        tally: Tally::default(),
+                    }));
+                    self.last_to_die = None;
+                }
+                Event::Lost(peer, loss) => {
+                    self.admit(peer);
+                    // What it sent before it went is still delivered.
+                    self.drain(peer, MOST_LAST_FRAMES, usize::MAX, |_, _| false);
+                    self.lose(peer, loss, Farewell::Closed);
+                }
+            }
+        }
+        any
+    }
+
+    #[cold]
+    pub(super) fn lose(&mut self, peer: PeerId, loss: Loss, farewell: Farewell) {
+        if self.loss(peer).is_some() {
+            return;
+        }
+        let expected = loss == Loss::Closed;
+        if !expected {
+            self.log.info(format_args!("peer {} {loss}", peer.0));
+        }
+        let state = &mut self.peers[peer.index()];
+        (state.dialled, state.loss) = (true, Some(loss));
+        // First, since the protocol is about to hand the sends' buffers back.
+        self.transport.leave(peer, farewell);
+        self.protocol.lose(peer, &mut self.operations);
+        self.take_notices();
+        self.jobs.retain(|job| job.peer != peer);
+        self.abort_fetches(peer);
+        if !expected && self.peers[1..].iter().all(|other| other.loss.is_some()) {
+            self.last_to_die = Some(peer);
+        }
+    }
+
+    /// Says once in a context that a mover is not allowed, and how to allow it.
+    #[cold]
+    pub(super) fn report_denial(&self, peer: PeerId, mover: Mover, error: &io::Error) {
+        // Relaxed: the flag guards nothing.
+        if !self.warned.swap(true, Relaxed) {
+            let cure = match mover {
+                Mover::Cma => {
+                    "allow ptrace between the ranks (kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE), "
+                }
+                _ => "",
+            };
+            self.log.warn(format_args!(
+                "the {mover} mover is denied for peer {}: {}. Messages go another way, which may be \
+                 slower; {cure}leave it out of NEARWIRE_MOVERS, or ignore this",
+                peer.0,
+                explain(error),
+            ));
+        }
+    }
+
+    pub(super) fn open_mut(&mut self, peer: PeerId) -> Option<&mut Open> {
+        self.peers[peer.index()].open.as_deref_mut()
+    }
+
+    fn admit(&mut self, peer: PeerId) {
+        self.peers.resize_with(self.peers.len().max(peer.index() + 1), Peer::default);
+        self.protocol.admit(peer);
+    }
+}

@@ -1,0 +1,226 @@
+//! One round of work: read the lanes, move bulk bytes, write what has been waiting. It never blocks.
+
+use std::ops::Range;
+
+use super::{Engine, ROUND_BYTES, help::Job, operations::Operations};
+use crate::{
+    error::Loss,
+    protocol::{
+        Arrival, Class, Host, Notice, OpId, Outcome, Pattern, PeerId, Sink, Verdict, wire::Header,
+    },
+    route::Way,
+    shm::lane::Farewell,
+    transport::{Fabric, Transport},
+};
+
+/// Frames that one round takes from one lane.
+const ROUND_FRAMES: usize = 128;
+
+/// What came of reading a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Polled {
+    Idle,
+    Busy,
+    /// This message is at the front of its lane.
+    Left(Arrival),
+}
+
+impl Engine {
+    /// Says whether anything happened.
+    #[inline]
+    pub(crate) fn progress(&mut self) -> bool {
+        self.attend() | self.poll()
+    }
+
+    /// Looks for new and lost peers, if it is time to.
+    #[inline(always)]
+    pub(super) fn attend(&mut self) -> bool {
+        self.transport.tick_due() && self.tick()
+    }
+
+    #[cold]
+    fn tick(&mut self) -> bool {
+        self.transport.tick();
+        self.handle_events() | self.flush()
+    }
+
+    pub(crate) fn poll(&mut self) -> bool {
+        self.poll_for(None) != Polled::Idle
+    }
+
+    /// Stops reading at a message that no receive accepts, but `watch` does.
+    #[inline(always)]
+    pub(super) fn poll_for(&mut self, watch: Option<&Pattern>) -> Polled {
+        let watched = |message: &Arrival| watch.is_some_and(|pattern| pattern.accepts(message));
+        let finished = self.operations.finished();
+        let mut polled = Polled::Idle;
+        for at in 0..self.transport.begin_round() {
+            // Once the user has something to collect, their next receive is probably on its way.
+            // A message that waits for it in the lane is copied once instead of twice.
+            let leave =
+                |message: &Arrival, now_finished| now_finished != finished || watched(message);
+            match self.drain(self.transport.ready(at), ROUND_FRAMES, ROUND_BYTES, leave) {
+                Polled::Idle => {}
+                Polled::Left(message) if watched(&message) => {
+                    polled = Polled::Left(message);
+                    break;
+                }
+                _ => polled = Polled::Busy,
+            }
+        }
+        let mut busy = false;
+        if !self.fetches.is_empty() {
+            busy |= self.advance_fetches();
+        }
+        if !self.jobs.is_empty() {
+            busy |= self.help();
+        }
+        if !self.protocol.backlogged().is_empty() {
+            busy |= self.flush();
+        }
+        if busy && polled == Polled::Idle { Polled::Busy } else { polled }
+    }
+
+    /// Hands a lane's frames to the protocol, up to a number of frames and of bytes. `leave` is
+    /// asked about each unexpected message, and is told how many operations have finished.
+    #[inline(always)]
+    pub(super) fn drain(
+        &mut self,
+        peer: PeerId,
+        frames: usize,
+        mut bytes: usize,
+        leave: impl Fn(&Arrival, u64) -> bool,
+    ) -> Polled {
+        let mut polled = Polled::Idle;
+        for _ in 0..frames {
+            let frame = match self.transport.peek(peer) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => break,
+                Err(loss) => return self.reject(peer, loss),
+            };
+            bytes = bytes.saturating_sub(frame.len());
+            let finished = self.operations.finished();
+            match self.protocol.on_frame(
+                peer,
+                frame,
+                |message| leave(message, finished),
+                &mut self.operations,
+            ) {
+                Ok(Verdict::Consumed) => _ = self.transport.pop(peer),
+                Ok(Verdict::Left(message)) => return Polled::Left(message),
+                Err(violation) => return self.reject(peer, Loss::Corrupt(violation.0)),
+            }
+            polled = Polled::Busy;
+            if self.protocol.has_notices() {
+                self.take_notices();
+            }
+            if bytes == 0 {
+                break;
+            }
+        }
+        polled
+    }
+
+    #[cold]
+    pub(super) fn reject(&mut self, peer: PeerId, loss: Loss) -> Polled {
+        self.lose(peer, loss, Farewell::Failed);
+        Polled::Busy
+    }
+
+    /// Starts whatever a call into the protocol has set off.
+    #[inline(always)]
+    pub(super) fn follow_up(&mut self) {
+        if self.protocol.has_notices() {
+            self.take_notices();
+            // Invite the sender now: it can then copy while our caller is busy elsewhere.
+            self.begin_fetches();
+        }
+        if !self.protocol.backlogged().is_empty() {
+            self.flush();
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn take_notices(&mut self) {
+        while let Some(notice) = self.protocol.next_notice() {
+            match notice {
+                Notice::Fetch(fetch) => self.fetches.push(fetch),
+                Notice::Help(peer, op, invitation) => {
+                    self.jobs.push_back(Job { peer, send: self.operations.handle(op), invitation });
+                }
+                Notice::Streaming(peer, class) => _ = self.route_begin(peer, class),
+                Notice::Streamed(peer, class, len) => self.route_end(peer, class, Way::RING, len),
+            }
+        }
+    }
+
+    pub(super) fn route_begin(&mut self, peer: PeerId, class: Class) -> Way {
+        let Some(open) = &mut self.peers[peer.index()].open else { return Way::RING };
+        open.route.begin(class, || self.transport.now())
+    }
+
+    pub(super) fn route_end(&mut self, peer: PeerId, class: Class, way: Way, len: usize) {
+        let Some(open) = &mut self.peers[peer.index()].open else { return };
+        if let Some(way) = open.route.end(class, way, len, || self.transport.now()) {
+            let (longest, kind) = (class.longest(), class.kind);
+            self.log.debug(format_args!(
+                "peer {}, {kind:?} buffers up to {longest} bytes: {way}",
+                peer.0
+            ));
+        }
+        let advice = open.route.advise(open.advice, class);
+        if std::mem::replace(&mut open.advice, advice) != advice {
+            self.protocol.advise(peer, advice, &mut self.operations);
+        }
+    }
+
+    /// Writes the frames that have been waiting. Says whether any went.
+    #[inline(never)]
+    pub(super) fn flush(&mut self) -> bool {
+        let mut any = false;
+        for at in (0..self.protocol.backlogged().len()).rev() {
+            let peer = self.protocol.backlogged()[at];
+            let mut outlet = Outlet {
+                transport: &mut self.transport,
+                operations: &mut self.operations,
+                peer,
+                written: 0,
+            };
+            self.protocol.flush(at, &mut outlet);
+            any |= outlet.written != 0;
+        }
+        any
+    }
+}
+
+/// The protocol's way into one lane, for one round.
+struct Outlet<'a> {
+    transport: &'a mut Transport,
+    operations: &'a mut Operations,
+    peer: PeerId,
+    written: usize,
+}
+
+impl Host for Outlet<'_> {
+    fn write(&mut self, op: OpId, offset: usize, bytes: &[u8]) {
+        self.operations.write(op, offset, bytes);
+    }
+
+    fn finish(&mut self, op: OpId, outcome: Outcome) {
+        self.operations.finish(op, outcome);
+    }
+}
+
+impl Sink for Outlet<'_> {
+    fn transmit(&mut self, header: &Header, payload: Option<(OpId, Range<usize>)>) -> bool {
+        let (head, payload) = (
+            header.encode(),
+            payload.map_or(&[][..], |(op, range)| self.operations.read(op, range)),
+        );
+        let sent = self.written < ROUND_BYTES && self.transport.send(self.peer, &head, payload);
+        if sent {
+            self.written += head.bytes().len() + payload.len();
+        }
+        sent
+    }
+}

@@ -1,0 +1,384 @@
+//! What happens when a frame arrives.
+
+use std::{collections::VecDeque, ops::Range};
+
+use super::{
+    Fetch, Host, Notice, Outcome, Protocol, Terms,
+    credit::Ledger,
+    message::{Arrival, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Ticket},
+    posted::Receive,
+    unexpected::{Body, Serial, Stored},
+    wire::{Control, Header, Violation},
+};
+
+/// What became of a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Consumed,
+    /// It begins a message that no receive accepts, and the caller chose to leave it in the lane.
+    Left(Arrival),
+}
+
+/// What has come from one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counts {
+    pub(crate) eager_messages: u64,
+    pub(crate) eager_bytes: u64,
+    pub(crate) pulled_messages: u64,
+    pub(crate) pulled_bytes: u64,
+    /// Messages that arrived before their receive.
+    pub(crate) unexpected: u64,
+    /// The payload of those that are still waiting.
+    pub(crate) held_bytes: u64,
+}
+
+/// Where the rest of an eager message goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Target {
+    Receive(Receive),
+    Stored(Serial),
+}
+
+#[derive(Debug)]
+pub(super) struct Assembly {
+    pub(super) target: Target,
+    arrival: Arrival,
+    class: Class,
+    filled: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Pull {
+    pub(super) fetch: Fetch,
+    pub(super) rest: Range<usize>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Inbox {
+    pub(super) ledger: Ledger,
+    pub(super) assembly: Option<Assembly>,
+    /// In the order in which the sender serves them.
+    pub(super) pulls: VecDeque<Pull>,
+    pub(super) counts: Counts,
+}
+
+impl Inbox {
+    pub(super) fn new(terms: Terms) -> Self {
+        Self { ledger: Ledger::new(terms.eager_budget), ..Self::default() }
+    }
+
+    /// Gives up the receives whose bytes are on their way.
+    pub(super) fn take_ops(&mut self) -> impl Iterator<Item = OpId> + use<> {
+        let assembling = match self.assembly.take() {
+            Some(Assembly { target: Target::Receive(receive), .. }) => Some(receive.op),
+            _ => None,
+        };
+        assembling
+            .into_iter()
+            .chain(std::mem::take(&mut self.pulls).into_iter().map(|pull| pull.fetch.op))
+    }
+
+    #[inline]
+    fn count_eager(&mut self, len: usize) {
+        self.counts.eager_messages += 1;
+        self.counts.eager_bytes += len as u64;
+    }
+}
+
+impl Receive {
+    /// Stores as much of `bytes` as the buffer holds.
+    #[inline]
+    pub(super) fn fill(self, offset: usize, bytes: &[u8], host: &mut impl Host) {
+        let room = self.capacity.saturating_sub(offset).min(bytes.len());
+        if room != 0 {
+            host.write(self.op, offset, &bytes[..room]);
+        }
+    }
+}
+
+impl Protocol {
+    /// Takes one frame from `source`'s lane. A message that no receive accepts is stored, unless
+    /// `leave` says to keep it in the lane for now.
+    #[inline(always)]
+    pub(crate) fn on_frame(
+        &mut self,
+        source: PeerId,
+        frame: &[u8],
+        leave: impl FnOnce(&Arrival) -> bool,
+        host: &mut impl Host,
+    ) -> Result<Verdict, Violation> {
+        let (header, payload) = Header::decode(frame)?;
+        match header {
+            Header::Eager { label, len, kind, ack } => {
+                let arrival = Arrival { source, label, len };
+                self.check_eager(source, len, ack, payload)?;
+                let receive = self.posted.take_match(&arrival);
+                if receive.is_none() && leave(&arrival) {
+                    return Ok(Verdict::Left(arrival));
+                }
+                self.on_eager(receive, arrival, kind, ack, payload, host);
+            }
+            Header::Offer { label, len, ticket, region } => {
+                let arrival = Arrival { source, label, len };
+                self.check_between_messages(source)?;
+                match self.posted.take_match(&arrival) {
+                    Some(receive) => self.accept_offer(receive, arrival, ticket, region, host),
+                    None if leave(&arrival) => return Ok(Verdict::Left(arrival)),
+                    None => _ = self.store(Stored { arrival, body: Body::Offered(region, ticket) }),
+                }
+            }
+            Header::More => self.on_more(source, payload, host)?,
+            Header::Data => self.on_data(source, payload, host)?,
+            Header::Control(control) => self.on_control(source, control, host)?,
+        }
+        Ok(Verdict::Consumed)
+    }
+
+    /// Takes a frame that was [`Left`](Verdict::Left), if it holds a whole message, for the caller
+    /// to read where it lies.
+    #[inline]
+    pub(crate) fn accept_in_place<'a>(
+        &mut self,
+        source: PeerId,
+        frame: &'a [u8],
+        host: &mut impl Host,
+    ) -> Result<Option<&'a [u8]>, Violation> {
+        let (Header::Eager { len, kind, ack, .. }, payload) = Header::decode(frame)? else {
+            return Ok(None);
+        };
+        if payload.len() != len {
+            return Ok(None);
+        }
+        self.check_eager(source, len, ack, payload)?;
+        self.charge(source, len, kind);
+        self.matched(source, len, ack, host);
+        self.streamed(source, len, Class::of(len, kind));
+        Ok(Some(payload))
+    }
+
+    pub(crate) fn counts(&self, peer: PeerId) -> Counts {
+        self.peers[peer.index()].inbox.counts
+    }
+
+    #[inline(always)]
+    fn on_eager(
+        &mut self,
+        receive: Option<Receive>,
+        arrival: Arrival,
+        kind: BufferKind,
+        ack: Option<Ticket>,
+        payload: &[u8],
+        host: &mut impl Host,
+    ) {
+        let Arrival { source, len, .. } = arrival;
+        self.charge(source, len, kind);
+        let target = match receive {
+            Some(receive) => {
+                receive.fill(0, payload, host);
+                self.matched(source, len, ack, host);
+                Target::Receive(receive)
+            }
+            None => {
+                Target::Stored(self.store_eager(arrival, Vec::with_capacity(len), payload, ack))
+            }
+        };
+        let assembly =
+            Assembly { target, arrival, class: Class::of(len, kind), filled: payload.len() };
+        self.assemble(assembly, host);
+    }
+
+    fn on_more(
+        &mut self,
+        source: PeerId,
+        payload: &[u8],
+        host: &mut impl Host,
+    ) -> Result<(), Violation> {
+        let fits =
+            |assembly: &mut Assembly| payload.len() <= assembly.arrival.len - assembly.filled;
+        let assembly = self.peers[source.index()].inbox.assembly.take_if(fits);
+        let mut assembly = assembly.ok_or(Violation("a frame goes past the end of its message"))?;
+        match assembly.target {
+            Target::Receive(receive) => receive.fill(assembly.filled, payload, host),
+            Target::Stored(serial) => {
+                if let Some(Stored { body: Body::Bytes(bytes, _), .. }) =
+                    self.unexpected.get_mut(serial)
+                {
+                    bytes.extend_from_slice(payload);
+                }
+            }
+        }
+        assembly.filled += payload.len();
+        self.assemble(assembly, host);
+        Ok(())
+    }
+
+    /// Ends an eager message, or waits for more of it.
+    #[inline(always)]
+    fn assemble(&mut self, assembly: Assembly, host: &mut impl Host) {
+        let Assembly { target, arrival, class, filled } = assembly;
+        if filled < arrival.len {
+            self.peers[arrival.source.index()].inbox.assembly = Some(assembly);
+            return;
+        }
+        if let Target::Receive(receive) = target {
+            host.finish(receive.op, Outcome::Received(arrival));
+        }
+        self.streamed(arrival.source, arrival.len, class);
+    }
+
+    fn on_data(
+        &mut self,
+        source: PeerId,
+        payload: &[u8],
+        host: &mut impl Host,
+    ) -> Result<(), Violation> {
+        let inbox = &mut self.peers[source.index()].inbox;
+        let pull = inbox.pulls.front_mut().filter(|pull| payload.len() <= pull.rest.len());
+        let Pull { fetch, rest } =
+            pull.ok_or(Violation("a frame brings bytes that were not asked for"))?;
+        host.write(fetch.op, rest.start, payload);
+        rest.start += payload.len();
+        inbox.counts.pulled_bytes += payload.len() as u64;
+        if rest.start == rest.end {
+            host.finish(fetch.op, Outcome::Received(fetch.arrival));
+            self.notices.push_back(Notice::Streamed(source, fetch.class(), fetch.len));
+            inbox.counts.pulled_messages += 1;
+            inbox.pulls.pop_front();
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_control(
+        &mut self,
+        peer: PeerId,
+        control: Control,
+        host: &mut impl Host,
+    ) -> Result<(), Violation> {
+        match control {
+            Control::Done(ticket) => self.on_answer(peer, ticket, Outcome::Sent, host)?,
+            Control::Withdrawn(ticket) => self.on_answer(peer, ticket, Outcome::Cancelled, host)?,
+            Control::Pull { ticket, range } => self.on_pull(peer, ticket, range)?,
+            Control::Help(invitation) => self.on_help(peer, invitation)?,
+            Control::Credit(bytes) => self.on_credit(peer, bytes)?,
+            Control::Advice(advice) => self.on_advice(peer, advice),
+            Control::Withdraw(ticket) => {
+                if let Some(message) = self.unexpected.withdraw(peer, ticket) {
+                    self.release(&message, host);
+                    self.send_control(peer, Control::Withdrawn(ticket), host);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// False if the message had to be kept, and there was no memory for it.
+    pub(super) fn deliver_own(
+        &mut self,
+        label: Label,
+        bytes: &[u8],
+        ack: Option<Ticket>,
+        host: &mut impl Host,
+    ) -> bool {
+        let arrival = Arrival { source: PeerId::OWN, label, len: bytes.len() };
+        if let Some(receive) = self.posted.take_match(&arrival) {
+            receive.fill(0, bytes, host);
+            self.acknowledge(PeerId::OWN, ack, host);
+            host.finish(receive.op, Outcome::Received(arrival));
+        } else {
+            let mut room = Vec::new();
+            if room.try_reserve_exact(bytes.len()).is_err() {
+                return false;
+            }
+            self.store_eager(arrival, room, bytes, ack);
+        }
+        self.peers[PeerId::OWN.index()].inbox.count_eager(bytes.len());
+        true
+    }
+
+    #[inline]
+    fn check_between_messages(&self, source: PeerId) -> Result<(), Violation> {
+        match self.peers[source.index()].inbox.assembly {
+            Some(_) => Err(Violation("a message began inside another")),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn check_eager(
+        &self,
+        source: PeerId,
+        len: usize,
+        ack: Option<Ticket>,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        if payload.len() > len || (payload.len() < len && ack.is_some()) {
+            return Err(Violation("an eager frame disagrees with its length"));
+        }
+        if !self.peers[source.index()].inbox.ledger.covers(len) {
+            return Err(Violation("an eager message was sent without credit"));
+        }
+        self.check_between_messages(source)
+    }
+
+    /// Books the start of an eager message.
+    #[inline(always)]
+    fn charge(&mut self, source: PeerId, len: usize, kind: BufferKind) {
+        let inbox = &mut self.peers[source.index()].inbox;
+        inbox.ledger.charge(len);
+        inbox.count_eager(len);
+        if len > EAGER_FLOOR {
+            self.notices.push_back(Notice::Streaming(source, Class::of(len, kind)));
+        }
+    }
+
+    #[inline(always)]
+    fn streamed(&mut self, source: PeerId, len: usize, class: Class) {
+        if len > EAGER_FLOOR {
+            self.notices.push_back(Notice::Streamed(source, class, len));
+        }
+    }
+
+    /// Tells the sender what it needs to know of an eager message that met its receive on arrival.
+    #[inline(always)]
+    fn matched(&mut self, source: PeerId, len: usize, ack: Option<Ticket>, host: &mut impl Host) {
+        self.return_credit(source, len, host);
+        self.acknowledge(source, ack, host);
+    }
+
+    #[inline(always)]
+    pub(super) fn return_credit(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
+        if let Some(credit) = self.peers[source.index()].inbox.ledger.free(len) {
+            self.send_control(source, Control::Credit(credit), host);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn acknowledge(
+        &mut self,
+        source: PeerId,
+        ticket: Option<Ticket>,
+        host: &mut impl Host,
+    ) {
+        if let Some(ticket) = ticket {
+            self.send_control(source, Control::Done(ticket), host);
+        }
+    }
+
+    #[inline(never)]
+    fn store_eager(
+        &mut self,
+        arrival: Arrival,
+        mut room: Vec<u8>,
+        first: &[u8],
+        ticket: Option<Ticket>,
+    ) -> Serial {
+        room.extend_from_slice(first);
+        self.peers[arrival.source.index()].inbox.counts.held_bytes += arrival.len as u64;
+        self.store(Stored { arrival, body: Body::Bytes(room, ticket) })
+    }
+
+    fn store(&mut self, message: Stored) -> Serial {
+        self.peers[message.arrival.source.index()].inbox.counts.unexpected += 1;
+        self.unexpected.push(message)
+    }
+}

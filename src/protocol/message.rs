@@ -1,0 +1,155 @@
+//! The protocol's words for peers, operations and messages.
+
+/// A peer's number in this worker. Numbers are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct PeerId(pub(crate) u32);
+
+impl PeerId {
+    /// The worker itself.
+    pub(crate) const OWN: Self = Self(0);
+
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// An unfinished send or receive, and so its buffer. Numbers are small, and reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OpId(pub(crate) u32);
+
+impl OpId {
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A send, as frames name it. It is the sender's [`OpId`], and means nothing to the receiver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Ticket(pub(crate) u32);
+
+/// What a sender writes on a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub(crate) context: u32,
+    pub(crate) tag: u64,
+    /// Handed to the receiver, and not matched.
+    pub(crate) data: u64,
+}
+
+/// A message, less its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Arrival {
+    pub(crate) source: PeerId,
+    pub(crate) label: Label,
+    pub(crate) len: usize,
+}
+
+/// Which messages a receive accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Pattern {
+    /// `None` accepts any.
+    pub(crate) source: Option<PeerId>,
+    pub(crate) context: u32,
+    /// Has no bits outside the mask.
+    pub(crate) tag: u64,
+    pub(crate) mask: u64,
+}
+
+impl Pattern {
+    #[inline]
+    pub(crate) fn accepts(&self, message: &Arrival) -> bool {
+        *self == self.shape().pattern_for(message)
+    }
+
+    #[inline]
+    pub(super) fn shape(&self) -> Shape {
+        Shape { mask: self.mask, directed: self.source.is_some() }
+    }
+}
+
+/// What a pattern looks at. Of all the patterns of one shape, exactly one accepts a given message,
+/// so matching is a lookup for each shape in use. Programs use few.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Shape {
+    mask: u64,
+    directed: bool,
+}
+
+impl Shape {
+    #[inline]
+    pub(super) fn pattern_for(self, message: &Arrival) -> Pattern {
+        Pattern {
+            source: self.directed.then_some(message.source),
+            context: message.label.context,
+            tag: message.label.tag & self.mask,
+            mask: self.mask,
+        }
+    }
+}
+
+/// The ways in which a peer may reach a buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Region {
+    /// In the owner's address space.
+    pub(crate) address: Option<u64>,
+    /// In the owner's shared heap.
+    pub(crate) heap_offset: Option<u64>,
+}
+
+impl Region {
+    pub(crate) fn kind(&self) -> BufferKind {
+        if self.heap_offset.is_some() { BufferKind::Heap } else { BufferKind::Private }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BufferKind {
+    Private,
+    Heap,
+}
+
+/// Messages that share a route: one kind of send buffer, and lengths within a factor of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Class {
+    pub(crate) kind: BufferKind,
+    /// The class holds lengths up to two to this power.
+    power: u32,
+}
+
+impl Class {
+    pub(crate) fn of(len: usize, kind: BufferKind) -> Self {
+        Self { kind, power: usize::BITS - len.saturating_sub(1).leading_zeros() }
+    }
+
+    pub(crate) fn longest(self) -> usize {
+        1 << self.power
+    }
+}
+
+/// Messages up to this length are eager, whatever the receiver advises.
+pub(crate) const EAGER_FLOOR: usize = 8 << 10;
+/// No advice makes a longer message eager.
+pub(crate) const EAGER_CEILING: usize = 256 << 10;
+
+/// The classes above the floor that a receiver wants to be sent eagerly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Advice(pub(super) u64);
+
+impl Advice {
+    pub(crate) fn with(self, class: Class, eager: bool) -> Self {
+        let bit = Self::bit(class);
+        Self(if eager { self.0 | bit } else { self.0 & !bit })
+    }
+
+    pub(super) fn is_eager(self, class: Class) -> bool {
+        self.0 & Self::bit(class) != 0
+    }
+
+    /// Zero for a class that is beyond advice.
+    fn bit(class: Class) -> u64 {
+        let advisable = (EAGER_FLOOR + 1..=EAGER_CEILING).contains(&class.longest());
+        if advisable { 1 << (2 * class.power + class.kind as u32) } else { 0 }
+    }
+}

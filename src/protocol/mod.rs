@@ -1,0 +1,168 @@
+//! Tagged messages over ordered lanes: matching, eager and rendezvous transfer, credits and
+//! cancellation.
+//!
+//! The protocol makes no system call, reads no clock and holds no pointer. Frames are handed to it,
+//! it names buffers by operation and offset, and what needs a mover it leaves as a [`Notice`].
+//!
+//! ```text
+//! eager         Eager, More...  ->
+//! synchronous   Eager           ->    <- Done
+//! ring mover    Offer           ->    <- Pull           Data... ->
+//! other movers  Offer           ->    <- Help (maybe)   <- Done
+//! cancel        Withdraw        ->    <- Withdrawn, unless it was matched
+//! ```
+#![forbid(unsafe_code)]
+
+mod credit;
+mod inbound;
+mod message;
+mod outbound;
+mod posted;
+mod receive;
+mod unexpected;
+pub(crate) mod wire;
+
+use std::{collections::VecDeque, ops::Range};
+
+pub(crate) use inbound::{Counts, Verdict};
+pub(crate) use message::*;
+pub(crate) use outbound::Outgoing;
+pub(crate) use posted::Receive;
+pub(crate) use unexpected::Serial;
+
+use inbound::Inbox;
+use outbound::Outbox;
+use posted::Posted;
+use unexpected::Unexpected;
+use wire::{Header, Invitation};
+
+/// How an operation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Sent,
+    /// The message may be longer than the buffer, which then holds its start.
+    Received(Arrival),
+    Cancelled,
+    Lost(PeerId),
+}
+
+/// The keeper of the buffers.
+pub(crate) trait Host {
+    /// Stores bytes in a receive's buffer, always within its capacity.
+    fn write(&mut self, op: OpId, offset: usize, bytes: &[u8]);
+    /// Ends an operation. The protocol never names it again.
+    fn finish(&mut self, op: OpId, outcome: Outcome);
+}
+
+/// A host with a way to one peer.
+pub(crate) trait Sink: Host {
+    /// Writes a frame, with part of a send's buffer as its payload. False if it must wait.
+    fn transmit(&mut self, header: &Header, payload: Option<(OpId, Range<usize>)>) -> bool;
+}
+
+/// A matched offer, whose bytes are still with the sender. It must come back to
+/// [`Protocol::fetched`] or [`Protocol::pull`].
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Fetch {
+    pub(crate) op: OpId,
+    pub(crate) arrival: Arrival,
+    pub(crate) ticket: Ticket,
+    pub(crate) region: Region,
+    /// As much of the message as the buffer holds. Never zero.
+    pub(crate) len: usize,
+}
+
+impl Fetch {
+    pub(crate) fn class(&self) -> Class {
+        Class::of(self.len, self.region.kind())
+    }
+}
+
+/// Work and news for the engine.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Fetch(Fetch),
+    /// The receiver of one of our offers would like help.
+    Help(PeerId, OpId, Invitation),
+    /// An eager message above the floor has begun to arrive.
+    Streaming(PeerId, Class),
+    /// Such a message of this length has arrived, or the whole range of a pull has.
+    Streamed(PeerId, Class, usize),
+}
+
+/// What both ends of a lane have agreed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    /// The most payload in one frame.
+    pub(crate) frame_payload: usize,
+    /// The most eager bytes that either may make the other hold.
+    pub(crate) eager_budget: usize,
+}
+
+#[derive(Debug, Default)]
+struct Peer {
+    outbox: Outbox,
+    inbox: Inbox,
+    lost: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Protocol {
+    peers: Vec<Peer>,
+    posted: Posted,
+    unexpected: Unexpected,
+    /// Overrides the floor and the receivers' advice.
+    eager_limit: Option<usize>,
+    /// The open peers with frames to send, each once.
+    backlogged: Vec<PeerId>,
+    notices: VecDeque<Notice>,
+}
+
+impl Protocol {
+    pub(crate) fn new(eager_limit: Option<usize>) -> Self {
+        Self {
+            peers: vec![Peer::default()],
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            eager_limit,
+            backlogged: Vec::new(),
+            notices: VecDeque::new(),
+        }
+    }
+
+    /// Makes room for every peer up to this one. Sends to them queue until they are opened.
+    pub(crate) fn admit(&mut self, peer: PeerId) {
+        self.peers.resize_with(self.peers.len().max(peer.index() + 1), Peer::default);
+    }
+
+    pub(crate) fn open(&mut self, peer: PeerId, terms: Terms) {
+        let state = &mut self.peers[peer.index()];
+        state.outbox.open(terms);
+        state.inbox = Inbox::new(terms);
+        self.schedule(peer);
+    }
+
+    /// Ends every operation that needs `peer`, now and from now on, except the fetches that the
+    /// engine holds. Messages that have arrived whole can still be received.
+    pub(crate) fn lose(&mut self, peer: PeerId, host: &mut impl Host) {
+        let state = &mut self.peers[peer.index()];
+        state.lost = true;
+        let sends = std::mem::take(&mut state.outbox).into_ops();
+        let receives = state.inbox.take_ops().chain(self.posted.take_directed(peer));
+        for op in sends.chain(receives) {
+            host.finish(op, Outcome::Lost(peer));
+        }
+        self.backlogged.retain(|&other| other != peer);
+    }
+
+    #[inline]
+    pub(crate) fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    #[inline]
+    pub(crate) fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
+    }
+}

@@ -1,0 +1,314 @@
+//! Sending: the choice between eager and rendezvous, and the queues behind a full lane.
+
+use std::{collections::VecDeque, ops::Range};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Host, Notice, Outcome, Protocol, Sink, Terms,
+    credit::Allowance,
+    message::{Advice, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Region, Ticket},
+    wire::{Control, Header, Invitation, Violation},
+};
+
+/// A send that could not be finished at once.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outgoing {
+    pub(crate) op: OpId,
+    pub(crate) label: Label,
+    pub(crate) len: usize,
+    pub(crate) region: Region,
+    /// Finish only once a receive has matched it.
+    pub(crate) synchronous: bool,
+}
+
+/// Bytes that are to follow in frames. The send ends with them.
+#[derive(Debug)]
+struct Stream {
+    op: OpId,
+    rest: Range<usize>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Outbox {
+    /// Zero until the lane is open.
+    frame_payload: usize,
+    allowance: Allowance,
+    advice: Advice,
+    scheduled: bool,
+    /// Goes first, so a ticket is always withdrawn before it is used again.
+    control: VecDeque<Control>,
+    /// The rest of an eager message, which no other message may pass.
+    eager_rest: Option<Stream>,
+    queued: VecDeque<Outgoing>,
+    pulled: VecDeque<Stream>,
+    /// The length of each send that waits for the receiver's answer.
+    waiting: FxHashMap<Ticket, usize>,
+}
+
+impl Outbox {
+    pub(super) fn open(&mut self, terms: Terms) {
+        self.frame_payload = terms.frame_payload;
+        self.allowance = Allowance::new(terms.eager_budget);
+    }
+
+    pub(super) fn into_ops(self) -> impl Iterator<Item = OpId> {
+        let streams = self.eager_rest.into_iter().chain(self.pulled).map(|stream| stream.op);
+        let waiting = self.waiting.into_keys().map(|ticket| OpId(ticket.0));
+        streams.chain(waiting).chain(self.queued.into_iter().map(|send| send.op))
+    }
+
+    /// Whether a new message could go without passing anything that it must follow.
+    #[inline]
+    fn is_clear(&self) -> bool {
+        self.control.is_empty() && self.eager_rest.is_none() && self.queued.is_empty()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.is_clear() && self.pulled.is_empty()
+    }
+
+    /// Writes frames until none is left or the sink is full.
+    fn flush(&mut self, eager_limit: Option<usize>, sink: &mut impl Sink) -> Option<()> {
+        while let Some(control) = self.control.front() {
+            sink.transmit(&Header::Control(control.clone()), None).then_some(())?;
+            self.control.pop_front();
+        }
+        // New messages and pulled bytes take turns, so that neither starves the other.
+        while !self.is_idle() {
+            if let Some(stream) = &mut self.eager_rest {
+                if stream.advance(&Header::More, self.frame_payload, sink)? {
+                    self.eager_rest = None;
+                }
+            } else if let Some(&send) = self.queued.front() {
+                self.begin(send, eager_limit, sink)?;
+                self.queued.pop_front();
+            }
+            if let Some(stream) = self.pulled.front_mut()
+                && stream.advance(&Header::Data, self.frame_payload, sink)?
+            {
+                self.pulled.pop_front();
+            }
+        }
+        Some(())
+    }
+
+    /// Writes a message's first frame. `None` if the sink is full.
+    fn begin(
+        &mut self,
+        send: Outgoing,
+        eager_limit: Option<usize>,
+        sink: &mut impl Sink,
+    ) -> Option<()> {
+        let Outgoing { op, label, len, region, synchronous } = send;
+        let (ticket, kind) = (Ticket(op.0), region.kind());
+        let small = match eager_limit {
+            Some(limit) => len <= limit,
+            None => len <= EAGER_FLOOR || self.advice.is_eager(Class::of(len, kind)),
+        };
+        // An answer must not arrive while the message is still being written.
+        let eager =
+            small && self.allowance.covers(len) && !(synchronous && len > self.frame_payload);
+        if !eager {
+            sink.transmit(&Header::Offer { label, len, ticket, region }, None).then_some(())?;
+            self.waiting.insert(ticket, len);
+            return Some(());
+        }
+
+        let first = len.min(self.frame_payload);
+        let header = Header::Eager { label, len, kind, ack: synchronous.then_some(ticket) };
+        sink.transmit(&header, Some((op, 0..first))).then_some(())?;
+        self.allowance.spend(len);
+        if synchronous {
+            self.waiting.insert(ticket, len);
+        } else if first < len {
+            self.eager_rest = Some(Stream { op, rest: first..len });
+        } else {
+            sink.finish(op, Outcome::Sent);
+        }
+        Some(())
+    }
+
+    fn answered(&mut self, ticket: Ticket) -> Result<OpId, Violation> {
+        self.waiting.remove(&ticket).map(|_| OpId(ticket.0)).ok_or(UNKNOWN_SEND)
+    }
+
+    fn check_within(&self, ticket: Ticket, range: &Range<usize>) -> Result<(), Violation> {
+        let len = *self.waiting.get(&ticket).ok_or(UNKNOWN_SEND)?;
+        if range.is_empty() || range.end > len {
+            return Err(Violation("a frame asks for bytes outside its message"));
+        }
+        Ok(())
+    }
+}
+
+const UNKNOWN_SEND: Violation = Violation("a frame answers a message that was not sent");
+
+impl Stream {
+    /// Writes one frame, and says whether it was the last. `None` if the sink is full.
+    fn advance(&mut self, header: &Header, most: usize, sink: &mut impl Sink) -> Option<bool> {
+        let end = self.rest.end.min(self.rest.start + most);
+        sink.transmit(header, Some((self.op, self.rest.start..end))).then_some(())?;
+        self.rest.start = end;
+        if self.rest.is_empty() {
+            sink.finish(self.op, Outcome::Sent);
+        }
+        Some(self.rest.is_empty())
+    }
+}
+
+impl Protocol {
+    /// Sends a message as one frame with no operation, if it may go that way now. `transmit` is to
+    /// write the header and all `len` bytes, or say false.
+    #[inline(always)]
+    pub(crate) fn send_at_once(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        len: usize,
+        transmit: impl FnOnce(&Header) -> bool,
+    ) -> bool {
+        let outbox = &mut self.peers[peer.index()].outbox;
+        let sent = len <= self.eager_limit.unwrap_or(EAGER_FLOOR).min(outbox.frame_payload)
+            && outbox.allowance.covers(len)
+            && outbox.is_clear()
+            && transmit(&Header::Eager { label, len, kind: BufferKind::Private, ack: None });
+        if sent {
+            outbox.allowance.spend(len);
+        }
+        sent
+    }
+
+    /// Whether only a lack of credit would keep a new message from being eager.
+    pub(crate) fn lacks_credit(&self, peer: PeerId, len: usize) -> bool {
+        let outbox = &self.peers[peer.index()].outbox;
+        outbox.frame_payload != 0 && outbox.is_clear() && !outbox.allowance.covers(len)
+    }
+
+    /// Queues a message to another worker, for [`flush`](Self::flush).
+    pub(crate) fn send(&mut self, peer: PeerId, send: Outgoing, host: &mut impl Host) {
+        let state = &mut self.peers[peer.index()];
+        if state.lost {
+            return host.finish(send.op, Outcome::Lost(peer));
+        }
+        state.outbox.queued.push_back(send);
+        self.schedule(peer);
+    }
+
+    /// Sends a message to this worker itself. It is copied at once, whatever its length, since
+    /// nobody else could make room for it. False if there is no memory to keep it in.
+    #[must_use]
+    pub(crate) fn send_to_self(
+        &mut self,
+        send: Outgoing,
+        bytes: &[u8],
+        host: &mut impl Host,
+    ) -> bool {
+        let ticket = send.synchronous.then_some(Ticket(send.op.0));
+        if let Some(ticket) = ticket {
+            self.peers[PeerId::OWN.index()].outbox.waiting.insert(ticket, send.len);
+        }
+        let delivered = self.deliver_own(send.label, bytes, ticket, host);
+        match ticket {
+            Some(ticket) if !delivered => {
+                _ = self.peers[PeerId::OWN.index()].outbox.waiting.remove(&ticket)
+            }
+            None if delivered => host.finish(send.op, Outcome::Sent),
+            _ => {}
+        }
+        delivered
+    }
+
+    /// Cancels a send, unless its bytes have begun to move. That may take the receiver's answer.
+    pub(crate) fn cancel_send(&mut self, peer: PeerId, op: OpId, host: &mut impl Host) {
+        let outbox = &mut self.peers[peer.index()].outbox;
+        if outbox.waiting.contains_key(&Ticket(op.0)) {
+            self.send_control(peer, Control::Withdraw(Ticket(op.0)), host);
+        } else if let Some(at) = outbox.queued.iter().position(|send| send.op == op) {
+            outbox.queued.remove(at);
+            host.finish(op, Outcome::Cancelled);
+        }
+    }
+
+    pub(crate) fn advise(&mut self, peer: PeerId, advice: Advice, host: &mut impl Host) {
+        self.send_control(peer, Control::Advice(advice), host);
+    }
+
+    /// The peers that have frames waiting for room in their lanes.
+    #[inline]
+    pub(crate) fn backlogged(&self) -> &[PeerId] {
+        &self.backlogged
+    }
+
+    /// Writes what it can for the peer at `at` in [`backlogged`](Self::backlogged). If that is
+    /// everything, the last peer in the list takes its place.
+    pub(crate) fn flush(&mut self, at: usize, sink: &mut impl Sink) {
+        let outbox = &mut self.peers[self.backlogged[at].index()].outbox;
+        if outbox.flush(self.eager_limit, sink).is_some() {
+            outbox.scheduled = false;
+            self.backlogged.swap_remove(at);
+        }
+    }
+
+    /// Control frames need no credit, and wait for room as long as they must.
+    pub(super) fn send_control(&mut self, peer: PeerId, control: Control, host: &mut impl Host) {
+        if peer == PeerId::OWN {
+            let handled = self.on_control(peer, control, host);
+            debug_assert_eq!(handled, Ok(()));
+        } else if !self.peers[peer.index()].lost {
+            self.peers[peer.index()].outbox.control.push_back(control);
+            self.schedule(peer);
+        }
+    }
+
+    pub(super) fn schedule(&mut self, peer: PeerId) {
+        let outbox = &mut self.peers[peer.index()].outbox;
+        if outbox.frame_payload != 0 && !std::mem::replace(&mut outbox.scheduled, true) {
+            self.backlogged.push(peer);
+        }
+    }
+
+    pub(super) fn on_answer(
+        &mut self,
+        peer: PeerId,
+        ticket: Ticket,
+        outcome: Outcome,
+        host: &mut impl Host,
+    ) -> Result<(), Violation> {
+        let op = self.peers[peer.index()].outbox.answered(ticket)?;
+        host.finish(op, outcome);
+        Ok(())
+    }
+
+    pub(super) fn on_pull(
+        &mut self,
+        peer: PeerId,
+        ticket: Ticket,
+        range: Range<usize>,
+    ) -> Result<(), Violation> {
+        let outbox = &mut self.peers[peer.index()].outbox;
+        outbox.check_within(ticket, &range)?;
+        let op = outbox.answered(ticket)?;
+        outbox.pulled.push_back(Stream { op, rest: range });
+        self.schedule(peer);
+        Ok(())
+    }
+
+    pub(super) fn on_help(
+        &mut self,
+        peer: PeerId,
+        invitation: Invitation,
+    ) -> Result<(), Violation> {
+        self.peers[peer.index()].outbox.check_within(invitation.ticket, &(0..invitation.len))?;
+        self.notices.push_back(Notice::Help(peer, OpId(invitation.ticket.0), invitation));
+        Ok(())
+    }
+
+    pub(super) fn on_credit(&mut self, peer: PeerId, bytes: usize) -> Result<(), Violation> {
+        self.peers[peer.index()].outbox.allowance.refund(bytes)
+    }
+
+    pub(super) fn on_advice(&mut self, peer: PeerId, advice: Advice) {
+        self.peers[peer.index()].outbox.advice = advice;
+    }
+}

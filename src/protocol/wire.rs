@@ -1,0 +1,238 @@
+//! Frames as bytes: a header of little-endian words, and then perhaps payload.
+//!
+//! The first word holds the kind, and the context or ticket. A short eager message has a header of three
+//! words, so that it fits in the lane's first cache line. Every other frame has seven, so that its
+//! payload starts on a line.
+
+use std::ops::Range;
+
+use super::message::{Advice, BufferKind, Label, Region, Ticket};
+
+pub(crate) const SHORT_HEAD: usize = 24;
+pub(crate) const LONG_HEAD: usize = 56;
+/// The most payload that follows a short header.
+const SHORT_PAYLOAD: usize = LONG_HEAD - SHORT_HEAD;
+/// No address space is larger.
+const MAX_LEN: u64 = 1 << 57;
+/// Stands for an absent ticket, address or offset.
+const NONE: u64 = u64::MAX;
+
+/// Something that no correct peer sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub(crate) &'static str);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Header {
+    /// A message, and as much of it as fits. With `ack`, the sender waits for `Done`.
+    Eager {
+        label: Label,
+        len: usize,
+        kind: BufferKind,
+        ack: Option<Ticket>,
+    },
+    /// The next bytes of the last eager message.
+    More,
+    /// A message whose bytes stay with the sender until a receive matches it.
+    Offer {
+        label: Label,
+        len: usize,
+        ticket: Ticket,
+        region: Region,
+    },
+    /// The next bytes of the oldest unfinished pull.
+    Data,
+    Control(Control),
+}
+
+/// A frame that carries no part of a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Control {
+    /// Asks for part of an offer as `Data`. The send is over once that is written.
+    Pull {
+        ticket: Ticket,
+        range: Range<usize>,
+    },
+    /// Invites the sender to copy chunks of its offer.
+    Help(Invitation),
+    /// The message is matched, and its buffer no longer needed.
+    Done(Ticket),
+    /// Takes a message back, unless it is matched.
+    Withdraw(Ticket),
+    Withdrawn(Ticket),
+    /// Returns this much eager budget.
+    Credit(usize),
+    Advice(Advice),
+}
+
+/// Where a helping sender is to copy to, and where it claims its chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Invitation {
+    pub(crate) ticket: Ticket,
+    pub(crate) target: Region,
+    pub(crate) len: usize,
+    pub(crate) slot: u32,
+    pub(crate) generation: u32,
+}
+
+/// An encoded header.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Head {
+    Short([u8; SHORT_HEAD]),
+    Long([u8; LONG_HEAD]),
+}
+
+impl Head {
+    #[inline]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Short(bytes) => bytes,
+            Self::Long(bytes) => bytes,
+        }
+    }
+}
+
+const SHORT: u8 = 1;
+const EAGER: u8 = 2;
+const MORE: u8 = 3;
+const OFFER: u8 = 4;
+const PULL: u8 = 5;
+const DATA: u8 = 6;
+const HELP: u8 = 7;
+const DONE: u8 = 8;
+const WITHDRAW: u8 = 9;
+const WITHDRAWN: u8 = 10;
+const CREDIT: u8 = 11;
+const ADVICE: u8 = 12;
+
+impl Header {
+    #[inline(always)]
+    pub(crate) fn encode(&self) -> Head {
+        let first = |kind: u8, upper: u32| u64::from(kind) + (u64::from(upper) << 32);
+        let long = |words: &[u64]| Head::Long(to_bytes(words));
+        let or_none = |word: Option<u64>| word.unwrap_or(NONE);
+        match *self {
+            Self::Eager { label, len, ack: None, .. } if len <= SHORT_PAYLOAD => {
+                Head::Short(to_bytes(&[first(SHORT, label.context), label.tag, label.data]))
+            }
+            Self::Eager { label: Label { context, tag, data }, len, kind, ack } => {
+                let ack = or_none(ack.map(|ticket| ticket.0.into()));
+                long(&[first(EAGER, context), tag, data, len as u64, ack, kind as u64])
+            }
+            Self::Offer { label: Label { context, tag, data }, len, ticket, region } => {
+                let (address, offset) = (or_none(region.address), or_none(region.heap_offset));
+                long(&[
+                    first(OFFER, context),
+                    tag,
+                    data,
+                    len as u64,
+                    ticket.0.into(),
+                    address,
+                    offset,
+                ])
+            }
+            Self::Control(Control::Help(Invitation { ticket, target, len, slot, generation })) => {
+                let (address, offset) = (or_none(target.address), or_none(target.heap_offset));
+                long(&[
+                    first(HELP, ticket.0),
+                    slot.into(),
+                    generation.into(),
+                    len as u64,
+                    0,
+                    address,
+                    offset,
+                ])
+            }
+            Self::Control(Control::Pull { ticket, ref range }) => {
+                long(&[first(PULL, ticket.0), range.start as u64, range.end as u64])
+            }
+            Self::More => long(&[MORE.into()]),
+            Self::Data => long(&[DATA.into()]),
+            Self::Control(Control::Done(ticket)) => long(&[first(DONE, ticket.0)]),
+            Self::Control(Control::Withdraw(ticket)) => long(&[first(WITHDRAW, ticket.0)]),
+            Self::Control(Control::Withdrawn(ticket)) => long(&[first(WITHDRAWN, ticket.0)]),
+            Self::Control(Control::Credit(bytes)) => long(&[CREDIT.into(), bytes as u64]),
+            Self::Control(Control::Advice(advice)) => long(&[ADVICE.into(), advice.0]),
+        }
+    }
+
+    /// Copies the header out of `frame`, checks it, and returns it with the payload.
+    #[inline(always)]
+    pub(crate) fn decode(frame: &[u8]) -> Result<(Self, &[u8]), Violation> {
+        const CUT: Violation = Violation("a frame is shorter than its header");
+        let (head, payload) = frame.split_first_chunk::<SHORT_HEAD>().ok_or(CUT)?;
+        let [first, tag, data] = to_words(head);
+        let upper = (first >> 32) as u32;
+        let label = Label { context: upper, tag, data };
+        if first as u8 == SHORT {
+            return Ok((
+                Self::Eager { label, len: payload.len(), kind: BufferKind::Private, ack: None },
+                payload,
+            ));
+        }
+
+        let (rest, payload) =
+            payload.split_first_chunk::<{ LONG_HEAD - SHORT_HEAD }>().ok_or(CUT)?;
+        let [len, ticket, address, offset] = to_words(rest);
+        let some = |word: u64| (word != NONE).then_some(word);
+        let region = Region { address: some(address), heap_offset: some(offset) };
+        let header = match first as u8 {
+            EAGER => {
+                let kind = if address == 0 { BufferKind::Private } else { BufferKind::Heap };
+                let ack = some(ticket).map(narrow).transpose()?.map(Ticket);
+                Self::Eager { label, len: length(len)?, kind, ack }
+            }
+            MORE => Self::More,
+            DATA => Self::Data,
+            _ if !payload.is_empty() => return Err(Violation("a control frame has a payload")),
+            OFFER => {
+                Self::Offer { label, len: length(len)?, ticket: Ticket(narrow(ticket)?), region }
+            }
+            HELP => Self::Control(Control::Help(Invitation {
+                ticket: Ticket(upper),
+                target: region,
+                len: length(len)?,
+                slot: narrow(tag)?,
+                generation: narrow(data)?,
+            })),
+            PULL => Self::Control(Control::Pull {
+                ticket: Ticket(upper),
+                range: length(tag)?..length(data)?,
+            }),
+            DONE => Self::Control(Control::Done(Ticket(upper))),
+            WITHDRAW => Self::Control(Control::Withdraw(Ticket(upper))),
+            WITHDRAWN => Self::Control(Control::Withdrawn(Ticket(upper))),
+            CREDIT => Self::Control(Control::Credit(length(tag)?)),
+            ADVICE => Self::Control(Control::Advice(Advice(tag))),
+            _ => return Err(Violation("a frame is of no known kind")),
+        };
+        Ok((header, payload))
+    }
+}
+
+#[inline]
+fn length(word: u64) -> Result<usize, Violation> {
+    if word <= MAX_LEN {
+        Ok(word as usize)
+    } else {
+        Err(Violation("a frame has an impossible length"))
+    }
+}
+
+#[inline]
+fn narrow(word: u64) -> Result<u32, Violation> {
+    word.try_into().map_err(|_| Violation("a frame has an impossible number"))
+}
+
+#[inline(always)]
+fn to_bytes<const BYTES: usize>(words: &[u64]) -> [u8; BYTES] {
+    let mut bytes = [0; BYTES];
+    for (room, word) in bytes.as_chunks_mut().0.iter_mut().zip(words) {
+        *room = word.to_le_bytes();
+    }
+    bytes
+}
+
+#[inline(always)]
+fn to_words<const WORDS: usize>(bytes: &[u8]) -> [u64; WORDS] {
+    std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]))
+}

@@ -1,0 +1,197 @@
+//! Finds the fastest way for one class of messages from one peer, and keeps checking.
+//!
+//! Messages are timed in epochs. While they come thick and fast, an epoch's cost is its whole
+//! duration: that counts what a way does to the caches of both programs, which the copy's own time
+//! does not show. While they are sparse, it is the time for which any was moving.
+//!
+//! Now and then a rival gets a short trial. Its next one waits until the time that this one lost is
+//! a small share of the time since, so a close rival is tried often and a hopeless one seldom.
+
+use std::time::Duration;
+
+use super::Way;
+use crate::mover::Mover;
+
+/// An epoch ends at either of these.
+const EPOCH_MESSAGES: u32 = 32;
+const EPOCH_BYTES: usize = 32 << 20;
+/// Above this many nanoseconds a byte, traffic is sparse.
+const SPARSE: f64 = 2.0;
+/// A rival waits this many times the time that it lost, or at first, is expected to lose.
+const PATIENCE: f64 = 60.0;
+const FIRST_PATIENCE: f64 = 4.0;
+/// A rival must cost less than this share of the leader's cost to take over.
+const MARGIN: f64 = 0.96;
+/// A trial this many times slower than the leader ends at once.
+const HOPELESS: f64 = 2.0;
+/// When the leader's cost changes by this factor, so may have its rivals'.
+const UPHEAVAL: f64 = 1.6;
+
+#[derive(Debug)]
+struct Rival {
+    way: Way,
+    /// Nanoseconds that the leader is to run before this way's next trial.
+    wait: f64,
+    /// The leader's cost when the wait was set.
+    against: f64,
+}
+
+#[derive(Debug)]
+struct Trial {
+    rival: usize,
+    /// Nanoseconds lost against the leader so far.
+    lost: f64,
+}
+
+#[derive(Debug, Default)]
+struct Epoch {
+    /// Unset until the first message has arrived by the running way.
+    start: Option<Duration>,
+    messages: u32,
+    bytes: usize,
+    moving: Duration,
+}
+
+#[derive(Debug)]
+pub(super) struct Tuner {
+    leader: Way,
+    /// Nanoseconds a byte: the lesser of the last two epochs, since noise only ever adds.
+    cost: f64,
+    rivals: Vec<Rival>,
+    trial: Option<Trial>,
+    epoch: Epoch,
+    /// Epochs of the running way so far. The first only warms the caches.
+    epochs: u32,
+    last_cost: f64,
+    sparse: bool,
+    in_flight: u32,
+    moving_since: Option<Duration>,
+}
+
+impl Tuner {
+    /// From at least one way, each with its expected cost.
+    pub(super) fn new(ways: impl Iterator<Item = (Way, f64)>) -> Self {
+        let mut ways: Vec<_> = ways.collect();
+        ways.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let (leader, cost) = ways.remove(0);
+        // Until the first epoch gives them a scale, waits are in trials' worth of the leader's time.
+        let rival =
+            |(way, expected): (Way, f64)| Rival { way, wait: expected / cost - 1.0, against: 0.0 };
+        Self {
+            leader,
+            cost,
+            rivals: ways.into_iter().map(rival).collect(),
+            trial: None,
+            epoch: Epoch::default(),
+            epochs: 0,
+            last_cost: f64::INFINITY,
+            sparse: false,
+            in_flight: 0,
+            moving_since: None,
+        }
+    }
+
+    pub(super) fn way(&self) -> Way {
+        self.trial.as_ref().map_or(self.leader, |trial| self.rivals[trial.rival].way)
+    }
+
+    pub(super) fn considers(&self, mover: Mover) -> bool {
+        self.leader.mover == mover || self.rivals.iter().any(|rival| rival.way.mover == mover)
+    }
+
+    pub(super) fn begin(&mut self, now: impl Fn() -> Duration) -> Way {
+        self.in_flight += 1;
+        if self.sparse && self.moving_since.is_none() {
+            self.moving_since = Some(now());
+        }
+        self.way()
+    }
+
+    /// Returns the new way, if it changes.
+    pub(super) fn end(&mut self, way: Way, len: usize, now: impl Fn() -> Duration) -> Option<Way> {
+        self.in_flight = self.in_flight.saturating_sub(1);
+        if let Some(since) = self.moving_since {
+            let now = now();
+            self.epoch.moving += now - since;
+            self.moving_since = (self.in_flight != 0).then_some(now);
+        }
+        if way != self.way() || self.rivals.is_empty() {
+            return None;
+        }
+        let Some(start) = self.epoch.start else {
+            self.epoch = Epoch { start: Some(now()), ..Epoch::default() };
+            return None;
+        };
+        self.epoch.messages += 1;
+        self.epoch.bytes += len;
+        if self.epoch.messages < EPOCH_MESSAGES && self.epoch.bytes < EPOCH_BYTES {
+            return None;
+        }
+
+        let now = now();
+        let Epoch { bytes, moving, .. } =
+            std::mem::replace(&mut self.epoch, Epoch { start: Some(now), ..Epoch::default() });
+        let per_byte = |time: Duration| time.as_nanos().max(1) as f64 / bytes as f64;
+        let pace = per_byte(now - start);
+        self.close_epoch(if self.sparse { per_byte(moving) } else { pace }, pace, bytes as f64);
+        if self.way() == way {
+            return None;
+        }
+        (self.epoch.start, self.epochs) = (None, 0);
+        Some(self.way())
+    }
+
+    fn close_epoch(&mut self, cost: f64, pace: f64, bytes: f64) {
+        let steady = cost.min(std::mem::replace(&mut self.last_cost, cost));
+        self.epochs += 1;
+        // One message that fills an epoch is too large for any cache to remember it.
+        let enough = if bytes >= EPOCH_BYTES as f64 * 2.0 { 2 } else { 3 };
+        let settled = self.epochs >= enough;
+
+        if let Some(trial) = &mut self.trial {
+            trial.lost += (cost - self.cost) * bytes;
+            if settled || cost > self.cost * HOPELESS {
+                self.judge(if settled { steady } else { cost }, bytes);
+            }
+        } else if !self.sparse && steady > SPARSE && self.epochs > 1
+            || self.sparse && pace < SPARSE / 2.0
+        {
+            // Costs of the two kinds cannot be compared, so start counting again.
+            (self.sparse, self.epochs, self.last_cost) = (!self.sparse, 0, f64::INFINITY);
+        } else if settled {
+            self.lead(steady, bytes);
+        }
+    }
+
+    fn lead(&mut self, cost: f64, bytes: f64) {
+        self.cost = cost;
+        let epoch_time = cost * bytes;
+        for rival in &mut self.rivals {
+            if rival.against == 0.0 {
+                rival.wait *= 3.0 * epoch_time * FIRST_PATIENCE;
+                rival.against = cost;
+            } else if cost > rival.against * UPHEAVAL || cost * UPHEAVAL < rival.against {
+                rival.wait = (rival.wait / 8.0).min(8.0 * epoch_time);
+                rival.against = cost;
+            }
+            rival.wait -= epoch_time;
+        }
+        let due = self.rivals.iter().position(|rival| rival.wait <= 0.0);
+        self.trial = due.map(|rival| Trial { rival, lost: 0.0 });
+    }
+
+    fn judge(&mut self, cost: f64, bytes: f64) {
+        let Some(Trial { rival, mut lost }) = self.trial.take() else { return };
+        let rival = &mut self.rivals[rival];
+        if cost < self.cost * MARGIN {
+            std::mem::swap(&mut rival.way, &mut self.leader);
+            // The old leader may have had a bad moment, so it gets an early rematch.
+            lost = (self.cost - cost) * bytes * 3.0 * FIRST_PATIENCE / PATIENCE;
+            self.cost = cost;
+            self.epochs = 0;
+        }
+        // Changing ways disturbs the caches too, even between equals.
+        rival.wait = PATIENCE * lost.max(self.cost * bytes / 4.0);
+        rival.against = self.cost;
+    }
+}

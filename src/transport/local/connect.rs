@@ -1,0 +1,507 @@
+//! Opening links, and noticing their end.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::{
+    io::Errno,
+    process::{Pid, PidfdFlags, getpid, pidfd_open},
+    rand::{GetRandomFlags, getrandom},
+};
+
+use super::{Machine, RING_BYTES, TERMS, lanes::Lanes};
+use crate::{
+    address::Address,
+    error::{Error, Loss, Result, explain},
+    numa::{Distance, Place},
+    protocol::PeerId,
+    shm::{
+        cma::Guard,
+        handshake::{Greeting, Message},
+        lane::Farewell,
+        link::{Link, Offered},
+        listener::{Listener, Name},
+        poller::{Poller, Watched},
+        ring::{self, Consumer},
+        socket::{Heard, Socket},
+    },
+    transport::{Event, directory::Directory},
+};
+
+/// What a descriptor in the poller stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Token {
+    Listener,
+    /// A caller that has not said who it is.
+    Stranger(u32),
+    Socket(PeerId),
+    Exit(PeerId),
+}
+
+impl Token {
+    fn pack(self) -> u64 {
+        let (kind, number) = match self {
+            Self::Listener => (0, 0),
+            Self::Stranger(number) => (1, number),
+            Self::Socket(peer) => (2, peer.0),
+            Self::Exit(peer) => (3, peer.0),
+        };
+        kind << 32 | u64::from(number)
+    }
+
+    fn unpack(token: u64) -> Self {
+        match (token >> 32, token as u32) {
+            (0, _) => Self::Listener,
+            (1, number) => Self::Stranger(number),
+            (2, peer) => Self::Socket(PeerId(peer)),
+            (_, peer) => Self::Exit(PeerId(peer)),
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Handshake {
+    /// The kernel had no room for our call or our `Hello`.
+    Redial,
+    /// We wait for `Welcome`. The listener's process is watched, where its pid can be seen.
+    Dialled { socket: Socket, inbound: Consumer, _process: Option<Watched> },
+    /// We wait for `Ready`, once there has been room to send `Welcome` with the `unsent` ring.
+    Answered { link: Link, distance: Distance, unsent: Option<OwnedFd> },
+}
+
+#[derive(Debug)]
+pub(super) struct Connector {
+    machine: Arc<Machine>,
+    directory: Directory,
+    place: Place,
+    /// See [`Guard`].
+    guard: Box<u64>,
+    doorbell: OwnedFd,
+    pidfd: Option<OwnedFd>,
+    /// Closed when descriptors run out, so that a caller can still be accepted and told.
+    spare: Option<OwnedFd>,
+    poller: Poller,
+    listeners: Vec<Listener>,
+    strangers: FxHashMap<u32, Socket>,
+    next_stranger: u32,
+    handshakes: FxHashMap<PeerId, Handshake>,
+    /// The peers whose one handshake is over, well or badly.
+    settled: FxHashSet<PeerId>,
+}
+
+impl Connector {
+    pub(super) fn new(machine: Arc<Machine>, doorbell: OwnedFd) -> Result<Self> {
+        let own = Address { worker: random()?, host: machine.host };
+        let poller = Poller::new().map_err(Error::system("make an epoll descriptor"))?;
+        let listen =
+            |directory| Listener::bind(name(&own), directory, &poller, Token::Listener.pack());
+        let mut listeners = vec![listen(None).map_err(Error::system("listen for peers"))?];
+        if let Some(directory) = &machine.config.socket_dir {
+            listeners.push(listen(Some(directory)).map_err(|error| {
+                let (directory, error) = (directory.display(), explain(&error));
+                Error::Setting(format!(
+                    "NEARWIRE_SOCKET_DIR: cannot listen in {directory}: {error}"
+                ))
+            })?);
+        }
+        Ok(Self {
+            directory: Directory::new(&own),
+            place: machine.topology.here(),
+            guard: Box::new(random()?),
+            pidfd: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
+            spare: Some(doorbell.try_clone().map_err(Error::system("reserve a descriptor"))?),
+            machine,
+            doorbell,
+            poller,
+            listeners,
+            strangers: FxHashMap::default(),
+            next_stranger: 0,
+            handshakes: FxHashMap::default(),
+            settled: FxHashSet::from_iter([PeerId::OWN]),
+        })
+    }
+
+    pub(super) fn address(&self) -> Address {
+        self.directory.address(PeerId::OWN).clone()
+    }
+
+    pub(super) fn resolve(&mut self, address: &Address) -> PeerId {
+        self.directory.resolve(address)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_busy(&self) -> bool {
+        !self.handshakes.is_empty()
+    }
+
+    /// Whether some step waits for room in the kernel, which no descriptor will announce.
+    pub(super) fn has_retries(&self) -> bool {
+        self.handshakes.values().any(Handshake::needs_retry)
+    }
+
+    pub(super) fn dial(&mut self, peer: PeerId, events: &mut VecDeque<Event>) {
+        if !self.settled.contains(&peer) && !self.handshakes.contains_key(&peer) {
+            self.advance(peer, Handshake::Redial, events);
+        }
+    }
+
+    pub(super) fn give_up(&mut self, peer: PeerId) {
+        self.handshakes.remove(&peer);
+        self.settled.insert(peer);
+    }
+
+    pub(super) fn wait(&self, longest: Duration) -> Vec<u64> {
+        self.poller.wait(longest)
+    }
+
+    /// Deals with what [`wait`](Self::wait) found, and retries what had to wait.
+    pub(super) fn handle(
+        &mut self,
+        ready: Vec<u64>,
+        lanes: &mut Lanes,
+        events: &mut VecDeque<Event>,
+    ) {
+        for token in ready.into_iter().map(Token::unpack) {
+            match token {
+                Token::Listener => self.accept(events),
+                Token::Stranger(number) => self.hear_stranger(number, events),
+                Token::Socket(peer) => self.hear(peer, false, lanes, events),
+                Token::Exit(peer) => self.hear(peer, true, lanes, events),
+            }
+        }
+        for (peer, handshake) in
+            self.handshakes.extract_if(|_, step| step.needs_retry()).collect::<Vec<_>>()
+        {
+            self.advance(peer, handshake, events);
+        }
+        if self.spare.is_none() {
+            self.spare = self.doorbell.try_clone().ok();
+        }
+    }
+
+    /// Sends the greeting that `handshake` owes, if it can, and keeps the handshake.
+    fn advance(&mut self, peer: PeerId, handshake: Handshake, events: &mut VecDeque<Event>) {
+        let next = match handshake {
+            Handshake::Redial => self.call(peer),
+            Handshake::Answered { link, distance, unsent: Some(ring) } => {
+                match self.greet(Message::Welcome, peer, link.socket(), &ring) {
+                    Ok(sent) => {
+                        Ok(Handshake::Answered { link, distance, unsent: (!sent).then_some(ring) })
+                    }
+                    Err(error) => Err(self.refuse(link.socket(), &error)),
+                }
+            }
+            waiting => Ok(waiting),
+        };
+        match next {
+            Ok(handshake) => _ = self.handshakes.insert(peer, handshake),
+            Err(loss) => self.lose(peer, loss, events),
+        }
+    }
+
+    fn call(&self, peer: PeerId) -> Result<Handshake, Loss> {
+        let address = self.directory.address(peer);
+        let local = |error: io::Error| Loss::Refused(explain(&error).into());
+        let socket = match name(address).dial(self.machine.config.socket_dir.as_deref()) {
+            Ok(Some(socket)) => {
+                Socket(self.poller.watch(socket, Token::Socket(peer).pack()).map_err(local)?)
+            }
+            Ok(None) => return Ok(Handshake::Redial),
+            Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
+                return Err(local(error));
+            }
+            Err(_) if address.host != self.machine.host => {
+                return Err(Loss::Unreachable(
+                    "it is on another machine, and only shared memory is built in".into(),
+                ));
+            }
+            Err(_) => {
+                let cure = "its worker has gone, or is in another network namespace; \
+                            for containers, set NEARWIRE_SOCKET_DIR to a directory that they share";
+                return Err(Loss::Unreachable(cure.into()));
+            }
+        };
+        let hello = || -> io::Result<_> {
+            let process = match Pid::from_raw(socket.peer_pid()?)
+                .map(|pid| pidfd_open(pid, PidfdFlags::empty()))
+            {
+                Some(Ok(pidfd)) => Some(self.poller.watch(pidfd, Token::Exit(peer).pack())?),
+                Some(Err(Errno::SRCH)) => return Err(io::Error::other("its process has ended")),
+                _ => None,
+            };
+            let (ring, inbound) = self.make_ring()?;
+            Ok(self.greet(Message::Hello, peer, &socket, &ring)?.then_some((inbound, process)))
+        };
+        Ok(match hello().map_err(|error| self.refuse(&socket, &error))? {
+            Some((inbound, _process)) => Handshake::Dialled { socket, inbound, _process },
+            None => Handshake::Redial,
+        })
+    }
+
+    fn accept(&mut self, events: &mut VecDeque<Event>) {
+        for listener in 0..self.listeners.len() {
+            loop {
+                let socket = match self.listeners[listener].accept() {
+                    Ok(socket) => socket,
+                    Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => continue,
+                    Err(_) => break,
+                };
+                let number = self.next_stranger;
+                self.next_stranger = number.wrapping_add(1);
+                if let Ok(socket) = self.poller.watch(socket, Token::Stranger(number).pack()) {
+                    self.strangers.insert(number, Socket(socket));
+                    self.hear_stranger(number, events);
+                }
+            }
+        }
+    }
+
+    fn hear_stranger(&mut self, number: u32, events: &mut VecDeque<Event>) {
+        let Some(socket) = self.strangers.remove(&number) else { return };
+        let own = self.address();
+        // Checked first, so that another user learns nothing and holds nothing of ours.
+        if let Err(error) = socket.peer_pid() {
+            return drop(self.refuse(&socket, &error));
+        }
+        let (greeting, files) = match socket.hear() {
+            Heard::Nothing => return drop(self.strangers.insert(number, socket)),
+            Heard::End => return,
+            Heard::Message(Message::Hello(greeting), files) if greeting.to == own.worker => {
+                (greeting, files)
+            }
+            Heard::Message(Message::Refusal(why), _) => {
+                return self
+                    .machine
+                    .config
+                    .log
+                    .warn(format_args!("a peer could not connect: {why}"));
+            }
+            Heard::Message(..) => {
+                return drop(self.refuse(&socket, &io::Error::other(OUT_OF_TURN)));
+            }
+            Heard::Garbage(why) => return drop(self.refuse(&socket, &io::Error::other(why))),
+        };
+
+        let peer = self.directory.resolve(&Address { worker: greeting.from, host: own.host });
+        // Of two crossed calls, the one from the lower id goes ahead.
+        let ours_goes_ahead = match self.handshakes.get(&peer) {
+            Some(Handshake::Dialled { .. }) => own.worker < greeting.from,
+            Some(Handshake::Answered { .. }) => true,
+            Some(Handshake::Redial) | None => self.settled.contains(&peer),
+        };
+        if ours_goes_ahead {
+            return;
+        }
+        self.handshakes.remove(&peer);
+        let answer = || -> io::Result<_> {
+            socket.0.set_token(Token::Socket(peer).pack())?;
+            Ok((
+                Offered::take(&greeting, files?, &socket, &self.poller, Token::Exit(peer).pack())?,
+                self.make_ring()?,
+            ))
+        };
+        match answer() {
+            Ok((offered, (ring, inbound))) => {
+                let link = offered.into_link(inbound, socket, self.machine.fences);
+                let distance = self.place.distance(greeting.place);
+                self.advance(
+                    peer,
+                    Handshake::Answered { link, distance, unsent: Some(ring) },
+                    events,
+                );
+            }
+            Err(error) => self.lose(peer, self.refuse(&socket, &error), events),
+        }
+    }
+
+    /// Reads all that a known peer has said. With `exited`, it will say no more.
+    fn hear(
+        &mut self,
+        peer: PeerId,
+        exited: bool,
+        lanes: &mut Lanes,
+        events: &mut VecDeque<Event>,
+    ) {
+        let loss = loop {
+            let socket = match self.handshakes.get(&peer) {
+                Some(Handshake::Dialled { socket, .. }) => socket,
+                Some(Handshake::Answered { link, .. }) => link.socket(),
+                _ => match lanes.link(peer) {
+                    Some(link) => link.socket(),
+                    None => return,
+                },
+            };
+            match socket.hear() {
+                Heard::Nothing if !exited => return,
+                Heard::Message(Message::Wake, _) => {}
+                Heard::Message(Message::Refusal(why), _) => {
+                    break Loss::Refused(format!("on its side, {why}").into());
+                }
+                Heard::Garbage(why) => break Loss::Corrupt(why),
+                Heard::Message(message, files) => {
+                    if let Err(loss) = self.complete(peer, message, files, lanes, events) {
+                        break loss;
+                    }
+                }
+                Heard::Nothing | Heard::End => match self.ended(peer, exited, lanes, events) {
+                    Some(loss) => break loss,
+                    None => return,
+                },
+            }
+        };
+        self.lose(peer, loss, events);
+    }
+
+    /// Takes the last step of a handshake.
+    fn complete(
+        &mut self,
+        peer: PeerId,
+        message: Message,
+        files: io::Result<Vec<OwnedFd>>,
+        lanes: &mut Lanes,
+        events: &mut VecDeque<Event>,
+    ) -> Result<(), Loss> {
+        let (link, distance) = match (self.handshakes.remove(&peer), message) {
+            (Some(Handshake::Answered { link, distance, .. }), Message::Ready) => (link, distance),
+            (Some(Handshake::Dialled { socket, inbound, .. }), Message::Welcome(greeting))
+                if greeting.from == self.directory.address(peer).worker =>
+            {
+                let take = || -> io::Result<_> {
+                    let offered = Offered::take(
+                        &greeting,
+                        files?,
+                        &socket,
+                        &self.poller,
+                        Token::Exit(peer).pack(),
+                    )?;
+                    // There is room: this is only the second message on the socket.
+                    socket.say(&Message::Ready, &[])?;
+                    Ok(offered)
+                };
+                let offered = take().map_err(|error| self.refuse(&socket, &error))?;
+                (
+                    offered.into_link(inbound, socket, self.machine.fences),
+                    self.place.distance(greeting.place),
+                )
+            }
+            _ => return Err(Loss::Corrupt(OUT_OF_TURN)),
+        };
+        lanes.open(peer, link);
+        self.settled.insert(peer);
+        events.push_back(Event::Opened(peer, TERMS, distance));
+        Ok(())
+    }
+
+    /// Works out why a peer's socket or process ended. `None` if it only dropped a crossed call.
+    fn ended(
+        &mut self,
+        peer: PeerId,
+        exited: bool,
+        lanes: &mut Lanes,
+        events: &mut VecDeque<Event>,
+    ) -> Option<Loss> {
+        if let Some(link) = lanes.link(peer) {
+            let loss = match link.lane.farewell() {
+                Some(Farewell::Closed) => Loss::Closed,
+                Some(Farewell::Failed) => {
+                    Loss::Refused("it found our data corrupt, and gave up".into())
+                }
+                None => Loss::Died,
+            };
+            lanes.note_silence(peer);
+            return Some(loss);
+        }
+        if let Some(Handshake::Dialled { .. }) = self.handshakes.remove(&peer) {
+            // The call that went ahead of ours is already waiting.
+            self.accept(events);
+            self.strangers
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|n| self.hear_stranger(n, events));
+            if self.handshakes.contains_key(&peer) || self.settled.contains(&peer) {
+                return None;
+            }
+        }
+        Some(if exited {
+            Loss::Died
+        } else {
+            Loss::Unreachable("it closed or died before the handshake was over".into())
+        })
+    }
+
+    fn lose(&mut self, peer: PeerId, loss: Loss, events: &mut VecDeque<Event>) {
+        self.give_up(peer);
+        events.push_back(Event::Lost(peer, loss));
+    }
+
+    /// Makes a failure on this side known on both.
+    fn refuse(&self, socket: &Socket, error: &io::Error) -> Loss {
+        let why = explain(error);
+        self.machine.config.log.warn(format_args!("a connection failed: {why}"));
+        socket.refuse(&why);
+        Loss::Refused(why.into())
+    }
+
+    /// The ring is polled here, so it belongs on this worker's NUMA node.
+    fn make_ring(&self) -> io::Result<(OwnedFd, Consumer)> {
+        let file = ring::create(RING_BYTES)?;
+        let inbound = Consumer::attach(file.as_fd())?;
+        if let Some(node) = self.place.node
+            && let Err(error) = self.machine.topology.prefer_node(inbound.segment().mapping(), node)
+        {
+            self.machine
+                .config
+                .log
+                .info(format_args!("a ring stays where it is first touched: {error}"));
+        }
+        Ok((file, inbound))
+    }
+
+    fn greet(
+        &self,
+        kind: fn(Greeting) -> Message,
+        peer: PeerId,
+        socket: &Socket,
+        ring: &OwnedFd,
+    ) -> io::Result<bool> {
+        let greeting = Greeting {
+            from: self.address().worker,
+            to: self.directory.address(peer).worker,
+            lane: peer.0,
+            guard: Guard {
+                address: (&raw const *self.guard).expose_provenance() as u64,
+                value: *self.guard,
+            },
+            place: self.place,
+        };
+        let mut files = vec![ring.as_fd(), self.doorbell.as_fd(), self.machine.heap.file()];
+        files.extend(self.pidfd.as_ref().map(AsFd::as_fd));
+        socket.say(&kind(greeting), &files)
+    }
+}
+
+const OUT_OF_TURN: &str = "a handshake message came out of turn";
+
+impl Handshake {
+    fn needs_retry(&self) -> bool {
+        matches!(self, Self::Redial | Self::Answered { unsent: Some(_), .. })
+    }
+}
+
+fn name(address: &Address) -> Name {
+    Name { host: address.host, worker: address.worker }
+}
+
+fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(Error::system("get random bytes"))?;
+    Ok(u64::from_ne_bytes(bytes))
+}

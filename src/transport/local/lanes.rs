@@ -1,0 +1,299 @@
+//! The open links, and which of them are worth looking at.
+//!
+//! A quiet lane costs nothing: its sender rings the doorbell. A lane that rings often is polled
+//! instead, until it goes idle or the worker sleeps. A worker that sleeps between messages therefore
+//! never polls, and never needs the heavy fence, which interrupts the whole job's cores.
+
+use super::RING_BYTES;
+use crate::{
+    protocol::{PeerId, wire::Head},
+    shm::{
+        copy::copy_slice,
+        doorbell::{self, Doorbell},
+        fence::Fences,
+        lane::Farewell,
+        link::Link,
+        ring::Corrupt,
+    },
+};
+
+/// A lane that rings this often between two sleeps or reviews is polled.
+const RINGS_TO_POLL: u32 = 8;
+const MOST_POLLED: usize = 64;
+/// Until it has carried this many bytes, a ring keeps to as many, and its other pages stay unused.
+const LIGHT_USE: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Attention {
+    /// Not in the ready list.
+    Quiet,
+    /// In the list, until it is found empty.
+    Rung,
+    /// Found empty, and about to leave the list.
+    Drained,
+    Polled,
+}
+
+#[derive(Debug)]
+struct Connection {
+    link: Link,
+    attention: Attention,
+    /// How often it has rung, and in which period.
+    rings: (u32, u64),
+    /// The inbound ring's position at the last review.
+    reviewed: u64,
+    /// What is left of [`LIGHT_USE`].
+    light: usize,
+    /// We have left, and hold the link only until the peer lets go of our buffers.
+    left: bool,
+    /// The peer has left, or died.
+    silent: bool,
+}
+
+impl Connection {
+    #[inline(always)]
+    fn count(&mut self, payload: usize) {
+        if self.light != 0 {
+            self.light = self.light.saturating_sub(payload);
+            if self.light == 0 {
+                self.link.lane.outbound.set_short_lap(RING_BYTES);
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Lanes {
+    connections: Vec<Option<Box<Connection>>>,
+    ready: Vec<PeerId>,
+    /// Some lanes in `ready` no longer belong there.
+    stale: bool,
+    doorbell: Doorbell,
+    fences: Fences,
+    /// Counts sleeps and reviews.
+    period: u64,
+}
+
+impl Lanes {
+    pub(super) fn new(doorbell: Doorbell, fences: Fences) -> Self {
+        Self {
+            connections: Vec::new(),
+            ready: Vec::new(),
+            stale: false,
+            doorbell,
+            fences,
+            period: 0,
+        }
+    }
+
+    pub(super) fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    pub(super) fn open(&mut self, peer: PeerId, mut link: Link) {
+        link.lane.outbound.set_short_lap(LIGHT_USE);
+        self.connections.resize_with(self.connections.len().max(peer.index() + 1), || None);
+        self.connections[peer.index()] = Some(Box::new(Connection {
+            link,
+            // It may have rung before we knew it.
+            attention: Attention::Rung,
+            rings: (0, 0),
+            reviewed: 0,
+            light: LIGHT_USE,
+            left: false,
+            silent: false,
+        }));
+        self.ready.push(peer);
+    }
+
+    pub(super) fn leave(&mut self, peer: PeerId, farewell: Farewell) {
+        if let Some(connection) = self.get_mut(peer) {
+            connection.link.lane.leave(farewell);
+            connection.link.socket().finish();
+            connection.left = true;
+            self.stale = true;
+        }
+    }
+
+    pub(super) fn note_silence(&mut self, peer: PeerId) {
+        if let Some(connection) = self.get_mut(peer) {
+            connection.link.unwatch();
+            connection.silent = true;
+        }
+    }
+
+    pub(super) fn is_silent(&self, peer: PeerId) -> bool {
+        self.get(peer).is_none_or(|connection| connection.silent)
+    }
+
+    pub(super) fn forget(&mut self, peer: PeerId) {
+        self.connections.get_mut(peer.index()).and_then(Option::take);
+        self.stale = true;
+    }
+
+    pub(super) fn link(&self, peer: PeerId) -> Option<&Link> {
+        self.get(peer).map(|connection| &connection.link)
+    }
+
+    #[inline(always)]
+    pub(super) fn link_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.get_mut(peer).map(|connection| &mut connection.link)
+    }
+
+    #[inline(always)]
+    pub(super) fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        let Head::Long(long) = head else {
+            return self.send_with(peer, head, payload.len(), |room| copy_slice(payload, room));
+        };
+        let Some(connection) = self.get_mut(peer) else { return false };
+        connection.count(payload.len());
+        connection.link.lane.send(|ring| ring.push_aligned(long, payload))
+    }
+
+    #[inline(always)]
+    pub(super) fn send_with(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(connection) = self.get_mut(peer) else { return false };
+        let head = head.bytes();
+        connection.count(len);
+        connection.link.lane.send(|ring| {
+            ring.push_with(head.len() + len, |frame| {
+                let (start, payload) = frame.split_at_mut(head.len());
+                write(payload);
+                start.copy_from_slice(head);
+            })
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_round(&mut self) -> usize {
+        if self.stale || self.ready.len() > 1 || self.doorbell.has_rung() {
+            self.update_ready();
+        }
+        self.ready.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn ready(&self, at: usize) -> PeerId {
+        self.ready[at]
+    }
+
+    #[inline(always)]
+    pub(super) fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
+        let Some(Some(connection)) = self.connections.get_mut(peer.index()) else {
+            return Ok(None);
+        };
+        if connection.left {
+            return Ok(None);
+        }
+        connection.link.lane.look()?;
+        let frame = connection.link.lane.inbound.front();
+        if frame.is_none() && connection.attention == Attention::Rung {
+            connection.attention = Attention::Drained;
+            self.stale = true;
+        }
+        Ok(frame)
+    }
+
+    /// Stops polling the lanes that have had no frame since the last call.
+    pub(super) fn stop_polling_idle(&mut self) {
+        self.stop_polling(false, |connection| {
+            let position = connection.link.lane.inbound.position();
+            std::mem::replace(&mut connection.reviewed, position) == position
+        });
+    }
+
+    /// False if the kernel would not make sure of a wake-up.
+    pub(super) fn prepare_sleep(&mut self, blocked: &[PeerId]) -> bool {
+        blocked
+            .iter()
+            .filter_map(|&peer| self.link(peer))
+            .for_each(|link| link.lane.ask_for_room());
+        self.stop_polling(!blocked.is_empty(), |_| true)
+    }
+
+    /// Leaves the chosen lanes to the doorbell, with one heavy fence for them all.
+    fn stop_polling(
+        &mut self,
+        need_fence: bool,
+        mut chosen: impl FnMut(&mut Connection) -> bool,
+    ) -> bool {
+        self.period += 1;
+        let mut stopping = self.ready.clone();
+        stopping.retain(|&peer| {
+            let connection = self.get_mut(peer).filter(|c| c.attention == Attention::Polled);
+            connection.is_some_and(|connection| {
+                let stop = chosen(connection);
+                if stop {
+                    connection.link.lane.set_polled(false);
+                }
+                stop
+            })
+        });
+        // Without the fence a sender may have seen the old flag, so those lanes stay polled.
+        if (need_fence || !stopping.is_empty()) && !self.fences.heavy() {
+            return false;
+        }
+        for peer in stopping {
+            if let Some(connection) = self.get_mut(peer) {
+                connection.attention = Attention::Rung;
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn update_ready(&mut self) {
+        let Self { connections, ready, fences, period, .. } = self;
+        if std::mem::take(&mut self.stale) {
+            ready.retain(|peer| {
+                let Some(connection) = &mut connections[peer.index()] else { return false };
+                if connection.left || connection.attention == Attention::Drained {
+                    connection.attention = Attention::Quiet;
+                }
+                connection.attention != Attention::Quiet
+            });
+        }
+        if !ready.is_empty() {
+            ready.rotate_left(1);
+        }
+        if !self.doorbell.has_rung() {
+            return;
+        }
+        self.doorbell.answer(|bit| {
+            for number in (bit..connections.len()).step_by(doorbell::BITS) {
+                let Some(connection) = connections[number].as_mut().filter(|c| !c.left) else {
+                    continue;
+                };
+                if connection.attention == Attention::Quiet {
+                    connection.attention = Attention::Rung;
+                    ready.push(PeerId(number as u32));
+                }
+                let (rings, counted_in) = connection.rings;
+                connection.rings =
+                    (if counted_in == *period { rings.saturating_add(1) } else { 1 }, *period);
+                if connection.rings.0 >= RINGS_TO_POLL
+                    && ready.len() <= MOST_POLLED
+                    && fences.has_heavy()
+                {
+                    connection.attention = Attention::Polled;
+                    connection.link.lane.set_polled(true);
+                }
+            }
+        });
+    }
+
+    fn get(&self, peer: PeerId) -> Option<&Connection> {
+        self.connections.get(peer.index())?.as_deref()
+    }
+
+    #[inline(always)]
+    fn get_mut(&mut self, peer: PeerId) -> Option<&mut Connection> {
+        self.connections.get_mut(peer.index())?.as_deref_mut()
+    }
+}

@@ -1,0 +1,210 @@
+//! The transport between the processes of one machine.
+
+mod connect;
+mod lanes;
+mod movers;
+mod pace;
+
+use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc, time::Duration};
+
+use connect::Connector;
+use lanes::Lanes;
+use pace::Pace;
+
+use super::{Chunk, Event, Fabric, Idleness, MoveError, Next};
+use crate::{
+    address::Address,
+    config::Config,
+    error::{Error, Loss, Result},
+    numa::Topology,
+    protocol::{PeerId, Terms, wire::Head},
+    shm::{claim::ClaimWord, doorbell::Doorbell, fence::Fences, heap::Heap, lane::Farewell},
+};
+
+/// Larger than an L2 cache, so that one core's lines have left it before the other wants them.
+const RING_BYTES: usize = 1 << 20;
+/// The budget is above what a ring holds, so only unexpected messages can use it up.
+const TERMS: Terms = Terms { frame_payload: 16 << 10, eager_budget: 2 << 20 };
+/// The longest sleep when a wake-up cannot be counted on.
+const NAP: Duration = Duration::from_millis(1);
+
+/// What the workers of one context share.
+#[derive(Debug)]
+pub(crate) struct Machine {
+    pub(crate) config: Config,
+    pub(crate) heap: Arc<Heap>,
+    topology: Topology,
+    fences: Fences,
+    host: u32,
+}
+
+impl Machine {
+    pub(crate) fn open(config: Config) -> Result<Self> {
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Ok(Self {
+            config,
+            heap: Arc::new(Heap::new().map_err(Error::system("make the shared heap"))?),
+            topology: Topology::discover()?,
+            fences: Fences::register(),
+            host: crc32fast::hash(&boot),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Local {
+    lanes: Lanes,
+    pace: Pace,
+    connector: Connector,
+    events: VecDeque<Event>,
+    heap: Arc<Heap>,
+    /// Whether the last `prepare_sleep` made sure of a wake-up.
+    armed: bool,
+}
+
+impl Local {
+    pub(crate) fn new(machine: Arc<Machine>) -> Result<Self> {
+        let make_doorbell = || -> io::Result<_> {
+            let file = Doorbell::create()?;
+            Ok((Doorbell::attach(file.as_fd())?, file))
+        };
+        let (doorbell, file) = make_doorbell().map_err(Error::system("make a doorbell"))?;
+        Ok(Self {
+            lanes: Lanes::new(doorbell, machine.fences),
+            pace: Pace::new(),
+            heap: Arc::clone(&machine.heap),
+            connector: Connector::new(machine, file)?,
+            events: VecDeque::new(),
+            armed: false,
+        })
+    }
+}
+
+impl Fabric for Local {
+    fn address(&self) -> Address {
+        self.connector.address()
+    }
+
+    fn resolve(&mut self, address: &Address) -> PeerId {
+        self.connector.resolve(address)
+    }
+
+    fn dial(&mut self, peer: PeerId) {
+        self.connector.dial(peer, &mut self.events);
+    }
+
+    fn leave(&mut self, peer: PeerId, farewell: Farewell) {
+        self.connector.give_up(peer);
+        self.lanes.leave(peer, farewell);
+    }
+
+    fn is_silent(&self, peer: PeerId) -> bool {
+        self.lanes.is_silent(peer)
+    }
+
+    fn forget(&mut self, peer: PeerId) {
+        self.lanes.forget(peer);
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        self.lanes.send(peer, head, payload)
+    }
+
+    #[inline(always)]
+    fn send_with(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.lanes.send_with(peer, head, len, write)
+    }
+
+    #[inline(always)]
+    fn begin_round(&mut self) -> usize {
+        self.lanes.begin_round()
+    }
+
+    #[inline(always)]
+    fn ready(&self, at: usize) -> PeerId {
+        self.lanes.ready(at)
+    }
+
+    #[inline(always)]
+    fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Loss> {
+        self.lanes.peek(peer).map_err(|_| Loss::Corrupt("its ring was overwritten"))
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, peer: PeerId) -> &[u8] {
+        self.lanes.link_mut(peer).and_then(|link| link.lane.inbound.take()).unwrap_or_default()
+    }
+
+    fn heap_offset(&self, address: usize, len: usize) -> Option<u64> {
+        self.heap.offset_of(address, len)
+    }
+
+    unsafe fn pull(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
+        // SAFETY: the caller's promise.
+        unsafe { movers::pull(self.lanes.link_mut(peer).ok_or(MoveError::Failed)?, chunk) }
+    }
+
+    unsafe fn push(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
+        // SAFETY: the caller's promise.
+        unsafe { movers::push(self.lanes.link_mut(peer).ok_or(MoveError::Failed)?, chunk) }
+    }
+
+    fn own_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
+        Some(self.lanes.link(peer)?.lane.own_claim(slot))
+    }
+
+    fn peer_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
+        Some(self.lanes.link(peer)?.lane.peer_claim(slot))
+    }
+
+    fn notify(&mut self, peer: PeerId) {
+        if let Some(link) = self.lanes.link(peer) {
+            link.lane.notify();
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.pace.now()
+    }
+
+    #[inline(always)]
+    fn tick_due(&mut self) -> bool {
+        self.pace.tick_due(self.connector.is_busy())
+    }
+
+    fn tick(&mut self) {
+        if self.pace.review_due() {
+            self.lanes.stop_polling_idle();
+        }
+        let ready = self.connector.wait(Duration::ZERO);
+        self.connector.handle(ready, &mut self.lanes, &mut self.events);
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    #[inline(always)]
+    fn pause(&mut self, idleness: &mut Idleness) -> Next {
+        self.pace.pause(idleness)
+    }
+
+    fn prepare_sleep(&mut self, blocked: &[PeerId]) {
+        self.armed = self.lanes.prepare_sleep(blocked);
+    }
+
+    fn sleep(&mut self, longest: Duration) {
+        let sure = self.armed && !self.connector.has_retries();
+        let longest = if sure { longest } else { longest.min(NAP) };
+        let mut ready = Vec::new();
+        self.lanes.doorbell().sleep_unless_rung(|| ready = self.connector.wait(longest));
+        self.connector.handle(ready, &mut self.lanes, &mut self.events);
+    }
+}

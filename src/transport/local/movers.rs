@@ -1,0 +1,58 @@
+//! The movers that copy straight between two processes' buffers.
+
+use std::io;
+
+use crate::{
+    mover::Mover,
+    shm::{copy::copy, link::Link},
+    transport::{Chunk, MoveError},
+};
+
+/// # Safety
+/// As for [`Fabric::pull`](crate::transport::Fabric::pull).
+pub(super) unsafe fn pull(link: &mut Link, chunk: Chunk) -> Result<(), MoveError> {
+    let ours = chunk.ours.wrapping_add(chunk.offset);
+    if chunk.mover == Mover::Mapped {
+        // SAFETY: the source is mapped. If it is in our own heap, it is lent to a send, and so is
+        // not the receive's buffer.
+        unsafe { copy(mapped(link, chunk)?, ours, chunk.len, chunk.stores) };
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { link.cma.read(address(chunk)?, ours, chunk.len) }.map_err(classify)?;
+    }
+    // A sender that has left may have reused its buffer under the copy.
+    link.lane.farewell().map_or(Ok(()), |_| Err(MoveError::Failed))
+}
+
+/// # Safety
+/// As for [`Fabric::push`](crate::transport::Fabric::push).
+pub(super) unsafe fn push(link: &mut Link, chunk: Chunk) -> Result<(), MoveError> {
+    let ours = chunk.ours.wrapping_add(chunk.offset);
+    if chunk.mover == Mover::Mapped {
+        // SAFETY: the target is mapped, and the receiver leaves a claimed chunk to us.
+        unsafe { copy(ours, mapped(link, chunk)?, chunk.len, chunk.stores) };
+        Ok(())
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { link.cma.write(ours, address(chunk)?, chunk.len) }.map_err(classify)
+    }
+}
+
+fn mapped(link: &mut Link, chunk: Chunk) -> Result<*mut u8, MoveError> {
+    link.heap.reach(within(chunk.theirs.heap_offset, chunk)?, chunk.len).map_err(MoveError::Denied)
+}
+
+fn address(chunk: Chunk) -> Result<u64, MoveError> {
+    within(chunk.theirs.address, chunk)
+}
+
+fn within(start: Option<u64>, chunk: Chunk) -> Result<u64, MoveError> {
+    start.and_then(|start| start.checked_add(chunk.offset as u64)).ok_or(MoveError::Failed)
+}
+
+fn classify(error: io::Error) -> MoveError {
+    match error.raw_os_error() {
+        Some(libc::ESRCH | libc::EFAULT | libc::ENOMEM) => MoveError::Failed,
+        _ => MoveError::Denied(error),
+    }
+}
