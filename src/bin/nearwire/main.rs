@@ -1,0 +1,51 @@
+//! The `nearwire` command.
+
+mod demo;
+mod perftest;
+
+use std::{
+    fmt,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Context as _;
+use clap::Parser;
+
+/// Messages between the processes of an HPC job.
+#[derive(Parser)]
+#[command(name = "nearwire", version, after_help = nearwire::Config::help())]
+enum Command {
+    /// Show latency, bandwidth and the mover chosen, between two processes
+    Demo(demo::Args),
+    /// Measure latency or bandwidth, as ucx_perftest does
+    Perftest(perftest::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::try_parse() {
+        Ok(Command::Demo(args)) => demo::main(&args),
+        Ok(Command::Perftest(args)) => perftest::main(&args),
+        // Every failure exits 1, where clap would exit 2.
+        Err(usage) => {
+            return ExitCode::from(u8::from(usage.print().is_err() || usage.use_stderr()));
+        }
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Prints a line on stdout. `println!` would panic on a closed pipe.
+fn print(line: impl fmt::Display) -> anyhow::Result<()> {
+    writeln!(io::stdout(), "{line}").context("cannot write to stdout")
+}
+
+/// Prints a line on stderr, in one write, since two processes often share it.
+fn note(line: impl fmt::Display) {
+    _ = io::stderr().write_all(format!("nearwire: {line}\n").as_bytes());
+}

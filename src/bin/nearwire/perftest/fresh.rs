@@ -1,0 +1,127 @@
+//! The payload of `--fresh`: a buffer for each message in flight, written before it is sent and
+//! checked when it arrives, so that the data really crosses between caches.
+
+use std::{collections::VecDeque, str::FromStr};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use nearwire::{Endpoint, Request, Status, Worker};
+
+use super::{
+    loops::{Flow, TAG},
+    memory::Memory,
+    pattern,
+};
+
+/// One byte of one message. Messages count from 0, warm-up included.
+#[derive(Clone, Copy, Debug)]
+pub struct Spot {
+    message: u64,
+    offset: usize,
+}
+
+impl FromStr for Spot {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (message, offset) = text.split_once(':').context("expected MESSAGE:OFFSET")?;
+        Ok(Self { message: message.parse()?, offset: offset.parse()? })
+    }
+}
+
+pub struct Fresh<M> {
+    peer: Endpoint,
+    sends: Pool<M>,
+    recvs: Pool<M>,
+    sent: u64,
+    checked: u64,
+    corrupt: Option<Spot>,
+}
+
+/// Buffers that take turns, whatever the route, so that all routes touch as much memory.
+struct Pool<M> {
+    idle: Vec<M>,
+    in_flight: VecDeque<Request<M>>,
+}
+
+impl<M: Memory> Pool<M> {
+    fn new(idle: Vec<M>) -> Self {
+        Self { in_flight: VecDeque::with_capacity(idle.len()), idle }
+    }
+
+    #[inline]
+    fn wait_oldest(&mut self, worker: &mut Worker) -> Result<(Status, M)> {
+        let oldest = self.in_flight.pop_front().context("no buffer is left")?;
+        Ok(worker.wait(oldest).map_err(|failure| failure.error)?)
+    }
+}
+
+impl<M: Memory> Fresh<M> {
+    pub fn new(peer: Endpoint, sends: Vec<M>, recvs: Vec<M>, corrupt: Option<Spot>) -> Self {
+        Self {
+            peer,
+            sends: Pool::new(sends),
+            recvs: Pool::new(recvs),
+            sent: 0,
+            checked: 0,
+            corrupt,
+        }
+    }
+
+    #[inline]
+    fn check_oldest(&mut self, worker: &mut Worker) -> Result<M> {
+        let (Status { len, .. }, buffer) = self.recvs.wait_oldest(worker)?;
+        let (message, size) = (self.checked, buffer.len());
+        ensure!(len == size, "message {message} has {len} bytes instead of {size}");
+        if let Some((offset, expected)) = pattern::mismatch(message, &buffer) {
+            let found = buffer[offset];
+            bail!(
+                "message {message} is wrong at offset {offset}: {found:#04x} instead of {expected:#04x}"
+            );
+        }
+        self.checked += 1;
+        Ok(buffer)
+    }
+}
+
+impl<M: Memory> Flow for Fresh<M> {
+    #[inline]
+    fn send(&mut self, worker: &mut Worker) -> Result<()> {
+        let mut buffer = match self.sends.idle.pop() {
+            Some(buffer) => buffer,
+            None => self.sends.wait_oldest(worker)?.1,
+        };
+        pattern::fill(self.sent, &mut buffer);
+        if let Some(spot) = self.corrupt.filter(|spot| spot.message == self.sent) {
+            *buffer.get_mut(spot.offset).context("--corrupt points past the message")? ^= 1;
+        }
+        self.sent += 1;
+        self.sends.in_flight.push_back(worker.start_send(self.peer, TAG, buffer));
+        Ok(())
+    }
+
+    #[inline]
+    fn recv(&mut self, worker: &mut Worker) -> Result<()> {
+        let buffer = match self.recvs.idle.pop() {
+            Some(buffer) => buffer,
+            None => self.check_oldest(worker)?,
+        };
+        self.recvs.in_flight.push_back(worker.start_recv((self.peer, TAG), buffer));
+        Ok(())
+    }
+
+    fn finish_sends(&mut self, worker: &mut Worker) -> Result<()> {
+        while !self.sends.in_flight.is_empty() {
+            let (_, buffer) = self.sends.wait_oldest(worker)?;
+            self.sends.idle.push(buffer);
+        }
+        Ok(())
+    }
+
+    fn finish_recvs(&mut self, worker: &mut Worker) -> Result<()> {
+        while !self.recvs.in_flight.is_empty() {
+            let buffer = self.check_oldest(worker)?;
+            self.recvs.idle.push(buffer);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Set-up over TCP: the client sends its address and its test, and the server answers with its
+//! address. Each says one line and hangs up; from then on the library notices a dead peer.
+
+use std::{
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use clap::Parser;
+use nearwire::Address;
+
+use super::{args::TestArgs, params::Plan};
+use crate::{note, print};
+
+/// Starts every line, and changes whenever the two sides' behaviour does.
+const GREETING: &str = "nearwire-perftest-1 ";
+/// Stands in place of the server's address, before the reason.
+const REFUSAL: &str = "refused: ";
+const MAX_LINE: u64 = 4096;
+
+/// How long a client tries a closed port: scripts start both sides at once.
+const RETRY_TIME: Duration = Duration::from_secs(3);
+/// How long a server waits for a caller to speak.
+const SERVER_PATIENCE: Duration = Duration::from_secs(2);
+/// Longer, since the server may have silent callers to get through first.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Waits for one client. Other callers, such as port scanners, are dropped with a warning.
+pub fn serve(port: u16, ipv6: bool, ours: &Address) -> Result<(Plan, Address)> {
+    let any: IpAddr =
+        if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let listener =
+        TcpListener::bind((any, port)).with_context(|| format!("cannot listen on port {port}"))?;
+    match port {
+        0 => print(format_args!(
+            "Waiting for connection on port {}...",
+            listener.local_addr()?.port()
+        ))?,
+        _ => print("Waiting for connection...")?,
+    }
+    loop {
+        let (stream, caller) = listener.accept().context("cannot accept a connection")?;
+        match answer(&stream, ours) {
+            Ok(request) => {
+                print(format_args!("Accepted connection from {caller}"))?;
+                return Ok(request);
+            }
+            Err(error) => {
+                _ = say(&stream, &format!("{REFUSAL}{error:#}"));
+                note(format_args!("warning: dropped a connection from {caller}: {error:#}"));
+            }
+        }
+    }
+}
+
+fn answer(stream: &TcpStream, ours: &Address) -> Result<(Plan, Address)> {
+    let line = hear(stream, SERVER_PATIENCE)?;
+    let (theirs, flags) = line.split_once(' ').context("it named no test")?;
+    let test = TestArgs::try_parse_from(flags.split(' '))
+        .map_err(|error| anyhow!("it asked for an unknown test ({})", error.kind()))?;
+    let request = (test.plan()?, theirs.parse()?);
+    say(stream, &ours.to_string())?;
+    Ok(request)
+}
+
+/// Asks the server to run `plan`, and returns its address.
+pub fn call(host: &str, port: u16, ipv6: bool, plan: &Plan, ours: &Address) -> Result<Address> {
+    let exchange = || {
+        let stream = connect(host, port, ipv6)?;
+        say(&stream, &format!("{ours} {}", plan.flags()))?;
+        let line = hear(&stream, CLIENT_PATIENCE)?;
+        ensure!(!line.starts_with(REFUSAL), "{line}");
+        Ok(line.parse()?)
+    };
+    exchange().with_context(|| format!("cannot start a test with {host} port {port}"))
+}
+
+fn connect(host: &str, port: u16, ipv6: bool) -> Result<TcpStream> {
+    let addresses: Vec<SocketAddr> =
+        (host, port).to_socket_addrs()?.filter(|address| address.is_ipv6() || !ipv6).collect();
+    let deadline = Instant::now() + RETRY_TIME;
+    loop {
+        let mut failure = io::Error::other("it has no IPv6 address");
+        let mut refused = false;
+        for address in &addresses {
+            match TcpStream::connect_timeout(address, CLIENT_PATIENCE) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => failure = error,
+            }
+            refused |= failure.kind() == ErrorKind::ConnectionRefused;
+        }
+        if !refused || Instant::now() >= deadline {
+            return Err(failure.into());
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn say(mut stream: &TcpStream, text: &str) -> io::Result<()> {
+    stream.write_all(format!("{GREETING}{text}\n").as_bytes())
+}
+
+fn hear(stream: &TcpStream, patience: Duration) -> Result<String> {
+    stream.set_read_timeout(Some(patience))?;
+    let mut line = Vec::new();
+    match BufReader::new(stream.take(MAX_LINE)).read_until(b'\n', &mut line) {
+        Ok(0) => bail!("it hung up"),
+        Ok(_) => {}
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("it was silent for {patience:?}")
+        }
+        Err(error) => return Err(error.into()),
+    }
+    let text =
+        str::from_utf8(&line).ok().and_then(|line| line.strip_prefix(GREETING)?.strip_suffix('\n'));
+    Ok(text.context("it is not this version of nearwire perftest")?.into())
+}

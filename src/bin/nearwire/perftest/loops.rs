@@ -1,0 +1,146 @@
+//! The timed loops, and the warm-up and barriers around them.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nearwire::{Endpoint, Worker};
+
+use super::{
+    meter::{Meter, OnRow, Row},
+    pair::Role,
+    params::Params,
+};
+
+/// The tag of every measured message.
+pub const TAG: u64 = 0x1337_a880;
+/// The tag of barriers and of the closing acknowledgement.
+const CONTROL_TAG: u64 = 1;
+
+/// A window of sends to the peer and a window of receives from it.
+pub trait Flow {
+    /// Waits for room in the window, then starts a send.
+    fn send(&mut self, worker: &mut Worker) -> Result<()>;
+    /// Waits for room in the window, then posts a receive.
+    fn recv(&mut self, worker: &mut Worker) -> Result<()>;
+    fn finish_sends(&mut self, worker: &mut Worker) -> Result<()>;
+    fn finish_recvs(&mut self, worker: &mut Worker) -> Result<()>;
+}
+
+/// What one side does in an iteration.
+#[derive(Clone, Copy)]
+enum Step {
+    Ping,
+    Pong,
+    Send,
+    Recv,
+    SendAndRecv,
+}
+
+/// Hides the type of a [`Flow`] outside its loops, so that they make no `dyn` call.
+trait Repeat {
+    fn repeat(&mut self, step: Step, worker: &mut Worker, meter: &mut Meter) -> Result<()>;
+}
+
+impl<F: Flow> Repeat for F {
+    fn repeat(&mut self, step: Step, worker: &mut Worker, meter: &mut Meter) -> Result<()> {
+        match step {
+            Step::Ping => meter.time(|| {
+                self.send(worker)?;
+                self.recv(worker)?;
+                self.finish_recvs(worker)
+            }),
+            Step::Pong => meter.time(|| {
+                self.recv(worker)?;
+                self.finish_recvs(worker)?;
+                self.send(worker)
+            }),
+            Step::Send => meter.time(|| self.send(worker)),
+            Step::Recv => meter.time(|| self.recv(worker)),
+            Step::SendAndRecv => meter.time(|| {
+                self.send(worker)?;
+                self.recv(worker)
+            }),
+        }?;
+        self.finish_recvs(worker)?;
+        self.finish_sends(worker)
+    }
+}
+
+/// A test with its buffers. Both sides must make the same calls on it.
+pub struct Prepared<'a> {
+    worker: &'a mut Worker,
+    peer: Endpoint,
+    role: Role,
+    params: Params,
+    flow: Box<dyn Repeat>,
+}
+
+impl<'a> Prepared<'a> {
+    pub fn new(
+        worker: &'a mut Worker,
+        peer: Endpoint,
+        role: Role,
+        params: Params,
+        flow: impl Flow + 'static,
+    ) -> Self {
+        Self { worker, peer, role, params, flow: Box::new(flow) }
+    }
+
+    /// Runs rounds of 1, 2, 4... iterations until either limit is passed, and returns the last.
+    pub fn warm_up(&mut self, iterations: u64, time: Duration) -> Result<Row> {
+        // The peer may still be allocating, which must not count against the time.
+        self.barrier(true)?;
+        let start = Instant::now();
+        let (mut done, mut last) = (0, Row::default());
+        while done < iterations && self.barrier(start.elapsed() < time)? {
+            last = self.measure(done + 1, 50.0, &mut |_| Ok(()))?;
+            done += last.iterations;
+        }
+        Ok(last)
+    }
+
+    /// Times `iterations`, of which there must be one or more.
+    pub fn measure(&mut self, iterations: u64, percentile: f64, on_row: OnRow) -> Result<Row> {
+        let step = match (self.params.test.is_ping_pong(), self.role) {
+            (true, Role::Server | Role::Loopback) => Step::Ping,
+            (true, Role::Client) => Step::Pong,
+            (false, Role::Client) => Step::Send,
+            (false, Role::Server) => Step::Recv,
+            (false, Role::Loopback) => Step::SendAndRecv,
+        };
+        let mut meter = Meter::new(&self.params, iterations, percentile, on_row);
+        self.barrier(true)?;
+        self.flow.repeat(step, self.worker, &mut meter)?;
+        // A stream's time runs until the receiver has all of it.
+        match step {
+            Step::Recv => self.tell(true)?,
+            Step::Send => _ = self.hear()?,
+            _ => {}
+        }
+        let row = meter.row();
+        // Neither side reports success before the other has checked its last message.
+        self.barrier(true)?;
+        Ok(row)
+    }
+
+    /// Waits for the peer, and returns whether both sides voted yes.
+    fn barrier(&mut self, vote: bool) -> Result<bool> {
+        // The sides take turns, as a blocking send may wait for its receive.
+        let theirs = match self.role {
+            Role::Loopback => true,
+            Role::Client => self.tell(vote).and_then(|()| self.hear())?,
+            Role::Server => self.hear().and_then(|theirs| self.tell(vote).map(|()| theirs))?,
+        };
+        Ok(vote && theirs)
+    }
+
+    fn tell(&mut self, vote: bool) -> Result<()> {
+        Ok(self.worker.send(self.peer, CONTROL_TAG, &[u8::from(vote)])?)
+    }
+
+    fn hear(&mut self) -> Result<bool> {
+        let mut vote = [0];
+        self.worker.recv((self.peer, CONTROL_TAG), &mut vote)?;
+        Ok(vote != [0])
+    }
+}

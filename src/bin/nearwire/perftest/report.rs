@@ -1,0 +1,116 @@
+//! The table and the CSV. Scripts parse them, so they match `ucx_perftest`'s to the character.
+
+use anyhow::{Result, ensure};
+use thousands::Separable;
+
+use super::{meter::Row, pair::Role, params::Params};
+use crate::print;
+
+const GROUP_RULE: &str = "+--------------+--------------+------------------------------+---------------------+-----------------------+";
+const COLUMN_RULE: &str = "+--------------+--------------+----------+---------+---------+----------+----------+-----------+-----------+";
+
+#[derive(clap::Args)]
+pub struct Report {
+    /// Print only the final row
+    #[arg(short = 'f')]
+    final_only: bool,
+
+    /// Print CSV
+    #[arg(short = 'v')]
+    csv: bool,
+
+    /// Separate thousands with commas, except in CSV
+    #[arg(short = 'N')]
+    separators: bool,
+
+    /// The percentile to show, of the last 2048 iterations
+    #[arg(short = 'R', default_value_t = 50.0, value_parser = percentile)]
+    pub percentile: f64,
+}
+
+fn percentile(text: &str) -> Result<f64> {
+    let percentile = text.parse()?;
+    ensure!((0.0..=100.0).contains(&percentile), "it must be from 0 to 100");
+    Ok(percentile)
+}
+
+impl Report {
+    /// The server describes the test, and the client heads the results.
+    pub fn header(&self, params: &Params, role: Role) -> Result<()> {
+        let rule = format!("+{:-<106}+", "");
+        if role != Role::Client {
+            print(&rule)?;
+            describe(params)?;
+        }
+        match (role, self.csv) {
+            (Role::Server, true) => Ok(()),
+            (Role::Server, false) => print(rule),
+            (_, true) => print(format_args!(
+                "iterations,{:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr",
+                self.percentile
+            )),
+            (_, false) => self.table_header(params),
+        }
+    }
+
+    fn table_header(&self, params: &Params) -> Result<()> {
+        let time = if params.test.is_ping_pong() { "latency" } else { "overhead" };
+        let stage = if self.final_only { "Test" } else { "Stage" };
+        let rank = self.percentile;
+        print(format_args!(
+            "{GROUP_RULE}\n\
+             |              |              |       {time:>8} (usec)        |   bandwidth (MB/s)  |  message rate (msg/s) |\n\
+             {COLUMN_RULE}\n\
+             |    {stage:>5}     | # iterations | {rank:4.1}%ile | average | overall |  average |  overall |  average  |  overall  |\n\
+             {COLUMN_RULE}"
+        ))
+    }
+
+    pub fn interim(&self, row: &Row) -> Result<()> {
+        if self.final_only { Ok(()) } else { print(self.line("[thread 0]", row)) }
+    }
+
+    pub fn last(&self, row: &Row) -> Result<()> {
+        print(self.line(if self.csv || self.final_only { "" } else { "Final:" }, row))
+    }
+
+    fn line(&self, stage: &str, row: &Row) -> String {
+        let Row { iterations, percentile, average, overall } = *row;
+        if self.csv {
+            return format!(
+                "{stage}{iterations:4},{percentile:.3},{:.3},{:.3},{:.2},{:.2},{:.0},{:.0}",
+                average.latency,
+                overall.latency,
+                average.bandwidth,
+                overall.bandwidth,
+                average.rate,
+                overall.rate
+            );
+        }
+        let count = |n: u64| if self.separators { n.separate_with_commas() } else { n.to_string() };
+        format!(
+            "{stage:10}{:>18} {percentile:10.3} {:9.3} {:9.3} {:11.2} {:10.2} {:>11} {:>11}",
+            count(iterations),
+            average.latency,
+            overall.latency,
+            average.bandwidth,
+            overall.bandwidth,
+            count(average.rate.round() as u64),
+            count(overall.rate.round() as u64),
+        )
+    }
+}
+
+fn describe(params: &Params) -> Result<()> {
+    [
+        ("API:", "protocol layer"),
+        ("Test:", params.test.description()),
+        ("Data layout:", "(automatic)"),
+        ("Send memory:", "host"),
+        ("Recv memory:", "host"),
+        ("Message size:", &params.size.to_string()),
+        ("Window size:", &params.window.to_string()),
+    ]
+    .iter()
+    .try_for_each(|(name, value)| print(format_args!("| {name:14}{value:91}|")))
+}
