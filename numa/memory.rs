@@ -55,7 +55,8 @@ mod tests {
         let node = topology.here().node.unwrap();
         if let Err(error @ Error::System { .. }) = topology.prefer_node(&memory, node) {
             // Unlike `eprintln`, this passes the test runner's capture.
-            return writeln!(std::io::stderr(), "SKIPPED a NUMA test: {error}").unwrap();
+            let _ = writeln!(std::io::stderr(), "SKIPPED a NUMA test: {error}");
+            return;
         }
         let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
         let start = format!("{:x} ", memory.as_ptr().addr());

@@ -1,0 +1,164 @@
+//! Starts and supervises the processes of one test.
+
+use std::{
+    cell::Cell,
+    env,
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io::Write,
+    path::Path,
+    process::{self, Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{Rank, board, system};
+
+/// Holds `JOB/INDEX` in a child.
+const ROLE: &str = "TEST_ROLE";
+
+thread_local! {
+    /// How many jobs the test on this thread has run.
+    static JOBS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Processes that share nothing but a working directory.
+///
+/// Each is this test program, run again for the same test. It passes over the test's earlier jobs,
+/// and at its own runs one closure and exits. So code outside the closures runs in every process.
+pub struct Job<'a> {
+    roles: Vec<Box<dyn FnOnce() + 'a>>,
+    environment: Vec<(OsString, OsString)>,
+    wrapper: &'a [&'a str],
+    deadline: Duration,
+    case: String,
+}
+
+impl<'a> Job<'a> {
+    pub fn new() -> Self {
+        Self::case(())
+    }
+
+    /// One of a test's several jobs. A failure names the `case`.
+    pub fn case(case: impl std::fmt::Debug) -> Self {
+        let (case, deadline) = (format!("{case:?}"), Duration::from_secs(30));
+        Self { roles: Vec::new(), environment: Vec::new(), wrapper: &[], deadline, case }
+    }
+
+    /// Adds a process with a worker. Ranks are numbered from 0, in the order of these calls.
+    pub fn rank(self, role: impl FnOnce(&mut Rank) + 'a) -> Self {
+        let index = self.roles.len();
+        self.process(move || role(&mut Rank::new(index)))
+    }
+
+    /// Adds a process that has not touched the library.
+    pub fn process(mut self, role: impl FnOnce() + 'a) -> Self {
+        self.roles.push(Box::new(role));
+        self
+    }
+
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.environment.push((name.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// Starts each process through `wrapper`, which gets its command line as further arguments.
+    pub fn under(self, wrapper: &'a [&'a str]) -> Self {
+        Self { wrapper, ..self }
+    }
+
+    /// How long the job may take before it counts as hung.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    pub fn is_child() -> bool {
+        env::var_os(ROLE).is_some()
+    }
+
+    /// An empty directory for the supervisor to pass on. A child exits without running
+    /// destructors, so there it is only a placeholder.
+    pub fn scratch() -> Box<dyn AsRef<Path>> {
+        if Self::is_child() { Box::new("") } else { Box::new(tempfile::tempdir().unwrap()) }
+    }
+
+    /// Panics unless every process finishes its role.
+    pub fn run(self) {
+        self.run_then(|_| ());
+    }
+
+    /// Also passes what the processes wrote on standard error to `check`, once all have ended.
+    pub fn run_then(mut self, check: impl FnOnce(&str)) {
+        let job = JOBS.replace(JOBS.get() + 1);
+        match env::var(ROLE) {
+            Err(_) => check(&self.supervise(job)),
+            Ok(role) => {
+                if let Some(index) = role.strip_prefix(&format!("{job}/")) {
+                    system::prepare_child();
+                    self.roles.swap_remove(index.parse().unwrap())();
+                    finish();
+                    process::exit(0);
+                }
+            }
+        }
+    }
+
+    fn supervise(&self, job: usize) -> String {
+        let directory = tempfile::tempdir().unwrap();
+        let (directory, start) = (directory.path(), Instant::now());
+        let mut running: Vec<_> =
+            (0..self.roles.len()).map(|index| (index, self.spawn(job, index, directory))).collect();
+        let mut faults = Vec::new();
+        while !running.is_empty() && faults.is_empty() && start.elapsed() < self.deadline {
+            thread::sleep(board::POLL);
+            running.retain_mut(|(index, child)| {
+                let Some(status) = child.try_wait().unwrap() else { return true };
+                if !directory.join(format!("finished-{index}")).is_symlink() {
+                    faults.push(format!("process {index} failed ({status})"));
+                }
+                false
+            });
+        }
+        for (index, mut child) in running {
+            faults.push(format!("process {index} still ran after {:.1?}", start.elapsed()));
+            child.kill().unwrap();
+            child.wait().unwrap();
+        }
+        let stderr = fs::read(directory.join("stderr")).unwrap();
+        let stderr = String::from_utf8_lossy(&stderr).into_owned();
+        assert!(faults.is_empty(), "case {}: {}\n{stderr}", self.case, faults.join("; "));
+        stderr
+    }
+
+    fn spawn(&self, job: usize, index: usize, directory: &Path) -> Child {
+        let program = env::current_exe().unwrap();
+        let mut words = self.wrapper.iter().map(OsStr::new).chain([program.as_os_str()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args([&test_name(), "--exact", "--include-ignored", "--nocapture"]);
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"NEARWIRE_") {
+                command.env_remove(name);
+            }
+        }
+        let stderr = File::options().create(true).append(true).open(directory.join("stderr"));
+        command.envs(self.environment.iter().cloned()).env(ROLE, format!("{job}/{index}"));
+        command.current_dir(directory).stdout(Stdio::null()).stderr(stderr.unwrap());
+        command.spawn().unwrap()
+    }
+}
+
+/// Tells the supervisor that this process has played its role, however it now ends.
+pub(super) fn finish() {
+    let role = env::var(ROLE).unwrap();
+    board::announce(&format!("finished-{}", role.split_once('/').unwrap().1));
+}
+
+/// Says that the calling test cannot run here.
+pub fn skip(why: &str) {
+    // Unlike `eprintln`, this passes the test runner's capture.
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", test_name());
+}
+
+fn test_name() -> String {
+    thread::current().name().expect("the runner names a thread after its test").into()
+}

@@ -1,0 +1,14 @@
+//! Runs the parts of a test as separate processes. See [`Job`].
+#![allow(dead_code, unused_imports, reason = "each test program uses its own share")]
+
+pub mod board;
+mod job;
+pub mod pattern;
+mod rank;
+pub mod system;
+
+pub use job::{Job, skip};
+pub use rank::{Memory, Rank};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;

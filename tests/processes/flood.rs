@@ -1,0 +1,87 @@
+//! Senders that run ahead cannot fill the receiver's memory, or block each other's messages.
+
+use std::{sync::Arc, time::Duration};
+
+use nearwire::{Endpoint, Filter};
+
+use crate::common::{Job, KIB, MIB, Rank, board, pattern, system};
+
+/// What one peer's unmatched payloads may take.
+const BUDGET: u64 = 2 * MIB as u64;
+const LEN: usize = 8 * KIB;
+/// 128 MiB from each sender.
+const COUNT: u64 = 16 << 10;
+
+fn assert_capped(rank: &mut Rank, senders: &[Endpoint], resident_before: usize) {
+    for &sender in senders {
+        let stats = rank.stats(sender).unwrap();
+        assert!(stats.unexpected_bytes <= BUDGET, "{stats:?}");
+    }
+    // Besides the budget: the ring, and a header for each waiting message.
+    let grown = system::resident_bytes().saturating_sub(resident_before);
+    assert!(grown < senders.len() * 12 * MIB, "the receiver grew by {grown} bytes");
+}
+
+#[test]
+fn blocking_senders_wait_for_a_slow_receiver() {
+    let flood = |rank: &mut Rank| {
+        let receiver = rank.greet(0);
+        (0..COUNT).for_each(|tag| rank.put(receiver, tag, LEN));
+    };
+    Job::new()
+        .rank(|rank| {
+            let before = system::resident_bytes();
+            let senders = [rank.greet(1), rank.greet(2)];
+            for tag in 0..COUNT {
+                if tag % (COUNT / 4) == 0 {
+                    rank.serve_for(Duration::from_millis(100));
+                    assert_capped(rank, &senders, before);
+                }
+                senders.into_iter().for_each(|sender| rank.get(sender, tag, LEN));
+            }
+        })
+        .rank(flood)
+        .rank(flood)
+        .run();
+}
+
+#[test]
+fn the_last_message_of_a_flood_can_be_received_first() {
+    Job::new()
+        .rank(|rank| {
+            let before = system::resident_bytes();
+            let sender = rank.greet(1);
+            rank.get(sender, COUNT, LEN);
+            assert_capped(rank, &[sender], before);
+            let mut bytes = [0; LEN];
+            for tag in 0..COUNT {
+                assert_eq!(rank.recv(Filter::any(), &mut bytes).unwrap().tag, tag);
+                pattern::check(0, &bytes);
+            }
+            assert_eq!(rank.stats(sender).unwrap().unexpected_bytes, 0);
+        })
+        .rank(|rank| {
+            let receiver = rank.greet(0);
+            let payload: Arc<[u8]> = pattern::new(0, LEN).into();
+            let sends: Vec<_> =
+                (0..COUNT).map(|tag| rank.start_send(receiver, tag, payload.clone())).collect();
+            rank.put(receiver, COUNT, LEN);
+            sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
+        })
+        .run();
+}
+
+#[test]
+fn two_ranks_that_flood_each_other_do_not_deadlock() {
+    let side = |rank: &mut Rank| {
+        let peer = rank.greet(1 - rank.index);
+        let len = |tag| [8, LEN, 300 * KIB][tag as usize % 3];
+        let sends: Vec<_> =
+            (0..600).map(|tag| rank.start_send(peer, tag, pattern::new(tag, len(tag)))).collect();
+        board::announce(&format!("flooded-{}", rank.index));
+        board::wait(&format!("flooded-{}", 1 - rank.index));
+        (0..600).rev().for_each(|tag| rank.get(peer, tag, len(tag)));
+        sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
+    };
+    Job::new().rank(side).rank(side).run();
+}

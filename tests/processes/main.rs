@@ -1,0 +1,16 @@
+//! Tests between separate processes, under real faults.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod abandoned;
+mod connecting;
+mod death;
+mod denied;
+mod flood;
+mod footprint;
+mod garbled;
+mod host;
+mod namespaces;
+mod settings;
+mod sizes;
