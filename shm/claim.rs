@@ -4,10 +4,9 @@
 //! elsewhere delays nothing, and each core sees the same half of a reused buffer every time. The
 //! helper holds one chunk at a time. Until it lets go, it may be writing to the receiver's buffer.
 
-use std::sync::atomic::{
-    AtomicU64,
-    Ordering::{Acquire, Relaxed, Release},
-};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::segment::Word;
 
 const INDEX_BITS: u32 = 19;
 /// The most chunks into which a message may be cut.
@@ -57,7 +56,7 @@ impl State {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct ClaimWord<'a>(pub(crate) &'a AtomicU64);
+pub(crate) struct ClaimWord<'a>(pub(crate) &'a Word);
 
 /// The receiver's side.
 impl ClaimWord<'_> {

@@ -4,7 +4,9 @@
 //! does so for every message uses [`Fences::light`]; the side that does so rarely pays for both with
 //! [`Fences::heavy`], which makes the kernel run a fence on every core that needs one.
 
-use std::sync::atomic::{Ordering::SeqCst, compiler_fence, fence};
+// The lanes take the ordinary fence from here too, so that the loom models can swap them all.
+pub(crate) use std::sync::atomic::fence;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 

@@ -4,16 +4,13 @@
 //! otherwise the sender rings the doorbell. To stop polling, the receiver clears the flag, runs a
 //! heavy fence and looks at the ring once more, so no frame goes unnoticed.
 
-use std::sync::atomic::{
-    Ordering::{Acquire, Relaxed, SeqCst},
-    fence,
-};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use super::{
     LINE,
     claim::ClaimWord,
     doorbell::Doorbell,
-    fence::Fences,
+    fence::{Fences, fence},
     ring::{self, Consumer, Corrupt, Producer, PushError},
 };
 

@@ -18,6 +18,9 @@ use rustix::{
 
 use super::fork::Origin;
 
+/// A word that processes share. The loom models swap it, along with the rest of this file.
+pub(crate) type Word = AtomicU64;
+
 /// The largest file that this process may make. Past it the kernel would send SIGXFSZ.
 pub(crate) fn largest_file() -> u64 {
     getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
@@ -93,7 +96,7 @@ impl Segment {
     }
 
     #[inline]
-    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+    pub(crate) fn word(&self, offset: usize) -> &Word {
         assert!(offset.is_multiple_of(size_of::<u64>()));
         // SAFETY: the word is aligned and mapped while `self` lives. Callers of `bytes` and `fill`
         // promise not to race with it.
