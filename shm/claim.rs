@@ -69,8 +69,9 @@ impl ClaimWord<'_> {
 
     /// Claims the chunk after the receiver's last, unless the helper has it.
     pub(crate) fn claim_front(self) -> bool {
-        // Relaxed: a claim decides who copies, and publishes nothing.
-        self.update(Relaxed, |s| (s.front < s.back).then_some(State { front: s.front + 1, ..s }))
+        // Acquire: pairs with the release in `let_go`. The chunk may be one that the helper has
+        // given back half written, and those writes must come before ours.
+        self.update(Acquire, |s| (s.front < s.back).then_some(State { front: s.front + 1, ..s }))
             .is_some()
     }
 
@@ -103,7 +104,7 @@ impl ClaimWord<'_> {
 
     /// Ends the claim. A chunk that was not `copied` goes back to the receiver.
     pub(crate) fn let_go(self, copied: bool) {
-        // Release: pairs with the acquire in `settled`, and publishes the chunk's bytes.
+        // Release: pairs with the acquires in `settled` and `claim_front`, and publishes the bytes.
         self.update(Release, |s| {
             Some(State { held: false, back: s.back + u32::from(!copied), ..s })
         });
