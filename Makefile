@@ -7,7 +7,7 @@ NEARWIRE = $(CARGO_TARGET_DIR)/release/nearwire
 ROOT = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
 C_SOURCES = $(wildcard benches/*.c)
 
-.PHONY: build demo test test-full bench install lint help
+.PHONY: build demo test test-full check-orderings bench install lint help
 
 build: ## Build the library and the command
 	@scripts/prerequisites build
@@ -23,6 +23,11 @@ test: ## Run the tests
 test-full: ## Run the slow tests too; they need 9 GiB of memory
 	@scripts/prerequisites test
 	$(CARGO) test --locked --no-fail-fast -- --include-ignored
+	scripts/check-orderings
+
+check-orderings: ## Weaken each atomic ordering in turn, and see loom object
+	@scripts/prerequisites build
+	scripts/check-orderings
 
 bench: ## Compare with UCX and the machine's limits; BENCH_ARGS=--help lists the options
 	@scripts/prerequisites build
@@ -42,4 +47,4 @@ lint: ## Check the format, lints, documentation, scripts and C
 		--enable=warning --enable=performance --enable=portability $(C_SOURCES))
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile

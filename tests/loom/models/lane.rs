@@ -1,0 +1,221 @@
+//! Sleep and wake-up, over the shipped `Lanes`. A missed wake-up is a deadlock, which loom reports.
+
+use std::{rc::Rc, sync::atomic::Ordering::Relaxed};
+
+use loom::sync::atomic::AtomicU64;
+
+use crate::{
+    RING_BYTES,
+    lanes::Lanes,
+    protocol::{PeerId, wire::Head},
+    race::{Race, Reached, explore},
+    shm::{
+        claim::Generation,
+        fence::Fences,
+        lane::{Farewell, Lane},
+        link::{Link, Socket},
+    },
+};
+
+const PEER: PeerId = PeerId(0);
+
+/// The engine's part in waiting: its `poll_for` and `sleep`.
+struct Worker {
+    lanes: Lanes,
+    socket: Socket,
+    sent: u8,
+    /// Frames that wait for room.
+    backlog: u8,
+    received: u8,
+    sleeps: usize,
+}
+
+impl Worker {
+    /// Two workers that have found their lanes empty.
+    fn pair() -> [Self; 2] {
+        Link::pair(RING_BYTES).map(|(link, doorbell, socket)| {
+            let mut lanes = Lanes::new(doorbell, Fences);
+            lanes.open(PEER, link);
+            let mut worker = Self { lanes, socket, sent: 0, backlog: 0, received: 0, sleeps: 0 };
+            worker.poll();
+            worker
+        })
+    }
+
+    fn lane(&self) -> &Lane<Socket> {
+        &self.lanes.link(PEER).unwrap().lane
+    }
+
+    fn send(&mut self, frames: u8) {
+        self.backlog += frames;
+        while self.backlog != 0 && self.lanes.send(PEER, &Head::Short([self.sent; 24]), &[]) {
+            self.backlog -= 1;
+            self.sent += 1;
+        }
+    }
+
+    /// Says whether anything happened.
+    fn poll(&mut self) -> bool {
+        let before = (self.sent, self.received);
+        for at in 0..self.lanes.begin_round() {
+            let peer = self.lanes.ready(at);
+            while let Some(frame) = self.lanes.peek(peer).unwrap() {
+                assert_eq!(frame, [self.received; 24]);
+                self.lanes.link_mut(peer).unwrap().lane.inbound.pop();
+                self.received += 1;
+            }
+        }
+        self.send(0);
+        before != (self.sent, self.received)
+    }
+
+    /// Goes straight to sleep whenever it may, which is the engine's worst case.
+    fn wait_until(mut self, done: impl Fn(&Self) -> bool) -> Self {
+        loop {
+            assert!(self.lanes.prepare_sleep(if self.backlog == 0 { &[] } else { &[PEER] }));
+            let busy = self.poll();
+            if done(&self) {
+                return self;
+            }
+            if !busy {
+                self.lanes.doorbell().sleep_unless_rung(|| {
+                    self.sleeps += 1;
+                    self.socket.wait();
+                });
+            }
+        }
+    }
+
+    /// Only a polled lane stays in the round once it has been found empty.
+    fn is_polling(&mut self) -> bool {
+        self.lanes.begin_round() != 0
+    }
+}
+
+/// A sender, and a receiver that has been sent frames until it polls for them, or `most` frames.
+fn warmed_up(most: u8) -> [Worker; 2] {
+    let [mut sender, mut receiver] = Worker::pair();
+    while !receiver.is_polling() && sender.sent < most {
+        sender.send(1);
+        receiver.poll();
+    }
+    [sender, receiver]
+}
+
+fn polling() -> [Worker; 2] {
+    let [sender, mut receiver] = warmed_up(100);
+    assert!(receiver.is_polling());
+    [sender, receiver]
+}
+
+/// Sends two frames, while the receiver does `first` and then sleeps until it has both.
+fn deliver(race: Race, [mut sender, mut receiver]: [Worker; 2], first: fn(&mut Worker)) -> Worker {
+    let all = sender.sent + 2;
+    let receive = move || {
+        first(&mut receiver);
+        receiver.wait_until(|receiver| receiver.received == all)
+    };
+    race.run(move || sender.send(2), receive).1
+}
+
+pub(super) fn a_frame_wakes_a_quiet_receiver() {
+    static SLEPT: Reached = Reached::never();
+    explore(Some(3), |race| SLEPT.note(deliver(race, Worker::pair(), |_| ()).sleeps != 0));
+    SLEPT.check();
+}
+
+pub(super) fn a_frame_wakes_a_receiver_that_was_polling() {
+    static SLEPT: Reached = Reached::never();
+    explore(Some(3), |race| SLEPT.note(deliver(race, polling(), |_| ()).sleeps != 0));
+    SLEPT.check();
+}
+
+pub(super) fn no_frame_is_missed_when_an_idle_lane_stops_being_polled() {
+    static STOPPED: Reached = Reached::never();
+    explore(Some(3), |race| {
+        let [sender, mut receiver] = polling();
+        receiver.lanes.stop_polling_idle();
+        deliver(race, [sender, receiver], |receiver| {
+            receiver.lanes.stop_polling_idle();
+            receiver.poll();
+            STOPPED.note(!receiver.is_polling());
+        });
+    });
+    STOPPED.check();
+}
+
+pub(super) fn no_frame_is_missed_when_a_lane_starts_being_polled() {
+    static RINGS_TO_POLL: std::sync::OnceLock<u8> = std::sync::OnceLock::new();
+    explore(None, |_| _ = RINGS_TO_POLL.set(polling()[0].sent));
+    explore(Some(3), |race| {
+        deliver(race, warmed_up(RINGS_TO_POLL.get().unwrap() - 1), |receiver| _ = receiver.poll());
+    });
+}
+
+/// Sends one frame more than the ring holds, sleeping for room, while the receiver does `receive`.
+fn overfill(race: Race, receive: fn(Worker)) -> Worker {
+    let [mut sender, receiver] = Worker::pair();
+    sender.send(5);
+    assert_eq!(sender.backlog, 1);
+    race.run(|| sender.wait_until(|sender| sender.backlog == 0), move || receive(receiver)).0
+}
+
+/// The receiver hands room back just once, so there is no second chance.
+pub(super) fn room_wakes_a_blocked_sender() {
+    static SLEPT: Reached = Reached::never();
+    explore(None, |race| {
+        let sender = overfill(race, |mut receiver| {
+            receiver.lanes.peek(PEER).unwrap().unwrap();
+            receiver.lanes.link_mut(PEER).unwrap().lane.inbound.pop();
+            receiver.lanes.peek(PEER).unwrap().unwrap();
+        });
+        SLEPT.note(sender.sleeps != 0);
+    });
+    SLEPT.check();
+}
+
+pub(super) fn a_sender_and_a_receiver_never_both_stay_asleep() {
+    explore(Some(2), |race| {
+        overfill(race, |receiver| _ = receiver.wait_until(|receiver| receiver.received == 5));
+    });
+}
+
+pub(super) fn a_helper_that_lets_go_wakes_the_receiver() {
+    for workers in [Worker::pair, polling] {
+        explore(None, move |race| {
+            let [helper, receiver] = workers();
+            receiver.lane().own_claim(0).open(Generation::new(1), 1, 2);
+            assert_eq!(helper.lane().peer_claim(0).claim_back(Generation::new(1)), Some(1));
+            race.run(
+                move || {
+                    helper.lane().peer_claim(0).let_go(true);
+                    helper.lane().notify();
+                },
+                || receiver.wait_until(|receiver| receiver.lane().own_claim(0).settled().is_some()),
+            );
+        });
+    }
+}
+
+pub(super) fn a_copy_from_a_reused_buffer_sees_the_farewell() {
+    static TRUSTED: Reached = Reached::never();
+    static CHANGED: Reached = Reached::never();
+    explore(None, |race| {
+        let [mut sender, receiver] = Worker::pair();
+        // The copy races with the change by design, as a seqlock's reader does.
+        let buffer = Rc::new(AtomicU64::new(0));
+        let source = Rc::clone(&buffer);
+        let ((), (changed, farewell)) = race.run(
+            move || {
+                sender.lanes.leave(PEER, Farewell::Closed);
+                buffer.store(1, Relaxed);
+            },
+            move || (source.load(Relaxed) != 0, receiver.lane().farewell()),
+        );
+        assert!(!changed || farewell == Some(Farewell::Closed));
+        TRUSTED.note(farewell.is_none());
+        CHANGED.note(changed);
+    });
+    TRUSTED.check();
+    CHANGED.check();
+}
