@@ -19,6 +19,8 @@ mod message;
 mod outbound;
 mod posted;
 mod receive;
+#[cfg(test)]
+mod tests;
 mod unexpected;
 pub(crate) mod wire;
 
