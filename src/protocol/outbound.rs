@@ -29,6 +29,13 @@ struct Stream {
     rest: Range<usize>,
 }
 
+/// A send that waits for the receiver's answer.
+#[derive(Debug)]
+struct Waiting {
+    len: usize,
+    withdrawing: bool,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     /// Zero until the lane is open.
@@ -42,8 +49,7 @@ pub(super) struct Outbox {
     eager_rest: Option<Stream>,
     queued: VecDeque<Outgoing>,
     pulled: VecDeque<Stream>,
-    /// The length of each send that waits for the receiver's answer.
-    waiting: FxHashMap<Ticket, usize>,
+    waiting: FxHashMap<Ticket, Waiting>,
 }
 
 impl Outbox {
@@ -111,7 +117,7 @@ impl Outbox {
             small && self.allowance.covers(len) && !(synchronous && len > self.frame_payload);
         if !eager {
             sink.transmit(&Header::Offer { label, len, ticket, region }, None).then_some(())?;
-            self.waiting.insert(ticket, len);
+            self.await_answer(ticket, len);
             return Some(());
         }
 
@@ -120,7 +126,7 @@ impl Outbox {
         sink.transmit(&header, Some((op, 0..first))).then_some(())?;
         self.allowance.spend(len);
         if synchronous {
-            self.waiting.insert(ticket, len);
+            self.await_answer(ticket, len);
         } else if first < len {
             self.eager_rest = Some(Stream { op, rest: first..len });
         } else {
@@ -129,12 +135,16 @@ impl Outbox {
         Some(())
     }
 
+    fn await_answer(&mut self, ticket: Ticket, len: usize) {
+        self.waiting.insert(ticket, Waiting { len, withdrawing: false });
+    }
+
     fn answered(&mut self, ticket: Ticket) -> Result<OpId, Violation> {
         self.waiting.remove(&ticket).map(|_| OpId(ticket.0)).ok_or(UNKNOWN_SEND)
     }
 
     fn check_within(&self, ticket: Ticket, range: &Range<usize>) -> Result<(), Violation> {
-        let len = *self.waiting.get(&ticket).ok_or(UNKNOWN_SEND)?;
+        let len = self.waiting.get(&ticket).ok_or(UNKNOWN_SEND)?.len;
         if range.is_empty() || range.end > len {
             return Err(Violation("a frame asks for bytes outside its message"));
         }
@@ -206,7 +216,7 @@ impl Protocol {
     ) -> bool {
         let ticket = send.synchronous.then_some(Ticket(send.op.0));
         if let Some(ticket) = ticket {
-            self.peers[PeerId::OWN.index()].outbox.waiting.insert(ticket, send.len);
+            self.peers[PeerId::OWN.index()].outbox.await_answer(ticket, send.len);
         }
         let delivered = self.deliver_own(send.label, bytes, ticket, host);
         match ticket {
@@ -222,8 +232,10 @@ impl Protocol {
     /// Cancels a send, unless its bytes have begun to move. That may take the receiver's answer.
     pub(crate) fn cancel_send(&mut self, peer: PeerId, op: OpId, host: &mut impl Host) {
         let outbox = &mut self.peers[peer.index()].outbox;
-        if outbox.waiting.contains_key(&Ticket(op.0)) {
-            self.send_control(peer, Control::Withdraw(Ticket(op.0)), host);
+        if let Some(send) = outbox.waiting.get_mut(&Ticket(op.0)) {
+            if !std::mem::replace(&mut send.withdrawing, true) {
+                self.send_control(peer, Control::Withdraw(Ticket(op.0)), host);
+            }
         } else if let Some(at) = outbox.queued.iter().position(|send| send.op == op) {
             outbox.queued.remove(at);
             host.finish(op, Outcome::Cancelled);
@@ -275,8 +287,12 @@ impl Protocol {
         outcome: Outcome,
         host: &mut impl Host,
     ) -> Result<(), Violation> {
-        let op = self.peers[peer.index()].outbox.answered(ticket)?;
-        host.finish(op, outcome);
+        let outbox = &mut self.peers[peer.index()].outbox;
+        let wanted = |send: &Waiting| !send.withdrawing;
+        if outcome == Outcome::Cancelled && outbox.waiting.get(&ticket).is_some_and(wanted) {
+            return Err(Violation("a frame withdraws a message that was not cancelled"));
+        }
+        host.finish(outbox.answered(ticket)?, outcome);
         Ok(())
     }
 

@@ -147,3 +147,13 @@ fn a_withdrawal_spares_another_peers_message_with_its_ticket() {
     net.settle();
     assert_eq!((net.outcome(ours), net.probe(B, ANY)), (CANCELLED, Some(theirs)));
 }
+
+#[test]
+fn cancelling_again_sends_nothing_more() {
+    let mut net = Net::new();
+    let send = net.send(A, B, message(1, LARGE));
+    net.cancel(send);
+    net.cancel(send);
+    net.settle();
+    assert_eq!((net.wire(A, B).as_str(), net.outcome(send)), ("Offer Withdraw", CANCELLED));
+}

@@ -195,3 +195,10 @@ fn more_credit_than_was_spent_is_refused() {
     let credit = control(Control::Credit(SMALL + OVERHEAD + 1));
     assert_refused(net, &credit, "more credit was returned than was spent");
 }
+
+#[test]
+fn a_withdrawal_that_was_not_asked_for_is_refused() {
+    let (net, ticket) = offering();
+    let withdrawn = control(Control::Withdrawn(ticket));
+    assert_refused(net, &withdrawn, "a frame withdraws a message that was not cancelled");
+}
