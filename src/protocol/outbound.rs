@@ -214,6 +214,10 @@ impl Protocol {
         bytes: &[u8],
         host: &mut impl Host,
     ) -> bool {
+        if self.peers[PeerId::OWN.index()].lost {
+            host.finish(send.op, Outcome::Lost(PeerId::OWN));
+            return true;
+        }
         let ticket = send.synchronous.then_some(Ticket(send.op.0));
         if let Some(ticket) = ticket {
             self.peers[PeerId::OWN.index()].outbox.await_answer(ticket, send.len);
@@ -264,10 +268,13 @@ impl Protocol {
 
     /// Control frames need no credit, and wait for room as long as they must.
     pub(super) fn send_control(&mut self, peer: PeerId, control: Control, host: &mut impl Host) {
+        if self.peers[peer.index()].lost {
+            return;
+        }
         if peer == PeerId::OWN {
             let handled = self.on_control(peer, control, host);
             debug_assert_eq!(handled, Ok(()));
-        } else if !self.peers[peer.index()].lost {
+        } else {
             self.peers[peer.index()].outbox.control.push_back(control);
             self.schedule(peer);
         }

@@ -34,3 +34,15 @@ fn a_synchronous_send_to_self_is_withdrawn_at_once() {
     net.cancel(send);
     assert_eq!((net.outcome(send), net.probe(A, ANY)), (Some(Outcome::Cancelled), None));
 }
+
+/// A panic in a blocking call shuts the worker down, and the caller may go on to use it.
+#[test]
+fn a_message_to_self_can_be_received_after_a_shutdown_has_failed_its_send() {
+    let mut net = Net::new();
+    let send = net.send(A, A, synchronous(1, SMALL));
+    net.lose(A, A);
+    let receive = net.post(A, ANY, SMALL);
+    net.assert_received(receive, send);
+    let later = net.send(A, A, synchronous(1, SMALL));
+    assert_eq!([send, later].map(|op| net.outcome(op)), [Some(Outcome::Lost(PeerId::OWN)); 2]);
+}
