@@ -49,6 +49,8 @@ pub(super) struct Outbox {
     eager_rest: Option<Stream>,
     queued: VecDeque<Outgoing>,
     pulled: VecDeque<Stream>,
+    /// New messages and pulled bytes take turns, so that neither starves the other.
+    pulled_is_next: bool,
     waiting: FxHashMap<Ticket, Waiting>,
 }
 
@@ -80,9 +82,14 @@ impl Outbox {
             sink.transmit(&Header::Control(control.clone()), None).then_some(())?;
             self.control.pop_front();
         }
-        // New messages and pulled bytes take turns, so that neither starves the other.
         while !self.is_idle() {
-            if let Some(stream) = &mut self.eager_rest {
+            if self.pulled_is_next {
+                if let Some(stream) = self.pulled.front_mut()
+                    && stream.advance(&Header::Data, self.frame_payload, sink)?
+                {
+                    self.pulled.pop_front();
+                }
+            } else if let Some(stream) = &mut self.eager_rest {
                 if stream.advance(&Header::More, self.frame_payload, sink)? {
                     self.eager_rest = None;
                 }
@@ -90,11 +97,7 @@ impl Outbox {
                 self.begin(send, eager_limit, sink)?;
                 self.queued.pop_front();
             }
-            if let Some(stream) = self.pulled.front_mut()
-                && stream.advance(&Header::Data, self.frame_payload, sink)?
-            {
-                self.pulled.pop_front();
-            }
+            self.pulled_is_next = !(self.pulled_is_next || self.pulled.is_empty());
         }
         Some(())
     }

@@ -328,3 +328,19 @@ fn traffic_is_counted_for_each_peer() {
     };
     assert_eq!([net.counts(B, A), net.counts(B, C)], [expected, Counts::default()]);
 }
+
+#[test]
+fn pulled_bytes_are_not_starved_by_a_lane_with_room_for_one_frame() {
+    let mut net = Net::new();
+    net.lanes[A][B].room = 1;
+    net.post(B, ANY, 2 * FRAME);
+    net.send(A, B, message(1, LARGE));
+    net.deliver(A, B);
+    net.pull_all(B);
+    net.deliver_all(B, A);
+    for _ in 0..4 {
+        net.send(A, B, message(2, SMALL));
+    }
+    net.settle();
+    assert_eq!(net.wire(A, B), "Offer Eager Data Eager Data Eager Eager");
+}
