@@ -18,6 +18,7 @@ mod inbound;
 mod message;
 mod outbound;
 mod posted;
+mod queued;
 mod receive;
 #[cfg(test)]
 mod tests;
@@ -28,8 +29,8 @@ use std::{collections::VecDeque, ops::Range};
 
 pub(crate) use inbound::{Counts, Verdict};
 pub(crate) use message::*;
-pub(crate) use outbound::Outgoing;
 pub(crate) use posted::Receive;
+pub(crate) use queued::Outgoing;
 pub(crate) use unexpected::Serial;
 
 use inbound::Inbox;

@@ -7,20 +7,10 @@ use rustc_hash::FxHashMap;
 use super::{
     Host, Notice, Outcome, Protocol, Sink, Terms,
     credit::Allowance,
-    message::{Advice, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Region, Ticket},
+    message::{Advice, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Ticket},
+    queued::{Outgoing, Queued},
     wire::{Control, Header, Invitation, Violation},
 };
-
-/// A send that could not be finished at once.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Outgoing {
-    pub(crate) op: OpId,
-    pub(crate) label: Label,
-    pub(crate) len: usize,
-    pub(crate) region: Region,
-    /// Finish only once a receive has matched it.
-    pub(crate) synchronous: bool,
-}
 
 /// Bytes that are to follow in frames. The send ends with them.
 #[derive(Debug)]
@@ -47,7 +37,7 @@ pub(super) struct Outbox {
     control: VecDeque<Control>,
     /// The rest of an eager message, which no other message may pass.
     eager_rest: Option<Stream>,
-    queued: VecDeque<Outgoing>,
+    queued: Queued,
     pulled: VecDeque<Stream>,
     /// New messages and pulled bytes take turns, so that neither starves the other.
     pulled_is_next: bool,
@@ -63,7 +53,7 @@ impl Outbox {
     pub(super) fn into_ops(self) -> impl Iterator<Item = OpId> {
         let streams = self.eager_rest.into_iter().chain(self.pulled).map(|stream| stream.op);
         let waiting = self.waiting.into_keys().map(|ticket| OpId(ticket.0));
-        streams.chain(waiting).chain(self.queued.into_iter().map(|send| send.op))
+        streams.chain(waiting).chain(self.queued.into_ops())
     }
 
     /// Whether a new message could go without passing anything that it must follow.
@@ -243,8 +233,7 @@ impl Protocol {
             if !std::mem::replace(&mut send.withdrawing, true) {
                 self.send_control(peer, Control::Withdraw(Ticket(op.0)), host);
             }
-        } else if let Some(at) = outbox.queued.iter().position(|send| send.op == op) {
-            outbox.queued.remove(at);
+        } else if outbox.queued.remove(op).is_some() {
             host.finish(op, Outcome::Cancelled);
         }
     }

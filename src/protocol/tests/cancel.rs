@@ -157,3 +157,21 @@ fn cancelling_again_sends_nothing_more() {
     net.settle();
     assert_eq!((net.wire(A, B).as_str(), net.outcome(send)), ("Offer Withdraw", CANCELLED));
 }
+
+#[test]
+fn queued_sends_keep_their_order_through_rounds_of_cancelling() {
+    let mut net = Net::new();
+    net.lanes[A][B].room = 1;
+    let mut kept = Vec::new();
+    for _ in 0..5 {
+        let [first, victim, last] = [(); 3].map(|()| net.send(A, B, message(1, MEDIUM)));
+        net.cancel(victim);
+        kept.extend([first, last]);
+        (0..3).for_each(|_| net.deliver_all(A, B));
+    }
+    for send in kept {
+        let receive = net.post(B, ANY, MEDIUM);
+        net.settle();
+        net.assert_delivered(receive, send);
+    }
+}
