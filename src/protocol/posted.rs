@@ -63,17 +63,19 @@ impl Posted {
         }
     }
 
-    /// Every posted receive, oldest first.
-    pub(super) fn all(&self) -> Vec<(Pattern, OpId)> {
-        let mut later: Vec<_> = self.later.nodes.iter().flatten().collect();
+    /// Every posted receive with a `wanted` pattern, oldest first.
+    pub(super) fn all(&self, wanted: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, OpId)> {
+        let nodes = self.later.nodes.iter().flatten();
+        let mut later: Vec<_> = nodes.filter(|node| wanted(&node.pattern)).collect();
         later.sort_unstable_by_key(|node| node.age);
-        let run = self.run.iter().filter_map(|receive| Some((self.run_pattern?, receive.op)));
+        let pattern = self.run_pattern.filter(wanted);
+        let run = self.run.iter().filter_map(|receive| Some((pattern?, receive.op)));
         run.chain(later.into_iter().map(|node| (node.pattern, node.receive.op))).collect()
     }
 
     /// Removes the receives that only `source` could satisfy.
     pub(super) fn take_directed(&mut self, source: PeerId) -> Vec<OpId> {
-        let directed = self.all().into_iter().filter(|(pattern, _)| pattern.source == Some(source));
+        let directed = self.all(|pattern| pattern.source == Some(source)).into_iter();
         directed.filter_map(|(_, op)| self.remove(op).then_some(op)).collect()
     }
 }
