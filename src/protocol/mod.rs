@@ -97,7 +97,7 @@ pub(crate) enum Notice {
 /// What both ends of a lane have agreed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
-    /// The most payload in one frame.
+    /// The most payload in one frame. At least 32, since a short message is never cut.
     pub(crate) frame_payload: usize,
     /// The most eager bytes that either may make the other hold.
     pub(crate) eager_budget: usize,
@@ -140,6 +140,7 @@ impl Protocol {
     }
 
     pub(crate) fn open(&mut self, peer: PeerId, terms: Terms) {
+        assert!(terms.frame_payload >= wire::SHORT_PAYLOAD, "frames must hold a short message");
         let state = &mut self.peers[peer.index()];
         state.outbox.open(terms);
         state.inbox = Inbox::new(terms);

@@ -11,7 +11,7 @@ use super::message::{Advice, BufferKind, Label, Region, Ticket};
 pub(crate) const SHORT_HEAD: usize = 24;
 pub(crate) const LONG_HEAD: usize = 56;
 /// The most payload that follows a short header.
-const SHORT_PAYLOAD: usize = LONG_HEAD - SHORT_HEAD;
+pub(super) const SHORT_PAYLOAD: usize = LONG_HEAD - SHORT_HEAD;
 /// No address space is larger.
 const MAX_LEN: u64 = 1 << 57;
 /// Stands for an absent ticket, address or offset.

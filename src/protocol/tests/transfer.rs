@@ -344,3 +344,9 @@ fn pulled_bytes_are_not_starved_by_a_lane_with_room_for_one_frame() {
     net.settle();
     assert_eq!(net.wire(A, B), "Offer Eager Data Eager Data Eager Eager");
 }
+
+#[test]
+#[should_panic = "frames must hold a short message"]
+fn a_transport_may_not_have_frames_that_would_cut_a_short_message() {
+    Net::with(None, Terms { frame_payload: 31, ..TERMS });
+}
