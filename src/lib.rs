@@ -47,6 +47,8 @@ mod protocol;
 mod route;
 #[path = "../shm/mod.rs"]
 mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod status;
 mod transport;
 

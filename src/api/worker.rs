@@ -25,7 +25,7 @@ use crate::{
 /// Messages from one sender match in the order sent, and receives match in the order posted.
 /// Dropping a worker fails its unfinished operations, and its peers' with it.
 pub struct Worker {
-    pub(super) engine: Engine,
+    pub(crate) engine: Engine,
     /// Tells this worker's endpoints and requests from others'.
     pub(super) id: u32,
     origin: Origin,

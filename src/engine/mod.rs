@@ -6,6 +6,8 @@
 mod chunks;
 mod fetch;
 mod help;
+#[cfg(feature = "sim")]
+mod inspect;
 mod operations;
 mod peers;
 mod progress;

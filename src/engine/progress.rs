@@ -41,6 +41,8 @@ impl Engine {
     #[cold]
     fn tick(&mut self) -> bool {
         self.transport.tick();
+        #[cfg(feature = "sim")]
+        self.end_if_stopped(None);
         self.handle_events() | self.flush()
     }
 

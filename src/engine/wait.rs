@@ -146,6 +146,8 @@ impl Engine {
             } else {
                 longest
             });
+            #[cfg(feature = "sim")]
+            self.end_if_stopped(watch);
             self.handle_events();
         }
     }

@@ -6,13 +6,13 @@
 use super::wire::Violation;
 
 /// Charged for each message besides its bytes, so that empty ones are capped too.
-const OVERHEAD: usize = 64;
+pub(super) const OVERHEAD: usize = 64;
 
 /// The sender's account.
 #[derive(Debug, Default)]
 pub(super) struct Allowance {
-    budget: usize,
-    left: usize,
+    pub(super) budget: usize,
+    pub(super) left: usize,
 }
 
 impl Allowance {
@@ -45,7 +45,7 @@ pub(super) struct Ledger {
     /// What the sender would have left, had all our credits reached it.
     sender: Allowance,
     /// Freed here, and not yet returned.
-    owed: usize,
+    pub(super) owed: usize,
 }
 
 impl Ledger {

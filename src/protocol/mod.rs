@@ -15,6 +15,8 @@
 
 mod credit;
 mod inbound;
+#[cfg(feature = "sim")]
+mod inspect;
 mod message;
 mod outbound;
 mod posted;
@@ -28,6 +30,8 @@ pub(crate) mod wire;
 use std::{collections::VecDeque, ops::Range};
 
 pub(crate) use inbound::{Counts, Verdict};
+#[cfg(feature = "sim")]
+pub(crate) use inspect::Flow;
 pub(crate) use message::*;
 pub(crate) use posted::Receive;
 pub(crate) use queued::Outgoing;

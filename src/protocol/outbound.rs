@@ -30,11 +30,11 @@ struct Waiting {
 pub(super) struct Outbox {
     /// Zero until the lane is open.
     frame_payload: usize,
-    allowance: Allowance,
+    pub(super) allowance: Allowance,
     advice: Advice,
     scheduled: bool,
     /// Goes first, so a ticket is always withdrawn before it is used again.
-    control: VecDeque<Control>,
+    pub(super) control: VecDeque<Control>,
     /// The rest of an eager message, which no other message may pass.
     eager_rest: Option<Stream>,
     queued: Queued,

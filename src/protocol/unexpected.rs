@@ -43,9 +43,9 @@ impl Stored {
 
 #[derive(Debug, Default)]
 pub(super) struct Unexpected {
-    queue: BTreeMap<Serial, Stored>,
+    pub(super) queue: BTreeMap<Serial, Stored>,
     /// Taken out of matching, for a receive that names them.
-    claimed: FxHashMap<Serial, Stored>,
+    pub(super) claimed: FxHashMap<Serial, Stored>,
     /// The queued messages that their senders may withdraw.
     withdrawable: FxHashMap<(PeerId, Ticket), Serial>,
     /// The queue, sorted by the pattern of one shape that accepts each message. Made on demand.

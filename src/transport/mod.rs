@@ -4,6 +4,8 @@
 
 mod directory;
 pub(crate) mod local;
+#[cfg(feature = "sim")]
+pub(crate) mod simulated;
 
 use std::{io, time::Duration};
 
@@ -127,8 +129,11 @@ pub(crate) trait Fabric {
 }
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "the hot path is spared a pointer")]
 pub(crate) enum Transport {
     Local(local::Local),
+    #[cfg(feature = "sim")]
+    Simulated(Box<simulated::Simulated>),
 }
 
 /// Implements each listed method of [`Fabric`] by passing it on to the variant.
@@ -138,6 +143,8 @@ macro_rules! forward {
         $($unsafe)? fn $name(&$($mut)? self, $($arg: $type),*) $(-> $out)? {
             match self {
                 Self::Local(fabric) => $($unsafe)? { fabric.$name($($arg),*) },
+                #[cfg(feature = "sim")]
+                Self::Simulated(fabric) => $($unsafe)? { fabric.$name($($arg),*) },
             }
         }
     )*};

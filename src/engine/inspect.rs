@@ -1,0 +1,43 @@
+//! What the simulator needs of an engine.
+
+use super::{Engine, Role};
+use crate::{
+    protocol::{Pattern, PeerId},
+    transport::{Transport, simulated::Standing},
+};
+
+impl Engine {
+    /// If the rank has been stopped, says what it was waiting for and unwinds it. Where that has
+    /// begun already, its waits are made to fail.
+    pub(super) fn end_if_stopped(&mut self, watch: Option<&Pattern>) {
+        let Transport::Simulated(fabric) = &self.transport else { return };
+        let Some(port) = fabric.stopped() else { return };
+        port.leave_word(|| self.standing(watch));
+        port.unwind();
+        if let Transport::Simulated(fabric) = &mut self.transport {
+            fabric.lose_everyone();
+        }
+    }
+
+    pub(crate) fn standing(&self, watch: Option<&Pattern>) -> Standing {
+        let (mut sends, mut receives) = (Vec::new(), 0);
+        for role in self.operations.all_pending().into_iter().filter_map(|op| self.role(op)) {
+            match role {
+                Role::Send { to, message } => sends.push((to, message)),
+                Role::Receive { .. } => receives += 1,
+            }
+        }
+        let mut wanted = self.protocol.wanted();
+        let receiving = receives - wanted.len();
+        wanted.extend(watch);
+        Standing { wanted, receiving, sends, unmatched: self.protocol.unmatched() }
+    }
+
+    /// Finds a peer with which credit has been made or lost.
+    pub(crate) fn audit(&self) -> Result<(), (PeerId, String)> {
+        let Transport::Simulated(fabric) = &self.transport else { return Ok(()) };
+        fabric.flows().try_for_each(|(peer, sent, read)| {
+            self.protocol.audit(peer, sent, read).map_err(|fault| (peer, fault))
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! A run that went wrong.
+
+use std::fmt;
+
+use super::{Fault, Sim, Timeline};
+
+/// How much of each long list a failure prints.
+const SHOWN_FAULTS: usize = 12;
+const SHOWN_EVENTS: usize = 60;
+
+/// Why a run failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// A rank's code panicked.
+    #[error("rank {rank} panicked: {message}")]
+    Panic {
+        /// Which one.
+        rank: usize,
+        /// The panic's message.
+        message: String,
+    },
+    /// A rank's code returned an error.
+    #[error("rank {rank} failed: {message}")]
+    Error {
+        /// Which one.
+        rank: usize,
+        /// The error's message.
+        message: String,
+    },
+    /// Some ranks wait, and nothing is left that could wake them.
+    #[error("deadlock: every rank that is left waits, and nothing is on its way")]
+    Deadlock,
+    /// The ranks were still running at the [step limit](Sim::step_limit).
+    #[error("livelock: the ranks are still running at the step limit; raise it if they need more")]
+    Livelock,
+    /// A [replay](Sim::replay) did not have the recorded trace. It holds that run's own failure.
+    #[error(
+        "this is not the recorded run: the ranks' code or nearwire has changed, or the code is not \
+         deterministic. `Sim::unpinned` allows that. This run {}",
+        .0.as_ref().map_or("passed".into(), |cause| format!("ended with: {cause}"))
+    )]
+    Diverged(Option<Box<Cause>>),
+    /// The simulation cannot work as it was set up. The text says why.
+    #[error("cannot simulate: {0}")]
+    Invalid(String),
+}
+
+/// A failed run. Both `{}` and `{:?}` print the cause, what each rank was waiting for, the end of
+/// the timeline, and the line that replays it.
+#[derive(Clone)]
+pub struct Failure(pub(super) Box<Details>);
+
+#[derive(Clone)]
+pub(super) struct Details {
+    pub(super) cause: Cause,
+    pub(super) sim: Sim,
+    /// The faults and departures whose moments came.
+    pub(super) faults: Vec<Fault>,
+    /// Where each rank stood.
+    pub(super) ranks: String,
+    pub(super) timeline: Timeline,
+}
+
+impl Failure {
+    pub(super) fn invalid(sim: &Sim, why: impl fmt::Display) -> Self {
+        Self(Box::new(Details {
+            cause: Cause::Invalid(why.to_string()),
+            sim: sim.clone(),
+            faults: Vec::new(),
+            ranks: String::new(),
+            timeline: Timeline::default(),
+        }))
+    }
+
+    /// What went wrong.
+    pub fn cause(&self) -> &Cause {
+        &self.0.cause
+    }
+
+    /// The faults that took effect, with the schedule's delays and stalls.
+    pub fn faults(&self) -> &[Fault] {
+        &self.0.faults
+    }
+
+    /// What led up to it.
+    pub fn timeline(&self) -> &Timeline {
+        &self.0.timeline
+    }
+
+    /// The line that [`Sim::replay`] takes.
+    pub fn replay_line(&self) -> String {
+        self.0.sim.line(self.0.timeline.trace())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { cause, faults, ranks, timeline, .. } = &*self.0;
+        write!(f, "{cause}")?;
+        if matches!(cause, Cause::Invalid(_)) {
+            return Ok(());
+        }
+        write!(f, "\n\nranks:\n{ranks}\nfaults:\n")?;
+        for fault in faults.iter().take(SHOWN_FAULTS) {
+            writeln!(f, "  {fault}")?;
+        }
+        match faults.len() {
+            0 => writeln!(f, "  none")?,
+            1..=SHOWN_FAULTS => {}
+            all => writeln!(
+                f,
+                "  ({} more; `Sim::shrink` finds the few that matter)",
+                all - SHOWN_FAULTS
+            )?,
+        }
+        if !timeline.is_empty() {
+            write!(f, "\ntimeline (-> writes to, <- reads from):\n{timeline:.SHOWN_EVENTS$}")?;
+        }
+        write!(f, "\nreplay with:\n  Sim::replay(\"{}\")\n", self.replay_line())
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Failure {}

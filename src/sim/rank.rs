@@ -1,0 +1,105 @@
+//! What a rank's code is given.
+
+use std::{error::Error, fmt, time::Duration};
+
+use crate::{
+    Endpoint, Worker,
+    protocol::PeerId,
+    transport::simulated::{Act, Cue, Pause, Port, Simulated, rank_of},
+};
+
+/// What a rank's code returns. An error fails the run, so `?` works on almost anything.
+pub type RankResult<T = ()> = Result<T, Box<dyn Error>>;
+
+/// One rank of a running simulation.
+#[derive(Debug)]
+pub struct Rank {
+    /// Its worker, which is dropped when the rank returns. It works only inside this rank.
+    pub worker: Worker,
+    peers: Vec<Endpoint>,
+    port: Port,
+}
+
+impl Rank {
+    pub(super) fn new(mut worker: Worker, port: Port, size: usize) -> crate::Result<Self> {
+        let peers = (0..size).map(|rank| worker.connect(&Simulated::address_of(rank)));
+        Ok(Self { peers: peers.collect::<Result<_, _>>()?, worker, port })
+    }
+
+    /// This rank's number, from 0.
+    pub fn index(&self) -> usize {
+        self.port.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// The endpoint of a rank, which may be this one.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    #[track_caller]
+    pub fn peer(&self, index: usize) -> Endpoint {
+        let last = self.size() - 1;
+        assert!(index <= last, "there is no rank {index}; they are 0 to {last}");
+        self.peers[index]
+    }
+
+    /// The endpoints of all ranks, in order.
+    pub fn peers(&self) -> Vec<Endpoint> {
+        self.peers.clone()
+    }
+
+    /// The rank behind an endpoint, such as the source of a message.
+    ///
+    /// # Panics
+    /// If the endpoint is not one of [`peers`](Self::peers).
+    #[track_caller]
+    pub fn index_of(&self, endpoint: Endpoint) -> usize {
+        let index = rank_of(self.index(), PeerId(endpoint.number));
+        let known = self.peers.get(index) == Some(&endpoint);
+        assert!(known, "{endpoint:?} is not one of rank {}'s peers", self.index());
+        index
+    }
+
+    /// The virtual time since the run began.
+    pub fn now(&self) -> Duration {
+        self.port.medium.lock().now
+    }
+
+    /// Lets virtual time pass with no progress on the worker, as a computation would.
+    pub fn work(&self, time: Duration) {
+        if self.port.pause(Pause::Work(time)) == Cue::Stop {
+            self.leave_word();
+            self.port.unwind();
+        }
+    }
+
+    /// Ends this rank here, as SIGKILL would. The run goes on without it.
+    pub fn die(&self) -> ! {
+        self.port.pause(Pause::Die);
+        loop {
+            self.port.unwind();
+        }
+    }
+
+    /// Adds a line to the timeline. It changes neither the run nor its trace.
+    pub fn note(&self, text: impl fmt::Display) {
+        self.port.act(Act::Note(text.to_string()));
+    }
+
+    /// Checks nearwire's own books against the frames that have passed: no eager credit has been
+    /// made or lost, and no peer has made this rank hold more than its budget.
+    pub fn audit(&self) -> RankResult {
+        self.worker.engine.audit().map_err(|(peer, fault)| {
+            let rank = rank_of(self.index(), peer);
+            format!("the credit with rank {rank} does not add up: {fault}").into()
+        })
+    }
+
+    pub(super) fn leave_word(&self) {
+        self.port.leave_word(|| self.worker.engine.standing(None));
+    }
+}

@@ -1,0 +1,244 @@
+//! One run, from making the ranks to unwinding what is left of them.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    cell::RefCell,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, atomic::AtomicBool},
+    thread,
+    time::Duration,
+};
+
+use super::{
+    Cause, Failure, Rank, RankResult, Sim, Timeline,
+    failure::Details,
+    report,
+    scheduler::{Life, Scheduler},
+    timeline::Entry,
+};
+use crate::{
+    Worker,
+    engine::Engine,
+    error::explain,
+    shm::{fork::Origin, heap::Heap},
+    transport::{
+        Transport,
+        simulated::{Cue, Fiber, Medium, Pause, Port, Simulated, is_stop},
+    },
+};
+
+/// How often the destructors of a stopped rank may wait, and fail, before it is hopeless.
+const MOST_LAST_WAITS: usize = 10_000;
+
+/// A run in which every rank returned, or was killed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Run<R> {
+    /// What each rank returned. `None` for one that was killed.
+    pub results: Vec<Option<R>>,
+    /// The virtual time that it took.
+    pub elapsed: Duration,
+    /// The steps of all ranks together.
+    pub steps: u64,
+    /// What happened.
+    pub timeline: Timeline,
+}
+
+impl Sim {
+    /// Runs `body` once on every rank.
+    ///
+    /// # Errors
+    /// The run stops as soon as a rank panics or returns an error, at a deadlock, and at the step
+    /// limit. The other ranks are then unwound.
+    pub fn run<R>(&self, body: impl Fn(&mut Rank) -> RankResult<R>) -> Result<Run<R>, Failure> {
+        if let Some(why) = self.objection() {
+            return Err(Failure::invalid(self, why));
+        }
+        if thread::panicking() {
+            return Err(Failure::invalid(self, "this thread is unwinding from a panic"));
+        }
+        let refused =
+            |error| Failure::invalid(self, format!("no memory for the ranks: {}", explain(&error)));
+        let (ring_bytes, terms) = self.lanes();
+        let places = (0..self.ranks).map(|rank| self.layout.place(rank)).collect();
+        let medium = Medium::new(places, ring_bytes, terms);
+        let heap = Arc::new(Heap::new().map_err(refused)?);
+        let origin = Origin::here().map_err(refused)?;
+        let results = RefCell::new(Vec::from_iter((0..self.ranks).map(|_| None)));
+        let fault = RefCell::new(None);
+
+        let live = |port: Port| {
+            let transport = Simulated::new(port.clone(), Arc::clone(&heap));
+            // The timeline tells of a denied mover, so there is no warning.
+            let warned = Arc::new(AtomicBool::new(true));
+            let engine =
+                Engine::new(Transport::Simulated(Box::new(transport)), &self.config, warned);
+            match live(Worker::new(engine, Arc::clone(&heap), origin), &port, self.ranks, &body) {
+                Ok(result) => results.borrow_mut()[port.rank] = result,
+                Err(cause) => *fault.borrow_mut() = Some(cause),
+            }
+        };
+        let fibers = (0..self.ranks).map(|rank| {
+            let port = Port { medium: Arc::clone(&medium), rank };
+            // SAFETY: the fibers are owned by this call, which drops them all.
+            unsafe {
+                Fiber::new(port.owner(), self.stack_size.next_multiple_of(64 << 10), || live(port))
+            }
+        });
+        let fibers = fibers.collect::<Result<_, _>>().map_err(refused)?;
+        let scheduler = Scheduler::new(self, &mut medium.lock());
+        let mut stage =
+            Stage { medium: &medium, scheduler, fibers, fault: &fault, unwinding: None, steps: 0 };
+        let cause = stage.play(self.step_limit);
+        // A stopped rank that catches its unwinding may yet return something, which does not count.
+        let results = results.replace(Vec::from_iter((0..self.ranks).map(|_| None)));
+        let cause = stage.clear().or(cause);
+        stage.conclude(self, cause, results)
+    }
+}
+
+/// A rank's life. `None` if it was stopped.
+fn live<R>(
+    worker: Worker,
+    port: &Port,
+    size: usize,
+    body: impl Fn(&mut Rank) -> RankResult<R>,
+) -> Result<Option<R>, Cause> {
+    let failed = |message: String| Cause::Error { rank: port.rank, message };
+    let mut rank =
+        Rank::new(worker, port.clone(), size).map_err(|error| failed(error.to_string()))?;
+    let end = panic::catch_unwind(AssertUnwindSafe(|| body(&mut rank)));
+    rank.leave_word();
+    let cause = match end {
+        Ok(Ok(result)) => return Ok(Some(result)),
+        Err(payload) if is_stop(&*payload) => return Ok(None),
+        Ok(Err(error)) => failed(match error.downcast_ref() {
+            // An endpoint's own number is not its rank.
+            Some(crate::Error::Peer { endpoint, cause }) if rank.peers().contains(endpoint) => {
+                format!("rank {} {cause}", rank.index_of(*endpoint))
+            }
+            _ => error.to_string(),
+        }),
+        Err(payload) => Cause::Panic { rank: port.rank, message: message_of(&*payload) },
+    };
+    // The run ends here, so the worker is not to say farewell, or wait for anyone.
+    port.medium.lock().stations[port.rank].gone = true;
+    Err(cause)
+}
+
+fn message_of(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(with no message)").into()
+}
+
+struct Stage<'a> {
+    medium: &'a Medium,
+    scheduler: Scheduler,
+    fibers: Vec<Fiber<'a>>,
+    /// Where a rank leaves its panic or error.
+    fault: &'a RefCell<Option<Cause>>,
+    /// A rank that has paused in a destructor while it unwinds from a panic of its own.
+    unwinding: Option<usize>,
+    steps: u64,
+}
+
+impl Stage<'_> {
+    fn play(&mut self, step_limit: u64) -> Option<Cause> {
+        loop {
+            let next = self.scheduler.next(&mut self.medium.lock());
+            let Some((rank, cue)) = next else {
+                let waits = |rank| matches!(self.scheduler.life(rank), Life::Paused(_));
+                return (0..self.fibers.len()).any(waits).then_some(Cause::Deadlock);
+            };
+            if self.steps == step_limit {
+                return Some(Cause::Livelock);
+            }
+            self.steps += 1;
+            let pause = self.fibers[rank].resume(cue);
+            self.unwinding = thread::panicking().then(|| self.unwinding.unwrap_or(rank));
+
+            let mut state = self.medium.lock();
+            self.scheduler.carry_out(rank, &mut state);
+            if let Some(rank) = state.stray {
+                let why = "was used or dropped outside its rank; do not move it out";
+                return Some(Cause::Invalid(format!("the worker of rank {rank} {why}")));
+            }
+            if let Some(cause) = self.fault.take() {
+                self.scheduler.timeline.record(state.now, rank, Entry::Fails);
+                return Some(cause);
+            }
+            self.scheduler.paused(rank, pause, &mut state);
+        }
+    }
+
+    /// Unwinds the ranks that have not ended, the killed ones included. Returns a panic that was on
+    /// its way out of a rank, since that is why the run went wrong.
+    fn clear(&mut self) -> Option<Cause> {
+        // All at once, so that none touches memory that another has freed.
+        self.medium.lock().stations.iter_mut().for_each(|station| station.gone = true);
+        // The others cannot be unwound while the thread counts as panicking.
+        let mut panic = None;
+        if let Some(rank) = self.unwinding {
+            (0..MOST_LAST_WAITS).find(|_| self.fibers[rank].resume(Cue::Stop).is_none());
+            panic = self.fault.take().filter(|cause| matches!(cause, Cause::Panic { .. }));
+        }
+        let mut left = Vec::from_iter(0..self.fibers.len());
+        for _ in 0..MOST_LAST_WAITS {
+            // Each is given time to end before the next begins, for the same reason.
+            left.retain(|&rank| (0..100).all(|_| self.fibers[rank].resume(Cue::Stop).is_some()));
+            if left.is_empty() {
+                return panic;
+            }
+        }
+        // Its stack borrows from the caller, so it can be neither left nor freed.
+        eprintln!(
+            "nearwire: simulated rank {} was stopped, but a destructor keeps waiting on its worker; \
+             make it give up on an error, or when `std::thread::panicking()`. Aborting",
+            left[0]
+        );
+        std::process::abort()
+    }
+
+    fn conclude<R>(
+        mut self,
+        sim: &Sim,
+        mut cause: Option<Cause>,
+        results: Vec<Option<R>>,
+    ) -> Result<Run<R>, Failure> {
+        let timeline = std::mem::take(&mut self.scheduler.timeline);
+        let plan = &self.scheduler.plan;
+        if let Some(witness) = &sim.schedule.witness {
+            witness.tell(&plan.drawn);
+        }
+        if sim.pinned.is_some_and(|trace| trace != timeline.trace()) {
+            cause = Some(Cause::Diverged(cause.map(Box::new)));
+        }
+        let Some(cause) = cause else {
+            return Ok(Run {
+                results,
+                elapsed: self.medium.lock().now,
+                steps: self.steps,
+                timeline,
+            });
+        };
+        let faults = [&plan.struck[..], &plan.drawn].concat();
+        let ranks = (0..sim.ranks).map(|rank| self.describe(rank, &cause)).collect();
+        Err(Failure(Box::new(Details { cause, sim: sim.clone(), faults, ranks, timeline })))
+    }
+
+    fn describe(&self, rank: usize, cause: &Cause) -> String {
+        let failed = matches!(cause, Cause::Panic { rank: it, .. } | Cause::Error { rank: it, .. } if *it == rank);
+        let state = match self.scheduler.life(rank) {
+            _ if failed => "has failed",
+            Life::Returned => "has returned",
+            Life::Killed => "was killed",
+            Life::Paused(_) if self.scheduler.is_stalled(rank) => "is stalled",
+            Life::Paused(Pause::Sleep(_)) => "is blocked",
+            Life::Paused(Pause::Spin(_)) => "is polling",
+            Life::Paused(_) => "is running",
+        };
+        let standing = self.medium.lock().stations[rank].standing.take().unwrap_or_default();
+        report::describe(rank, state, &standing, self.scheduler.unread(rank))
+    }
+}

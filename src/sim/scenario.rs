@@ -1,0 +1,125 @@
+//! Everything that decides a run, other than the ranks' code.
+
+use super::{Fault, Layout, Schedule};
+use crate::{
+    config::Config,
+    protocol::{Terms, wire::LONG_HEAD},
+    shm::LINE,
+    transport::local::{RING_BYTES, TERMS},
+};
+
+/// Every rank keeps a table entry for every other, which is some gigabytes for this many.
+const MOST_RANKS: usize = 4096;
+const STACKS: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 40;
+
+/// A simulated job: its ranks, schedule, faults, layout and settings.
+#[derive(Clone, Debug)]
+#[must_use = "nothing happens until it is run"]
+pub struct Sim {
+    pub(super) ranks: usize,
+    pub(super) schedule: Schedule,
+    pub(super) faults: Vec<Fault>,
+    pub(super) layout: Layout,
+    pub(super) config: Config,
+    pub(super) step_limit: u64,
+    pub(super) stack_size: usize,
+    /// The trace that a replay must have.
+    pub(super) pinned: Option<u32>,
+}
+
+impl Sim {
+    /// A job of `ranks` ranks, in the plain order and with no faults. It reads no environment
+    /// variable.
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            ranks,
+            schedule: Schedule::default(),
+            faults: Vec::new(),
+            layout: Layout::default(),
+            config: Config::default(),
+            step_limit: (ranks as u64).saturating_mul(20_000).max(1_000_000),
+            stack_size: 2 << 20,
+            pinned: None,
+        }
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.ranks
+    }
+
+    /// Short for the [`Schedule::seeded`] by `seed`.
+    pub fn seed(self, seed: u64) -> Self {
+        self.schedule(Schedule::seeded(seed))
+    }
+
+    /// Sets the order of events.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
+    /// Adds a fault.
+    pub fn fault(self, fault: Fault) -> Self {
+        self.faults([fault])
+    }
+
+    /// Adds several faults.
+    pub fn faults(mut self, faults: impl IntoIterator<Item = Fault>) -> Self {
+        self.faults.extend(faults);
+        self
+    }
+
+    /// Places the ranks in a machine.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Gives every rank these movers, this eager limit and this log level.
+    pub fn config(self, config: Config) -> Self {
+        Self { config, ..self }
+    }
+
+    /// Calls it a livelock after this many steps of all ranks together. The default is a million,
+    /// or 20,000 for each rank if that is more.
+    pub fn step_limit(self, steps: u64) -> Self {
+        Self { step_limit: steps, ..self }
+    }
+
+    /// Sets the size of each rank's stack. The default is 2 MiB, as for a thread. A rank that
+    /// overflows it hits a guard page, which ends the process with SIGSEGV.
+    pub fn stack_size(self, bytes: usize) -> Self {
+        Self { stack_size: bytes, ..self }
+    }
+
+    /// The scripted faults, and the schedule's own.
+    pub(super) fn all_faults(&self) -> impl Iterator<Item = Fault> {
+        self.faults.iter().chain(&self.schedule.departures).copied()
+    }
+
+    /// Why it cannot be run.
+    pub(super) fn objection(&self) -> Option<String> {
+        if !(1..=MOST_RANKS).contains(&self.ranks) {
+            Some(format!("it has {} ranks; give it 1 to {MOST_RANKS}", self.ranks))
+        } else if !self.layout.is_valid() {
+            Some(format!("{:?} has no room for a rank; make every count 1 or more", self.layout))
+        } else if !STACKS.contains(&self.stack_size) {
+            Some(format!("a stack cannot have {} bytes; use 64 KiB to 1 TiB", self.stack_size))
+        } else {
+            self.all_faults().find_map(|fault| fault.objection(self.ranks))
+        }
+    }
+
+    /// The size of the rings, and the terms of the lanes: those of hardware, less what faults take.
+    pub(super) fn lanes(&self) -> (usize, Terms) {
+        let (mut ring, mut terms) = (RING_BYTES, TERMS);
+        for fault in self.all_faults() {
+            match fault {
+                Fault::TinyRings { bytes } => ring = ring.min(bytes),
+                Fault::FewCredits { bytes } => terms.eager_budget = terms.eager_budget.min(bytes),
+                _ => {}
+            }
+        }
+        terms.frame_payload = terms.frame_payload.min((ring / 4).max(2 * LINE) - LONG_HEAD - 8);
+        (ring, terms)
+    }
+}

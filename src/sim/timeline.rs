@@ -1,0 +1,118 @@
+//! The record of a run.
+
+use std::{collections::VecDeque, fmt, hash::Hash, time::Duration};
+
+use crate::{mover::Mover, transport::simulated::Gist};
+
+/// The most entries that are kept, so that a long run needs no more memory than a short one.
+const KEPT: usize = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Entry {
+    Sends { to: usize, gist: Gist, late: Duration },
+    Reads { from: usize, gist: Gist },
+    Copies { peer: usize, mover: Mover, len: usize, helping: bool, fails: bool },
+    Loses { peer: usize, closed: bool },
+    Stalls(Duration),
+    Dies,
+    Fails,
+    Returns,
+    Note(String),
+}
+
+/// What happened in a run, to be printed. It has a line for each of the last 10,000 events, and a
+/// precision, as in `{:.20}`, prints only the last so many.
+#[derive(Clone, Default)]
+pub struct Timeline {
+    entries: VecDeque<(Duration, usize, Entry)>,
+    dropped: usize,
+    digest: crc32fast::Hasher,
+}
+
+impl Timeline {
+    /// A checksum of every event and its time, but not of notes or payloads.
+    pub fn trace(&self) -> u32 {
+        self.digest.clone().finalize()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub(super) fn record(&mut self, time: Duration, rank: usize, entry: Entry) {
+        if !matches!(entry, Entry::Note(_)) {
+            (time, rank, &entry).hash(&mut self.digest);
+        }
+        if self.entries.len() == KEPT {
+            self.entries.pop_front();
+            self.dropped += 1;
+        }
+        self.entries.push_back((time, rank, entry));
+    }
+}
+
+impl fmt::Display for Timeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let skipped = self.entries.len().saturating_sub(f.precision().unwrap_or(KEPT));
+        if self.dropped + skipped != 0 {
+            writeln!(f, "  ({} earlier events)", self.dropped + skipped)?;
+        }
+        self.entries.iter().skip(skipped).try_for_each(|(time, rank, entry)| {
+            let (micros, nanos) = (time.as_micros(), time.subsec_nanos() % 1000);
+            writeln!(f, "{micros:>8}.{nanos:03} µs  rank {rank} {entry}")
+        })
+    }
+}
+
+impl fmt::Debug for Timeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Timeline({} events, trace {:08x})",
+            self.dropped + self.entries.len(),
+            self.trace()
+        )
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sends { to, gist, late: Duration::ZERO } => write!(f, "-> {to}: {gist}"),
+            Self::Sends { to, gist, late } => write!(f, "-> {to}: {gist}  ** {late:?} late **"),
+            Self::Reads { from, gist } => write!(f, "<- {from}: {gist}"),
+            Self::Copies { peer, mover, len, helping, fails } => {
+                let verb = if *fails { "** fails ** to copy" } else { "copies" };
+                let way = if *helping { "to" } else { "from" };
+                write!(f, "{verb} {len} bytes {way} rank {peer} by {mover}")
+            }
+            Self::Loses { peer, closed: true } => write!(f, "learns that rank {peer} has closed"),
+            Self::Loses { peer, closed: false } => write!(f, "learns that rank {peer} is lost"),
+            Self::Stalls(time) => write!(f, "** stalls for {time:?} **"),
+            Self::Dies => f.write_str("** dies **"),
+            Self::Fails => f.write_str("** fails **"),
+            Self::Returns => f.write_str("returns"),
+            Self::Note(text) => write!(f, "notes: {text}"),
+        }
+    }
+}
+
+impl fmt::Display for Gist {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Message { context, tag, data, len, eager } => {
+                write!(f, "{}tag {tag}", if eager { "" } else { "an offer of " })?;
+                if context != 0 {
+                    write!(f, " in context {context}")?;
+                }
+                if data != 0 {
+                    write!(f, ", data {data}")?;
+                }
+                write!(f, ", {len} bytes")
+            }
+            Self::Bytes(len) => write!(f, "{len} more bytes"),
+            Self::Credit(bytes) => write!(f, "credit for {bytes} bytes"),
+            Self::Control(what) => f.write_str(what),
+        }
+    }
+}

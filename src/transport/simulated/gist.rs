@@ -1,0 +1,44 @@
+//! What a frame says, less its payload and addresses, and so the same in every process.
+
+use crate::protocol::{
+    Label,
+    wire::{Control, Header},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Gist {
+    /// The start of a message. One that is not eager is only offered.
+    Message {
+        context: u32,
+        tag: u64,
+        data: u64,
+        len: usize,
+        eager: bool,
+    },
+    /// This many more bytes of a message.
+    Bytes(usize),
+    Credit(usize),
+    Control(&'static str),
+}
+
+impl Gist {
+    pub(super) fn of(frame: &[u8]) -> Self {
+        let Ok((header, payload)) = Header::decode(frame) else { return Self::Control("garbage") };
+        match header {
+            Header::Eager { label, len, .. } => Self::message(label, len, true),
+            Header::Offer { label, len, .. } => Self::message(label, len, false),
+            Header::More | Header::Data => Self::Bytes(payload.len()),
+            Header::Control(Control::Credit(bytes)) => Self::Credit(bytes),
+            Header::Control(Control::Pull { .. }) => Self::Control("a request for bytes"),
+            Header::Control(Control::Help(_)) => Self::Control("an invitation to help"),
+            Header::Control(Control::Done(_)) => Self::Control("a receipt"),
+            Header::Control(Control::Withdraw(_)) => Self::Control("a cancellation"),
+            Header::Control(Control::Withdrawn(_)) => Self::Control("consent to a cancellation"),
+            Header::Control(Control::Advice(_)) => Self::Control("advice on the eager limit"),
+        }
+    }
+
+    pub(crate) fn message(Label { context, tag, data }: Label, len: usize, eager: bool) -> Self {
+        Self::Message { context, tag, data, len, eager }
+    }
+}

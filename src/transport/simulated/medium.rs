@@ -1,0 +1,177 @@
+//! What the ranks of one run and their scheduler share.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Gist,
+    fiber::{self, Cue, Owner, Pause},
+};
+use crate::{
+    error::Loss,
+    numa::Place,
+    protocol::{Arrival, Pattern, PeerId, Terms},
+    shm::lane::CLAIM_SLOTS,
+};
+
+/// What travels from one rank to another, in order.
+#[derive(Debug)]
+pub(crate) enum Parcel {
+    /// Each side sends one, and the lane is open once the other's has come.
+    Hello,
+    Frame(Vec<u8>, Gist),
+    End(Loss),
+}
+
+/// Something that the running rank has done, for the scheduler to carry out or record.
+#[derive(Debug)]
+pub(crate) enum Act {
+    Post(usize, Parcel),
+    /// It has taken a frame from this rank's lane.
+    Read(usize),
+    /// It has learnt of this rank's end.
+    Lose(usize, Loss),
+    Wake(usize),
+    Note(String),
+}
+
+/// What a worker was in the middle of when its rank ended or was stopped.
+#[derive(Debug, Default)]
+pub(crate) struct Standing {
+    /// Receives that nothing has matched.
+    pub(crate) wanted: Vec<Pattern>,
+    /// Receives whose bytes are on their way.
+    pub(crate) receiving: usize,
+    pub(crate) sends: Vec<(PeerId, Arrival)>,
+    pub(crate) unmatched: Vec<Arrival>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Station {
+    pub(crate) place: Place,
+    /// Its worker or its process has ended. Nobody touches its memory from then on.
+    pub(crate) gone: bool,
+    pub(crate) arrived: Vec<(usize, Parcel)>,
+    pub(crate) standing: Option<Standing>,
+}
+
+pub(super) type Claims = Arc<[AtomicU64; CLAIM_SLOTS as usize]>;
+
+/// One direction between two ranks.
+#[derive(Debug)]
+pub(super) struct Lane {
+    /// The room that unread frames take.
+    pub(super) used: usize,
+    pub(super) wants_room: bool,
+    /// The sender has taken its offers back.
+    pub(super) left: bool,
+    pub(super) claims: Claims,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct State {
+    pub(crate) now: Duration,
+    pub(crate) stations: Vec<Station>,
+    pub(crate) acts: Vec<Act>,
+    /// A rank whose worker was used from somewhere else.
+    pub(crate) stray: Option<usize>,
+    lanes: FxHashMap<(usize, usize), Lane>,
+}
+
+impl State {
+    pub(super) fn lane(&mut self, from: usize, to: usize) -> &mut Lane {
+        self.lanes.entry((from, to)).or_insert_with(|| Lane {
+            used: 0,
+            wants_room: false,
+            left: false,
+            claims: Arc::new(std::array::from_fn(|_| AtomicU64::new(0))),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Medium {
+    pub(super) ranks: usize,
+    pub(super) ring_bytes: usize,
+    pub(super) terms: Terms,
+    /// One thread runs it all, but safe code can move a worker to another.
+    state: Mutex<State>,
+}
+
+impl Medium {
+    pub(crate) fn new(places: Vec<Place>, ring_bytes: usize, terms: Terms) -> Arc<Self> {
+        let ranks = places.len();
+        let stations = places.into_iter().map(|place| Station { place, ..Station::default() });
+        let state = Mutex::new(State { stations: stations.collect(), ..State::default() });
+        Arc::new(Self { ranks, ring_bytes, terms, state })
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One rank's access to the medium.
+#[derive(Clone, Debug)]
+pub(crate) struct Port {
+    pub(crate) medium: Arc<Medium>,
+    pub(crate) rank: usize,
+}
+
+impl Port {
+    pub(crate) fn owner(&self) -> Owner {
+        (Arc::as_ptr(&self.medium).addr(), self.rank)
+    }
+
+    /// `None` once the rank is gone, as it is from the first use outside its own stack.
+    pub(crate) fn enter(&self) -> Option<MutexGuard<'_, State>> {
+        let mut state = self.medium.lock();
+        if !state.stations[self.rank].gone && !fiber::is_running(self.owner()) {
+            state.stations[self.rank].gone = true;
+            state.stray = Some(self.rank);
+        }
+        (!state.stations[self.rank].gone).then_some(state)
+    }
+
+    pub(crate) fn act(&self, act: Act) {
+        if let Some(mut state) = self.enter() {
+            state.acts.push(act);
+        }
+    }
+
+    pub(crate) fn pause(&self, pause: Pause) -> Cue {
+        let cue = self.enter().map(drop).and_then(|()| fiber::suspend(self.owner(), pause));
+        cue.unwrap_or(Cue::Stop)
+    }
+
+    /// Unwinds a rank that is gone. It returns only while some stack is being unwound, perhaps this
+    /// one, since a second unwinding from a destructor would abort the process.
+    pub(crate) fn unwind(&self) {
+        if std::thread::panicking() {
+            // The scheduler counts these, and so notices a destructor that waits for ever.
+            fiber::suspend(self.owner(), Pause::Die);
+        } else if fiber::is_running(self.owner()) {
+            fiber::unwind();
+        } else {
+            panic!("a simulated worker works only inside its own rank; do not move it out");
+        }
+    }
+
+    /// Keeps the first account that is given.
+    pub(crate) fn leave_word(&self, standing: impl FnOnce() -> Standing) {
+        self.medium.lock().stations[self.rank].standing.get_or_insert_with(standing);
+    }
+}
+
+/// Every worker numbers itself first, and then the other ranks in order.
+pub(crate) fn peer_of(own: usize, rank: usize) -> PeerId {
+    if rank == own { PeerId::OWN } else { PeerId((rank + usize::from(rank < own)) as u32) }
+}
+
+pub(crate) fn rank_of(own: usize, peer: PeerId) -> usize {
+    if peer == PeerId::OWN { own } else { peer.index() - usize::from(peer.index() <= own) }
+}

@@ -1,0 +1,383 @@
+//! The transport between the ranks of a simulation.
+//!
+//! It decides nothing. It tells the scheduler what its rank has done, and is told the time, what has
+//! arrived, and when to go on. Nothing is inlined, so that the hardware's path stays as short.
+//!
+//! A rank is switched out in `tick_due`, `sleep`, `pull` and `push`. The engine can be unwound from
+//! all four, so that is also where a rank ends when it is stopped.
+
+mod fiber;
+mod gist;
+mod medium;
+mod movers;
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+
+pub(crate) use fiber::{Cue, Fiber, Pause, is_stop};
+pub(crate) use gist::Gist;
+use medium::Claims;
+pub(crate) use medium::{Act, Medium, Parcel, Port, Standing, State, peer_of, rank_of};
+
+use super::{Chunk, Event, Fabric, Idleness, MoveError, Next};
+use crate::{
+    address::Address,
+    error::Loss,
+    protocol::{Flow, PeerId, wire::Head},
+    shm::{
+        LINE,
+        claim::ClaimWord,
+        heap::Heap,
+        lane::{CLAIM_SLOTS, Farewell},
+    },
+};
+
+/// The host of every simulated address.
+const HOST: u32 = u32::from_be_bytes(*b"simu");
+/// A rank that makes more calls than this to no effect is taken to be polling.
+const CALLS_BEFORE_SPIN: u32 = 4;
+
+#[derive(Debug)]
+struct Link {
+    frames: VecDeque<(Vec<u8>, Gist)>,
+    own_claims: Claims,
+    peer_claims: Claims,
+    silent: bool,
+    sent: Flow,
+    read: Flow,
+}
+
+#[derive(Debug)]
+pub(crate) struct Simulated {
+    port: Port,
+    heap: Arc<Heap>,
+    /// The peers that are no rank, numbered after those that are.
+    strangers: Vec<Option<Address>>,
+    links: FxHashMap<PeerId, Link>,
+    /// By rank: we have left it.
+    left: Vec<bool>,
+    ready: Vec<PeerId>,
+    /// The first lane of the last round.
+    led: Option<PeerId>,
+    events: VecDeque<Event>,
+    popped: Vec<u8>,
+    idle_calls: u32,
+    stopped: bool,
+}
+
+impl Simulated {
+    pub(crate) fn new(port: Port, heap: Arc<Heap>) -> Self {
+        Self {
+            left: vec![false; port.medium.ranks],
+            port,
+            heap,
+            strangers: Vec::new(),
+            links: FxHashMap::default(),
+            ready: Vec::new(),
+            led: None,
+            events: VecDeque::new(),
+            popped: Vec::new(),
+            idle_calls: 0,
+            stopped: false,
+        }
+    }
+
+    pub(crate) fn address_of(rank: usize) -> Address {
+        Address { worker: rank as u64, host: HOST }
+    }
+
+    /// The rank's port, if it has been told to stop.
+    pub(crate) fn stopped(&self) -> Option<&Port> {
+        self.stopped.then_some(&self.port)
+    }
+
+    /// Makes every wait fail, for the destructors of a stopped rank. That takes a new peer's death
+    /// each time, since a receive from any source is told of each death only once.
+    pub(crate) fn lose_everyone(&mut self) {
+        self.strangers.push(None);
+        let peers = self.left.len() + self.strangers.len();
+        let first = if self.left.contains(&false) { 1 } else { peers - 1 };
+        self.events.extend((first..peers).map(|peer| Event::Lost(PeerId(peer as u32), Loss::Died)));
+        self.left.fill(true);
+    }
+
+    /// For each lane, the credit that has really gone out and come in.
+    pub(crate) fn flows(&self) -> impl Iterator<Item = (PeerId, Flow, Flow)> {
+        self.links.iter().map(|(&peer, link)| (peer, link.sent, link.read))
+    }
+
+    fn rank(&self, peer: PeerId) -> Option<usize> {
+        (peer.index() < self.left.len()).then(|| rank_of(self.port.rank, peer))
+    }
+
+    /// Lets the other ranks run, and then takes in what has arrived.
+    fn step(&mut self, pause: Pause) {
+        self.stopped = self.port.pause(pause) == Cue::Stop;
+        let own = self.port.rank;
+        let Some(mut state) = self.port.enter() else { return };
+        for (from, parcel) in std::mem::take(&mut state.stations[own].arrived) {
+            let peer = peer_of(own, from);
+            self.idle_calls = 0;
+            match parcel {
+                Parcel::Hello if self.left[from] => {
+                    state.acts.push(Act::Post(from, Parcel::End(Loss::Closed)));
+                }
+                Parcel::Hello => {
+                    self.links.entry(peer).or_insert_with(|| Link::open(&mut state, own, from));
+                    let distance = state.stations[own].place.distance(state.stations[from].place);
+                    self.events.push_back(Event::Opened(peer, self.port.medium.terms, distance));
+                }
+                Parcel::Frame(frame, gist) => {
+                    if let Some(link) = self.links.get_mut(&peer).filter(|_| !self.left[from]) {
+                        link.frames.push_back((frame, gist));
+                        if !self.ready.contains(&peer) {
+                            self.ready.push(peer);
+                        }
+                    }
+                }
+                Parcel::End(loss) => {
+                    self.links.entry(peer).and_modify(|link| link.silent = true);
+                    if !self.left[from] {
+                        state.acts.push(Act::Lose(from, loss.clone()));
+                        self.events.push_back(Event::Lost(peer, loss));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Link {
+    /// Sends our `Hello`, which is a call or the answer to one.
+    fn open(state: &mut State, own: usize, other: usize) -> Self {
+        state.acts.push(Act::Post(other, Parcel::Hello));
+        Self {
+            frames: VecDeque::new(),
+            own_claims: Arc::clone(&state.lane(other, own).claims),
+            peer_claims: Arc::clone(&state.lane(own, other).claims),
+            silent: false,
+            sent: Flow::default(),
+            read: Flow::default(),
+        }
+    }
+}
+
+/// The room that a frame takes in a real ring.
+fn footprint(len: usize) -> usize {
+    (size_of::<u64>() + len).next_multiple_of(LINE)
+}
+
+fn count(flow: &mut Flow, gist: Gist) {
+    match gist {
+        Gist::Message { len, eager: true, .. } => flow.add_message(len),
+        Gist::Credit(bytes) => flow.credit += bytes,
+        _ => {}
+    }
+}
+
+impl Fabric for Simulated {
+    fn address(&self) -> Address {
+        Self::address_of(self.port.rank)
+    }
+
+    fn resolve(&mut self, address: &Address) -> PeerId {
+        if address.host == HOST && address.worker < self.left.len() as u64 {
+            return peer_of(self.port.rank, address.worker as usize);
+        }
+        let known = self.strangers.iter().position(|known| known.as_ref() == Some(address));
+        let at = known.unwrap_or_else(|| {
+            self.strangers.push(Some(address.clone()));
+            self.strangers.len() - 1
+        });
+        PeerId((self.left.len() + at) as u32)
+    }
+
+    fn dial(&mut self, peer: PeerId) {
+        let why = match (self.rank(peer), self.port.enter()) {
+            _ if self.links.contains_key(&peer) => return,
+            (Some(rank), Some(mut state)) if !state.stations[rank].gone => {
+                self.links.insert(peer, Link::open(&mut state, self.port.rank, rank));
+                return;
+            }
+            // Its call, or the news of its end, may be on the way still; it is ignored.
+            (Some(_), _) => "its worker has gone",
+            (None, _) => "it is not a rank of this simulation",
+        };
+        self.events.push_back(Event::Lost(peer, Loss::Unreachable(why.into())));
+    }
+
+    fn leave(&mut self, peer: PeerId, farewell: Farewell) {
+        let Some(rank) = self.rank(peer) else { return };
+        self.left[rank] = true;
+        let Some(link) = self.links.get_mut(&peer) else { return };
+        link.frames.clear();
+        if let Some(mut state) = self.port.enter() {
+            state.lane(self.port.rank, rank).left = true;
+            let loss = match farewell {
+                Farewell::Closed => Loss::Closed,
+                Farewell::Failed => Loss::Refused("it has given this worker up".into()),
+            };
+            state.acts.push(Act::Post(rank, Parcel::End(loss)));
+        }
+    }
+
+    fn is_silent(&self, peer: PeerId) -> bool {
+        self.port.enter().is_none() || self.links.get(&peer).is_none_or(|link| link.silent)
+    }
+
+    fn forget(&mut self, peer: PeerId) {
+        self.links.remove(&peer);
+    }
+
+    #[inline(never)]
+    fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        self.send_with(peer, head, payload.len(), |room| room.copy_from_slice(payload))
+    }
+
+    #[inline(never)]
+    fn send_with(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let (own, rank, head) = (self.port.rank, rank_of(self.port.rank, peer), head.bytes());
+        let Some(link) = self.links.get_mut(&peer) else { return false };
+        let room = footprint(head.len() + len);
+        let used = self.port.enter().map(|mut state| state.lane(own, rank).used);
+        if used.is_none_or(|used| used + room > self.port.medium.ring_bytes) {
+            return false;
+        }
+        // Not zero, since a real ring lends old bytes. `write` is the user's, so no lock is held.
+        let mut frame = vec![0xa5; head.len() + len];
+        write(&mut frame[head.len()..]);
+        frame[..head.len()].copy_from_slice(head);
+        let gist = Gist::of(&frame);
+        count(&mut link.sent, gist);
+        self.idle_calls = 0;
+        if let Some(mut state) = self.port.enter() {
+            state.lane(own, rank).used += room;
+            state.acts.push(Act::Post(rank, Parcel::Frame(frame, gist)));
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn begin_round(&mut self) -> usize {
+        // The lane that came first last time goes last. New ones are in order of arrival.
+        if self.ready.first().is_some_and(|&first| self.led == Some(first)) {
+            self.ready.rotate_left(1);
+        }
+        self.ready.retain(|peer| self.links.get(peer).is_some_and(|link| !link.frames.is_empty()));
+        self.led = self.ready.first().copied();
+        self.ready.len()
+    }
+
+    #[inline(never)]
+    fn ready(&self, at: usize) -> PeerId {
+        self.ready[at]
+    }
+
+    #[inline(never)]
+    fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Loss> {
+        Ok(self.links.get(&peer).and_then(|link| link.frames.front()).map(|(frame, _)| &frame[..]))
+    }
+
+    #[inline(never)]
+    fn pop(&mut self, peer: PeerId) -> &[u8] {
+        let Some(link) = self.links.get_mut(&peer) else { return &[] };
+        let Some((frame, gist)) = link.frames.pop_front() else { return &[] };
+        count(&mut link.read, gist);
+        if let Some(mut state) = self.port.enter() {
+            let rank = rank_of(self.port.rank, peer);
+            let lane = state.lane(rank, self.port.rank);
+            lane.used -= footprint(frame.len());
+            if std::mem::take(&mut lane.wants_room) {
+                state.acts.push(Act::Wake(rank));
+            }
+            state.acts.push(Act::Read(rank));
+        }
+        self.idle_calls = 0;
+        self.popped = frame;
+        &self.popped
+    }
+
+    /// The heap is the same for all ranks, so an address will do for an offset.
+    #[inline(never)]
+    fn heap_offset(&self, address: usize, len: usize) -> Option<u64> {
+        self.heap.offset_of(address, len).map(|_| address as u64)
+    }
+
+    #[inline(never)]
+    unsafe fn pull(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
+        self.idle_calls = 0;
+        // SAFETY: the caller's promise.
+        unsafe { movers::copy(&self.port, rank_of(self.port.rank, peer), chunk, false) }
+    }
+
+    #[inline(never)]
+    unsafe fn push(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
+        self.idle_calls = 0;
+        // SAFETY: the caller's promise.
+        unsafe { movers::copy(&self.port, rank_of(self.port.rank, peer), chunk, true) }
+    }
+
+    #[inline(never)]
+    fn own_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
+        Some(ClaimWord(&self.links.get(&peer)?.own_claims[(slot % CLAIM_SLOTS) as usize]))
+    }
+
+    #[inline(never)]
+    fn peer_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
+        Some(ClaimWord(&self.links.get(&peer)?.peer_claims[(slot % CLAIM_SLOTS) as usize]))
+    }
+
+    fn notify(&mut self, peer: PeerId) {
+        self.port.act(Act::Wake(rank_of(self.port.rank, peer)));
+    }
+
+    fn now(&self) -> Duration {
+        self.port.medium.lock().now
+    }
+
+    #[inline(never)]
+    fn tick_due(&mut self) -> bool {
+        self.idle_calls = self.idle_calls.saturating_add(1);
+        self.step(self.idle_calls.checked_sub(CALLS_BEFORE_SPIN).map_or(Pause::Call, Pause::Spin));
+        self.stopped || !self.events.is_empty()
+    }
+
+    fn tick(&mut self) {}
+
+    fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// As on hardware, a wait looks again before it first sleeps, and not between sleeps.
+    #[inline(never)]
+    fn pause(&mut self, idleness: &mut Idleness) -> Next {
+        self.idle_calls = 0;
+        if std::mem::replace(&mut idleness.rounds, 1) == 0 { Next::Poll } else { Next::Sleep }
+    }
+
+    fn prepare_sleep(&mut self, blocked: &[PeerId]) {
+        let Some(mut state) = self.port.enter() else { return };
+        for &peer in blocked {
+            state.lane(self.port.rank, rank_of(self.port.rank, peer)).wants_room = true;
+        }
+    }
+
+    fn sleep(&mut self, longest: Duration) {
+        self.step(Pause::Sleep(longest));
+    }
+}
+
+impl Drop for Simulated {
+    fn drop(&mut self) {
+        if let Some(mut state) = self.port.enter() {
+            state.stations[self.port.rank].gone = true;
+        }
+    }
+}
