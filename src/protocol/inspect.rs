@@ -20,7 +20,7 @@ impl Flow {
 impl Protocol {
     /// What the posted receives accept, oldest first.
     pub(crate) fn wanted(&self) -> Vec<Pattern> {
-        self.posted.all().into_iter().map(|(pattern, _)| pattern).collect()
+        self.posted.all(|_| true).into_iter().map(|(pattern, _)| pattern).collect()
     }
 
     /// The messages that no receive has matched or claimed, oldest first.
