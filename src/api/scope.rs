@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    io::{self, Write},
     marker::PhantomData,
     ops::{Deref, DerefMut},
 };
@@ -118,8 +119,9 @@ impl<'env> Scope<'_, 'env> {
     fn check_owner(&mut self) {
         if self.worker.id != self.owner {
             if !self.started.is_empty() {
-                eprintln!(
-                    "nearwire: a scope's worker was replaced while it had operations; aborting"
+                // Not `eprintln!`, whose panic on a full or closed stderr would skip the abort.
+                let _ = io::stderr().write_all(
+                    b"nearwire: a scope's worker was replaced while it had operations; aborting\n",
                 );
                 std::process::abort();
             }
