@@ -1,5 +1,7 @@
 //! The command line.
 
+use std::path::PathBuf;
+
 use anyhow::{Context as _, Result, ensure};
 use clap::{Parser, value_parser};
 
@@ -37,6 +39,14 @@ pub struct Args {
     #[arg(short, conflicts_with = "host")]
     pub loopback: bool,
 
+    /// Run each line of FILE: a name, then test flags that override the command line's
+    ///
+    /// Several files run every combination of their lines, the first file outermost. `#` starts a
+    /// comment. Limits: 32 files of 1 MiB, 2048 bytes in a line, 4096 tests in all. The client sends
+    /// its tests to the server, which needs no files.
+    #[arg(short, value_name = "FILE")]
+    pub batches: Vec<PathBuf>,
+
     /// Flip one byte that this side sends, to show that --fresh notices
     #[arg(long, hide = true, value_name = "MESSAGE:OFFSET")]
     pub corrupt: Option<Spot>,
@@ -53,7 +63,7 @@ pub struct Args {
 #[command(no_binary_name = true)]
 pub struct TestArgs {
     /// The test to run
-    #[arg(short)]
+    #[arg(short, ignore_case = true)]
     test: Option<Test>,
 
     /// Bytes in a message, such as 4088, 64k or 1m
@@ -73,7 +83,7 @@ pub struct TestArgs {
     window: Option<u32>,
 
     /// Where the buffers come from
-    #[arg(long, default_value = "heap")]
+    #[arg(long, default_value = "heap", ignore_case = true)]
     buffers: Buffers,
 
     /// Write a new pattern into every message, and check every byte on arrival
@@ -82,15 +92,30 @@ pub struct TestArgs {
 }
 
 impl TestArgs {
-    /// Fills in the defaults, and refuses a test that cannot run.
-    pub fn plan(&self) -> Result<Plan> {
-        let Self { size, iterations, warm_up, buffers, fresh, .. } = *self;
-        let test = self.test.context("choose a test: -t tag_lat or -t tag_bw")?;
-        ensure!(iterations > 0, "-n must be at least 1");
+    /// Fills in the defaults, if a test has been chosen.
+    pub fn params(&self) -> Option<Params> {
+        let Self { size, buffers, fresh, .. } = *self;
+        let test = self.test?;
         let window = self.window.map_or(test.default_window(), |window| window as usize);
-        let params = Params { test, size, window, buffers, fresh };
+        Some(Params { test, size, window, buffers, fresh })
+    }
+
+    /// Refuses a test that cannot run.
+    pub fn plan(&self) -> Result<Plan> {
+        let Self { iterations, warm_up, .. } = *self;
+        let params = self.params().context("choose a test: -t tag_lat or -t tag_bw")?;
+        ensure!(iterations > 0, "-n must be at least 1");
         memory::check_room(&params)?;
         Ok(Plan { params, iterations, warm_up })
+    }
+
+    /// The flags that parse to these again.
+    pub fn flags(&self) -> String {
+        let Self { test, size, iterations, warm_up, window, buffers, fresh } = *self;
+        let test = test.map(|test| format!("-t {} ", name(&test))).unwrap_or_default();
+        let window = window.map(|window| format!(" -O {window}")).unwrap_or_default();
+        let (buffers, fresh) = (name(&buffers), if fresh { " --fresh" } else { "" });
+        format!("{test}-s {size} -n {iterations} -w {warm_up}{window} --buffers {buffers}{fresh}")
     }
 }
 
@@ -99,11 +124,8 @@ impl Plan {
     pub fn flags(&self) -> String {
         let Self { params: Params { test, size, window, buffers, fresh }, iterations, warm_up } =
             *self;
-        let (test, buffers) = (name(&test), name(&buffers));
-        let fresh = if fresh { " --fresh" } else { "" };
-        format!(
-            "-t {test} -s {size} -n {iterations} -w {warm_up} -O {window} --buffers {buffers}{fresh}"
-        )
+        let (test, window) = (Some(test), Some(window as u32));
+        TestArgs { test, size, iterations, warm_up, window, buffers, fresh }.flags()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Set-up over TCP: the client sends its address and its test, and the server answers with its
+//! Set-up over TCP: the client sends its address and its tests, and the server answers with its
 //! address. Each says one line and hangs up; from then on the library notices a dead peer.
 
 use std::{
@@ -12,14 +12,17 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use clap::Parser;
 use nearwire::Address;
 
-use super::{args::TestArgs, params::Plan};
+use super::{args::TestArgs, batch::MAX_TESTS, params::Plan};
 use crate::{note, print};
 
 /// Starts every line, and changes whenever the two sides' behaviour does.
 const GREETING: &str = "nearwire-perftest-1 ";
 /// Stands in place of the server's address, before the reason.
 const REFUSAL: &str = "refused: ";
-const MAX_LINE: u64 = 4096;
+/// Stands between the flags of two tests.
+const THEN: &str = " then ";
+/// No test takes 256 bytes to describe.
+const MAX_LINE: u64 = 256 * MAX_TESTS as u64;
 
 /// How long a client tries a closed port: scripts start both sides at once.
 const RETRY_TIME: Duration = Duration::from_secs(3);
@@ -29,7 +32,7 @@ const SERVER_PATIENCE: Duration = Duration::from_secs(2);
 const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Waits for one client. Other callers, such as port scanners, are dropped with a warning.
-pub fn serve(port: u16, ipv6: bool, ours: &Address) -> Result<(Plan, Address)> {
+pub fn serve(port: u16, ipv6: bool, ours: &Address) -> Result<(Vec<Plan>, Address)> {
     let any: IpAddr =
         if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     let listener =
@@ -56,21 +59,25 @@ pub fn serve(port: u16, ipv6: bool, ours: &Address) -> Result<(Plan, Address)> {
     }
 }
 
-fn answer(stream: &TcpStream, ours: &Address) -> Result<(Plan, Address)> {
+fn answer(stream: &TcpStream, ours: &Address) -> Result<(Vec<Plan>, Address)> {
     let line = hear(stream, SERVER_PATIENCE)?;
     let (theirs, flags) = line.split_once(' ').context("it named no test")?;
-    let test = TestArgs::try_parse_from(flags.split(' '))
-        .map_err(|error| anyhow!("it asked for an unknown test ({})", error.kind()))?;
-    let request = (test.plan()?, theirs.parse()?);
+    let plan = |flags: &str| {
+        TestArgs::try_parse_from(flags.split(' '))
+            .map_err(|error| anyhow!("it asked for an unknown test ({})", error.kind()))?
+            .plan()
+    };
+    let request = (flags.split(THEN).map(plan).collect::<Result<_>>()?, theirs.parse()?);
     say(stream, &ours.to_string())?;
     Ok(request)
 }
 
-/// Asks the server to run `plan`, and returns its address.
-pub fn call(host: &str, port: u16, ipv6: bool, plan: &Plan, ours: &Address) -> Result<Address> {
+/// Asks the server to run `plans`, and returns its address.
+pub fn call(host: &str, port: u16, ipv6: bool, plans: &[Plan], ours: &Address) -> Result<Address> {
+    let flags: Vec<_> = plans.iter().map(Plan::flags).collect();
     let exchange = || {
         let stream = connect(host, port, ipv6)?;
-        say(&stream, &format!("{ours} {}", plan.flags()))?;
+        say(&stream, &format!("{ours} {}", flags.join(THEN)))?;
         let line = hear(&stream, CLIENT_PATIENCE)?;
         ensure!(!line.starts_with(REFUSAL), "{line}");
         Ok(line.parse()?)

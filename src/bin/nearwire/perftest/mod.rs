@@ -1,6 +1,8 @@
 //! `nearwire perftest`: the roles, timing method and output of UCX's `ucx_perftest`.
 
+mod agenda;
 mod args;
+mod batch;
 mod fresh;
 mod link;
 mod loops;
@@ -14,10 +16,10 @@ mod reused;
 
 use std::{env, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use nearwire::{Context, numa};
 
-use self::params::Plan;
+use self::agenda::Item;
 pub use self::{
     args::Args,
     meter::Row,
@@ -38,37 +40,51 @@ pub fn main(args: &Args) -> Result<()> {
     let worker = context.worker()?;
     let ours = worker.address();
 
-    let (role, plan, theirs) = if args.loopback {
-        (Role::Loopback, args.test.plan()?, ours)
+    let (role, items, theirs) = if args.loopback {
+        (Role::Loopback, agenda::of(args)?, ours)
     } else if let Some(host) = &args.host {
-        let plan = args.test.plan()?;
-        (Role::Client, plan, link::call(host, args.port, args.ipv6, &plan, &ours)?)
+        let items = agenda::of(args)?;
+        let plans: Vec<_> = items.iter().map(|item| item.plan).collect();
+        (Role::Client, items, link::call(host, args.port, args.ipv6, &plans, &ours)?)
     } else {
-        let (plan, theirs) = link::serve(args.port, args.ipv6, &ours)?;
-        (Role::Server, plan, theirs)
+        let (plans, theirs) = link::serve(args.port, args.ipv6, &ours)?;
+        let item = |plan| Item { names: Vec::new(), plan, percentile: args.report.percentile };
+        (Role::Server, plans.into_iter().map(item).collect(), theirs)
     };
-    run(&mut Pair::new(context, worker, &theirs, role)?, role, &plan, args)
-}
 
-fn run(pair: &mut Pair, role: Role, plan: &Plan, args: &Args) -> Result<()> {
-    let report = &args.report;
-    let prints_results = role != Role::Server;
-    report.header(&plan.params, role)?;
-
-    let mut test = pair.prepare(&plan.params, args.corrupt)?;
-    test.warm_up(plan.warm_up, WARM_UP_TIME)?;
-    let mut interim = |row: &Row| if prints_results { report.interim(row) } else { Ok(()) };
-    let row = test.measure(plan.iterations, report.percentile, &mut interim)?;
-    drop(test);
-
-    if prints_results {
-        report.last(&row)?;
+    let mut pair = Pair::new(context, worker, &theirs, role)?;
+    if role != Role::Server {
+        args.report.header(args.test.params().as_ref(), role, &args.batches)?;
     }
-    let receives = role != Role::Client || plan.params.test.is_ping_pong();
+    for item in &items {
+        match run(&mut pair, role, item, args) {
+            failed @ Err(_) if !item.names.is_empty() => failed.context(item.names.join("/"))?,
+            result => result?,
+        }
+    }
+    let receives = role != Role::Client || items.iter().any(|i| i.plan.params.test.is_ping_pong());
     if receives && logs_info() {
         note(format_args!("info: {}", pair.summary()?));
     }
     Ok(())
+}
+
+fn run(pair: &mut Pair, role: Role, item: &Item, args: &Args) -> Result<()> {
+    let (Item { names, plan, percentile }, report) = (item, &args.report);
+    let prints_results = role != Role::Server;
+    if prints_results {
+        report.announce(names)?;
+    } else {
+        report.header(Some(&plan.params), role, &[])?;
+    }
+
+    let mut test = pair.prepare(&plan.params, args.corrupt)?;
+    test.warm_up(plan.warm_up, WARM_UP_TIME)?;
+    let mut interim = |row: &Row| if prints_results { report.interim(names, row) } else { Ok(()) };
+    let row = test.measure(plan.iterations, *percentile, &mut interim)?;
+    drop(test);
+
+    if prints_results { report.last(names, &row) } else { Ok(()) }
 }
 
 fn logs_info() -> bool {

@@ -1,9 +1,11 @@
 //! The table and the CSV. Scripts parse them, so they match `ucx_perftest`'s to the character.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use thousands::Separable;
 
-use super::{meter::Row, pair::Role, params::Params};
+use super::{batch::csv_field, meter::Row, pair::Role, params::Params};
 use crate::print;
 
 const GROUP_RULE: &str = "+--------------+--------------+------------------------------+---------------------+-----------------------+";
@@ -28,17 +30,19 @@ pub struct Report {
     pub percentile: f64,
 }
 
-fn percentile(text: &str) -> Result<f64> {
+pub fn percentile(text: &str) -> Result<f64> {
     let percentile = text.parse()?;
     ensure!((0.0..=100.0).contains(&percentile), "it must be from 0 to 100");
     Ok(percentile)
 }
 
 impl Report {
-    /// The server describes the test, and the client heads the results.
-    pub fn header(&self, params: &Params, role: Role) -> Result<()> {
+    /// The server describes the test, and the client heads the results. `params` is `None` if only
+    /// the batch files name a test.
+    pub fn header(&self, params: Option<&Params>, role: Role, batches: &[PathBuf]) -> Result<()> {
         let rule = format!("+{:-<106}+", "");
-        if role != Role::Client {
+        let files = batches.iter().map(|path| path.file_name().unwrap_or_default().display());
+        if let Some(params) = params.filter(|_| role != Role::Client) {
             print(&rule)?;
             describe(params)?;
         }
@@ -46,15 +50,17 @@ impl Report {
             (Role::Server, true) => Ok(()),
             (Role::Server, false) => print(rule),
             (_, true) => print(format_args!(
-                "iterations,{:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr",
+                "{}iterations,{:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr",
+                csv_columns(files),
                 self.percentile
             )),
             (_, false) => self.table_header(params),
         }
     }
 
-    fn table_header(&self, params: &Params) -> Result<()> {
-        let time = if params.test.is_ping_pong() { "latency" } else { "overhead" };
+    fn table_header(&self, params: Option<&Params>) -> Result<()> {
+        let ping_pong = params.is_some_and(|params| params.test.is_ping_pong());
+        let time = if ping_pong { "latency" } else { "overhead" };
         let stage = if self.final_only { "Test" } else { "Stage" };
         let rank = self.percentile;
         print(format_args!(
@@ -66,12 +72,30 @@ impl Report {
         ))
     }
 
-    pub fn interim(&self, row: &Row) -> Result<()> {
-        if self.final_only { Ok(()) } else { print(self.line("[thread 0]", row)) }
+    /// Starts a test of a batch with a rule that has its names written over it.
+    pub fn announce(&self, names: &[String]) -> Result<()> {
+        if names.is_empty() || self.csv || self.final_only {
+            return Ok(());
+        }
+        let start = format!("+{}", names.join("/"));
+        print(format_args!("{start}{}", COLUMN_RULE.get(start.chars().count()..).unwrap_or("")))
     }
 
-    pub fn last(&self, row: &Row) -> Result<()> {
-        print(self.line(if self.csv || self.final_only { "" } else { "Final:" }, row))
+    pub fn interim(&self, names: &[String], row: &Row) -> Result<()> {
+        if self.final_only { Ok(()) } else { self.row(names, "[thread 0]", row) }
+    }
+
+    pub fn last(&self, names: &[String], row: &Row) -> Result<()> {
+        self.row(names, if self.csv || self.final_only { "" } else { "Final:" }, row)
+    }
+
+    fn row(&self, names: &[String], stage: &str, row: &Row) -> Result<()> {
+        let names = match (self.csv, self.final_only) {
+            (true, _) => csv_columns(names),
+            (false, true) => names.join("/"),
+            (false, false) => String::new(),
+        };
+        print(names + &self.line(stage, row))
     }
 
     fn line(&self, stage: &str, row: &Row) -> String {
@@ -99,6 +123,10 @@ impl Report {
             count(overall.rate.round() as u64),
         )
     }
+}
+
+fn csv_columns(names: impl IntoIterator<Item = impl ToString>) -> String {
+    names.into_iter().map(|name| csv_field(&name.to_string()) + ",").collect()
 }
 
 fn describe(params: &Params) -> Result<()> {
