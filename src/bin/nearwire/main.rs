@@ -14,7 +14,7 @@ use clap::Parser;
 
 /// Messages between the processes of an HPC job.
 #[derive(Parser)]
-#[command(name = "nearwire", version, after_help = nearwire::Config::help())]
+#[command(name = "nearwire", version, after_help = format!("Environment:\n{}", nearwire::Config::help()))]
 enum Command {
     /// Show latency, bandwidth and the mover chosen, between two processes
     Demo(demo::Args),

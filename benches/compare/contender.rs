@@ -1,0 +1,180 @@
+//! The programs that are timed. Each run yields the seconds that one message takes.
+
+use std::{
+    env, fs,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result};
+use bytesize::ByteSize;
+
+use crate::{
+    process::{Process, command},
+    workloads,
+};
+
+/// The most memory that a side's fresh buffers take, if a window of two fits in it.
+const FRESH_MEMORY: usize = 128 << 20;
+/// How long a server has before its client starts, and how long it may need at worst.
+const HEAD_START: Duration = Duration::from_millis(30);
+const START_LIMIT: Duration = Duration::from_secs(10);
+
+pub type Settings = &'static [(&'static str, &'static str)];
+
+/// What is sent.
+#[derive(Clone, Copy)]
+pub enum Traffic {
+    PingPong(usize),
+    Stream(usize),
+}
+
+impl Traffic {
+    pub fn size(self) -> usize {
+        let (Self::PingPong(size) | Self::Stream(size)) = self;
+        size
+    }
+
+    pub fn messages_per_iteration(self) -> f64 {
+        if matches!(self, Self::PingPong(_)) { 2.0 } else { 1.0 }
+    }
+
+    pub fn test(self) -> &'static str {
+        if matches!(self, Self::PingPong(_)) { "tag_lat" } else { "tag_bw" }
+    }
+
+    /// Such as "64 KiB", or "8193 B" where a rounder name would hide the difference.
+    pub fn size_name(self) -> String {
+        match self.size() {
+            size if size % 1024 == 0 => ByteSize(size as u64).to_string().replace(".0", ""),
+            size => format!("{size} B"),
+        }
+    }
+
+    /// A time per message, in the unit that suits this traffic.
+    pub fn figure(self, seconds: f64) -> String {
+        match self {
+            Self::PingPong(_) | Self::Stream(0) => format!("{:.0} ns", seconds * 1e9),
+            Self::Stream(..=64) => format!("{:.1} M/s", 1e-6 / seconds),
+            Self::Stream(size) => {
+                format!("{:.0} MiB/s", size as f64 / seconds / f64::from(1 << 20))
+            }
+        }
+    }
+}
+
+enum Program {
+    /// A server and a client with the flags of `ucx_perftest`.
+    Perftest { words: Vec<PathBuf>, settings: Settings, flags: String },
+    /// Takes two CPUs, `args` and an iteration count, and prints the answer.
+    Timer { words: Vec<PathBuf>, args: String },
+}
+
+pub struct Contender {
+    pub name: String,
+    /// Whether the comparison goes on without it, if it fails.
+    pub optional: bool,
+    program: Program,
+}
+
+impl Contender {
+    pub fn nearwire(
+        name: &str,
+        traffic: Traffic,
+        buffers: &str,
+        fresh: bool,
+        settings: Settings,
+    ) -> Self {
+        let mut flags = format!("-t {} -s {} --buffers {buffers}", traffic.test(), traffic.size());
+        if fresh {
+            flags += " --fresh";
+            if let Traffic::Stream(size) = traffic {
+                flags += &format!(" -O {}", (FRESH_MEMORY / size).clamp(2, 32));
+            }
+        }
+        let words = vec![env!("CARGO_BIN_EXE_nearwire").into(), "perftest".into()];
+        Self {
+            name: name.into(),
+            optional: false,
+            program: Program::Perftest { words, settings, flags },
+        }
+    }
+
+    pub fn ucx(name: &str, path: &Path, traffic: Traffic, settings: Settings) -> Self {
+        let flags = format!("-t {} -s {}", traffic.test(), traffic.size());
+        let program = Program::Perftest { words: vec![path.into()], settings, flags };
+        Self { name: name.into(), optional: false, program }
+    }
+
+    /// A mode of `limits.c`. It is optional because the kernel may forbid `cma`.
+    pub fn bare(name: &str, path: &Path, mode: &str, traffic: Traffic) -> Self {
+        let program =
+            Program::Timer { words: vec![path.into()], args: format!("{mode} {}", traffic.size()) };
+        Self { name: name.into(), optional: true, program }
+    }
+
+    /// One of this program's own [`workloads`].
+    pub fn workload(args: &str) -> Result<Self> {
+        let words = vec![env::current_exe()?, workloads::COMMAND.into()];
+        Ok(Self {
+            name: args.into(),
+            optional: false,
+            program: Program::Timer { words, args: args.into() },
+        })
+    }
+
+    pub fn run(&self, [first, second]: [usize; 2], iterations: u64) -> Result<f64> {
+        let start = |words: &[PathBuf], settings: Settings, args: String| {
+            let mut command = command(&words[0]);
+            Process::start(
+                command.args(&words[1..]).args(args.split(' ')).envs(settings.iter().copied()),
+            )
+        };
+        match &self.program {
+            Program::Timer { words, args } => {
+                let timer = start(words, &[], format!("{first} {second} {args} {iterations}"))?;
+                Ok(timer.finish()?.trim().parse()?)
+            }
+            Program::Perftest { words, settings, flags } => {
+                let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+                let server = start(words, settings, format!("-p {port} -c {first}"))?;
+                let args = format!("127.0.0.1 -p {port} -c {second} -f -v -n {iterations} {flags}");
+                let client = || start(words, settings, args.clone())?.finish();
+                // UCX can take 0.4 s to load. Loading both sides at once saves that, and leaves no
+                // CPU idle for the hypervisor to move. Its client does not retry, so we do.
+                let csv = match (listens_within(HEAD_START, port)?, client()) {
+                    (false, Err(_)) if listens_within(START_LIMIT, port)? => client()?,
+                    (_, result) => result?,
+                };
+                server.finish()?;
+                overall_seconds(&csv).with_context(|| format!("no result in {csv:?}"))
+            }
+        }
+    }
+}
+
+/// Asks the kernel, because UCX's server buffers its output and accepts only one call.
+fn listens_within(time: Duration, port: u16) -> Result<bool> {
+    let listening = format!(":{port:04X} 00000000:0000 0A");
+    let start = Instant::now();
+    while start.elapsed() < time {
+        if fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
+            return Ok(true);
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    Ok(false)
+}
+
+fn overall_seconds(csv: &str) -> Option<f64> {
+    let row = |line: &str| {
+        line.split(',').map(|field| field.trim().parse().ok()).collect::<Option<Vec<f64>>>()
+    };
+    let [_, _, _, microseconds, _, _, _, rate] = csv.lines().rev().find_map(row)?[..] else {
+        return None;
+    };
+    // Both columns are rounded; take the one with more digits.
+    Some(if microseconds * 1e3 > rate { microseconds / 1e6 } else { 1.0 / rate })
+}

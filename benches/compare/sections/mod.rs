@@ -1,0 +1,48 @@
+//! The comparisons, and their targets.
+
+mod cliffs;
+mod scale;
+mod ucx;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::{sampler::Sampler, table::Table};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Section {
+    /// Against UCX's best setting and the bare machine
+    Ucx,
+    /// The automatic route against each forced mover
+    Cliffs,
+    /// Idle peers, many posted receives, and receiving in place
+    Scale,
+}
+
+impl Section {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ucx => "ucx",
+            Self::Cliffs => "cliffs",
+            Self::Scale => "scale",
+        }
+    }
+
+    pub fn run(self, sampler: &mut Sampler, out: &Path) -> Result<Table> {
+        match self {
+            Self::Ucx => ucx::run(sampler, out),
+            Self::Cliffs => cliffs::run(sampler),
+            Self::Scale => scale::run(sampler),
+        }
+    }
+}
+
+/// Their time over ours.
+fn speed(ours: Option<f64>, theirs: Option<f64>) -> Option<f64> {
+    Some(theirs? / ours?)
+}
+
+fn cell(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
+}
