@@ -25,7 +25,7 @@ impl Stores {
 }
 
 /// Like `copy_from_slice`.
-#[inline]
+#[inline(always)]
 pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
     assert_eq!(from.len(), to.len());
     // SAFETY: two borrows, one of them unique, of equal length.
@@ -34,7 +34,7 @@ pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
 
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
     // SAFETY: each branch stays within `len` bytes of both pointers.
     unsafe {

@@ -67,7 +67,7 @@ pub(crate) struct Lane<A> {
 
 impl<A: Alarm> Lane<A> {
     /// Writes a frame with `push`, and makes sure that the peer finds it. False if there is no room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         push: impl FnOnce(&mut Producer) -> Result<(), PushError>,
@@ -80,7 +80,7 @@ impl<A: Alarm> Lane<A> {
     }
 
     /// Makes sure that the peer notices what has just been stored in shared memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn notify(&self) {
         // Pairs with the heavy fence after `set_polled(false)`, which orders the relaxed flag.
         self.fences.light();
@@ -90,7 +90,7 @@ impl<A: Alarm> Lane<A> {
     }
 
     /// Looks for a frame, which then is [`Consumer::front`] of `inbound`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn look(&mut self) -> Result<(), Corrupt> {
         self.inbound.look(|header| {
             // Pairs with the heavy fence after `ask_for_room`, which orders the relaxed flag.

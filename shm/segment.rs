@@ -95,28 +95,33 @@ impl Segment {
         self.map.as_mut_ptr().wrapping_add(offset)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn word(&self, offset: usize) -> &Word {
-        assert!(offset.is_multiple_of(size_of::<u64>()));
+        assert!(
+            offset.is_multiple_of(size_of::<Word>())
+                && offset | (size_of::<Word>() - 1) < self.len()
+        );
         // SAFETY: the word is aligned and mapped while `self` lives. Callers of `bytes` and `fill`
         // promise not to race with it.
-        unsafe { AtomicU64::from_ptr(self.at(offset, size_of::<u64>()).cast()) }
+        unsafe { Word::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
     /// # Safety
-    /// Nobody may write the range while the slice lives.
-    #[inline]
+    /// The range is inside the mapping, and nobody writes it while the slice lives.
+    #[inline(always)]
     pub(crate) unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8] {
-        // SAFETY: the range is mapped and initialised, and the caller keeps writers away.
-        unsafe { slice::from_raw_parts(self.at(offset, len), len) }
+        debug_assert!(offset + len <= self.len());
+        // SAFETY: the caller's promise, and mapped bytes are initialised.
+        unsafe { slice::from_raw_parts(self.map.as_ptr().add(offset), len) }
     }
 
     /// # Safety
-    /// Nobody else may access the range during the call.
-    #[inline]
+    /// The range is inside the mapping, and nobody else accesses it during the call.
+    #[inline(always)]
     pub(crate) unsafe fn fill(&self, offset: usize, len: usize, write: impl FnOnce(&mut [u8])) {
-        // SAFETY: the range is mapped and initialised, and the caller has it alone.
-        write(unsafe { slice::from_raw_parts_mut(self.at(offset, len), len) });
+        debug_assert!(offset + len <= self.len());
+        // SAFETY: the caller's promise, and mapped bytes are initialised.
+        write(unsafe { slice::from_raw_parts_mut(self.map.as_mut_ptr().add(offset), len) });
     }
 }
 

@@ -35,8 +35,8 @@ pub struct Producer {
     written: u64,
     /// `written` may reach this without another look at the consumer's count.
     limit: u64,
-    /// The offset from which to wrap early, if the consumer is keeping up.
-    short_lap: usize,
+    /// How much of the ring is in use.
+    lap: usize,
 }
 
 impl Producer {
@@ -44,10 +44,11 @@ impl Producer {
     pub fn attach(ring: BorrowedFd<'_>) -> io::Result<Self> {
         let segment = super::attach(ring, End::Producer)?;
         let capacity = segment.len() - FRAMES;
-        Ok(Self { segment, capacity, written: 0, limit: capacity as u64, short_lap: capacity })
+        Ok(Self { segment, capacity, written: 0, limit: capacity as u64, lap: capacity })
     }
 
     /// The length of the longest frame that this ring takes.
+    #[inline]
     pub fn max_frame(&self) -> usize {
         max_frame(self.capacity)
     }
@@ -60,7 +61,7 @@ impl Producer {
 
     /// Lends `write` the room for a frame of `len` bytes, and then publishes it. The room holds old
     /// bytes. If `write` panics, nothing is published.
-    #[inline]
+    #[inline(always)]
     pub fn push_with(
         &mut self,
         len: usize,
@@ -68,7 +69,7 @@ impl Producer {
     ) -> Result<(), PushError> {
         let at = self.reserve(len)?;
         let unwritten = Unwritten { segment: &self.segment, at, len };
-        // SAFETY: `reserve` found the room free, and the consumer reads it only after `publish`.
+        // SAFETY: `reserve` found the room free and inside the ring, and the consumer reads it only after `publish`.
         unsafe { self.segment.fill(at + MARK, len, write) };
         std::mem::forget(unwritten);
         self.publish(at, len);
@@ -101,10 +102,9 @@ impl Producer {
         Ok(())
     }
 
-    /// Stays within about the first `bytes` of the ring for as long as the consumer keeps up, so
-    /// that the other pages are never touched.
-    pub(crate) fn set_short_lap(&mut self, bytes: usize) {
-        self.short_lap = bytes.min(self.capacity);
+    /// Uses only the first `bytes` of the ring, so that its other pages are never touched.
+    pub(crate) fn set_lap(&mut self, bytes: usize) {
+        self.lap = bytes.min(self.capacity);
     }
 
     pub(crate) fn segment(&self) -> &Segment {
@@ -112,13 +112,13 @@ impl Producer {
     }
 
     /// Finds room for a frame, and returns its offset in the segment.
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Result<usize, PushError> {
         if len > self.max_frame() {
             return Err(PushError::TooLong);
         }
         let size = footprint(len);
-        if self.offset() + size > self.short_lap || self.written + size as u64 > self.limit {
+        if self.offset() + size > self.lap || self.written + size as u64 > self.limit {
             self.make_room(size)?;
         }
         Ok(FRAMES + self.offset())
@@ -132,13 +132,11 @@ impl Producer {
         self.limit = released.wrapping_add(self.capacity as u64);
 
         let offset = self.offset();
-        let lap_start = self.written - offset as u64;
-        let start_is_free = released >= lap_start + size.max(self.short_lap / 2) as u64;
-        if offset + size > self.capacity || (offset + size > self.short_lap && start_is_free) {
+        if offset != 0 && offset + size > self.lap {
             self.check_room(LINE)?;
             // Relaxed: nothing is read on the strength of this mark but the next mark.
             self.segment.word(FRAMES + offset).store(WRAP, Relaxed);
-            self.written = lap_start + self.capacity as u64;
+            self.written += (self.capacity - offset) as u64;
         }
         self.check_room(size)
     }
@@ -147,7 +145,7 @@ impl Producer {
         if self.written + size as u64 > self.limit { Err(PushError::Full) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, at: usize, len: usize) {
         // Release: pairs with the acquire in `Consumer::look`, and publishes the frame's bytes.
         self.segment.word(at).store(WHOLE | len as u64, Release);

@@ -14,11 +14,11 @@ proptest! {
 
     #[test]
     fn behaves_like_a_queue(
-        short_lap in prop::sample::select(vec![4096, 16384]),
+        lap in prop::sample::select(vec![4096, 16384]),
         steps in prop::collection::vec((0..3, 0..4088usize), 0..400),
     ) {
         let (mut producer, mut consumer) = channel(16384).unwrap();
-        producer.set_short_lap(short_lap);
+        producer.set_lap(lap);
         let mut model = VecDeque::new();
         for (n, (step, len)) in steps.into_iter().enumerate() {
             if step == 0 {

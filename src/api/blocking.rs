@@ -1,11 +1,13 @@
 //! Calls that return when their operation is over.
 #![allow(unsafe_code)]
 
-use super::{Buffer, Envelope, Filter, Worker, worker::WAITS_FOR_ITSELF};
+use super::{
+    Buffer, Envelope, Filter, Worker,
+    worker::{Begun, status_for},
+};
 use crate::{
-    engine::{Found, Loan, Want},
+    engine::{Found, Loan},
     error::Result,
-    protocol::PeerId,
     status::{Endpoint, Status},
 };
 
@@ -28,8 +30,8 @@ impl Worker {
     ) -> Result<()> {
         // SAFETY: `finish` neither returns nor unwinds while the operation is unfinished.
         match self.begin_send(to, envelope.into(), unsafe { Loan::new(bytes) })? {
-            Some(handle) => self.finish(handle).map(drop),
-            None => Ok(()),
+            Begun::Pending(handle) => self.finish(handle).map(drop),
+            Begun::Done(_) => Ok(()),
         }
     }
 
@@ -40,8 +42,10 @@ impl Worker {
     #[inline]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Status> {
         // SAFETY: as in `send`.
-        let handle = self.begin_recv(filter.into(), unsafe { Loan::new(&raw mut *buffer) })?;
-        self.finish(handle)
+        match self.begin_recv(filter.into(), unsafe { Loan::new(&raw mut *buffer) })? {
+            Begun::Pending(handle) => self.finish(handle),
+            Begun::Done(status) => Ok(status),
+        }
     }
 
     /// Like [`send`](Self::send), but `write` makes the message where it is sent from: in the
@@ -82,15 +86,21 @@ impl Worker {
     ) -> Result<R> {
         self.enter()?;
         let mut filter = filter.into();
-        let found = match self.want(filter)? {
-            Want::Stored(serial, message) => Found::Stored(serial, message),
-            Want::Matching(pattern) if pattern.source == Some(PeerId::OWN) => {
-                let (serial, message) = self.engine.probe(&pattern).ok_or(WAITS_FOR_ITSELF)?;
-                Found::Stored(serial, message)
+        let owner = self.id;
+        if filter.claimed.is_none()
+            && let Some((message, bytes)) =
+                self.engine.receive_at_once(&self.pattern(filter)?, usize::MAX)
+        {
+            return Ok(read(status_for(owner, message), bytes));
+        }
+        let found = match filter.claimed {
+            Some(claim) => {
+                self.claimed(claim).map(|(serial, message)| Found::Stored(serial, message))?
             }
-            Want::Matching(pattern) => {
-                self.engine.wait_for_message(&pattern).map_err(|peer| self.lost(peer))?
-            }
+            None => self
+                .engine
+                .wait_for_message(&self.pattern(filter)?)
+                .map_err(|why| self.explain(why))?,
         };
         let (Found::InLane(message) | Found::Stored(_, message)) = found;
         let status = self.status(message);

@@ -8,6 +8,7 @@ mod buffer;
 mod context;
 mod envelope;
 mod orphanage;
+mod refusal;
 mod request;
 mod scope;
 mod stats;

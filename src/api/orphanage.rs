@@ -55,7 +55,7 @@ impl Orphanage {
             self.doorstep.occupied.store(false, Relaxed);
             for (handle, orphan) in orphans.drain(..) {
                 self.kept.insert(handle, orphan);
-                if let Some(Role::Receive { .. }) = engine.role(handle) {
+                if let Some(Role::Receive(_) | Role::ReceiveAny) = engine.role(handle) {
                     engine.cancel(handle);
                 }
                 engine.enqueue(handle);

@@ -13,11 +13,12 @@ use stable_deref_trait::StableDeref;
 use super::{
     Envelope, Filter, Worker,
     orphanage::{Doorstep, Orphan},
+    refusal::Refusal,
+    worker::Begun,
 };
 use crate::{
     engine::{Handle, Loan},
     error::{Error, Result},
-    protocol::{Arrival, PeerId},
     status::{Endpoint, Status},
 };
 
@@ -36,10 +37,12 @@ pub struct Request<B> {
 
 type Guardian<B> = (Arc<Doorstep>, fn(B) -> Orphan);
 
-#[derive(Clone, Debug)]
+/// Laid out in whole words, which the compiler can keep in registers.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, u64)]
 enum State {
-    Sent(Status),
-    Refused(Box<Error>),
+    Done(Status),
+    Refused(Refusal),
     Started { worker: u32, handle: Handle },
 }
 
@@ -87,7 +90,7 @@ impl Worker {
     /// # Safety
     /// The bytes must stay valid and unchanged until the request is done or the worker is dropped.
     /// Dropping the request does not end the operation.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_send_raw(
         &mut self,
         to: Endpoint,
@@ -104,7 +107,7 @@ impl Worker {
     /// # Safety
     /// The bytes must stay valid, and nothing but receives may touch them, until the request is done
     /// or the worker is dropped. Dropping the request does not end the operation.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_recv_raw(
         &mut self,
         filter: impl Into<Filter>,
@@ -130,22 +133,28 @@ impl Worker {
     }
 
     /// Waits for the operation, and returns the message's description and the buffer.
-    #[inline]
+    #[inline(always)]
     pub fn wait<B>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
-        let result = match request.state {
-            State::Sent(status) => Ok(status),
-            State::Refused(ref error) => Err(Error::clone(error)),
-            State::Started { worker, handle } if worker == self.id => {
-                self.enter().map_err(|error| Failed { error, buffer: None })?;
-                self.finish(handle)
+        let handle = match request.state {
+            State::Done(status) => return Ok((status, request.into_buffer())),
+            State::Refused(why) => {
+                let buffer = Some(request.into_buffer());
+                return Err(Failed { error: why.into(), buffer });
             }
-            State::Started { .. } => {
-                let error =
-                    Error::Misuse("the request is another worker's; wait for it with that one");
-                return Err(Failed { error, buffer: None });
+            State::Started { worker, handle } if worker == self.id && !self.is_inherited() => {
+                handle
+            }
+            State::Started { worker, .. } => {
+                drop(request);
+                let why = if worker == self.id { Refusal::Forked } else { Refusal::ForeignRequest };
+                return Err(Failed { error: why.into(), buffer: None });
             }
         };
-        let buffer = request.into_buffer();
+        // Leaked if anything below panics, since the operation may then be unfinished.
+        let request = ManuallyDrop::new(request);
+        self.orphanage.tend(&mut self.engine);
+        let result = self.finish(handle);
+        let buffer = ManuallyDrop::into_inner(request).into_buffer();
         match result {
             Ok(status) => Ok((status, buffer)),
             Err(error) => Err(Failed { error, buffer: Some(buffer) }),
@@ -165,16 +174,8 @@ impl Worker {
         let buffer = MaybeUninit::new(buffer);
         // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
         let loan = unsafe { Loan::new(bytes(buffer.assume_init_ref())) };
-        let state = match self.begin_send(to, envelope, loan) {
-            Ok(None) => State::Sent(self.status(Arrival {
-                source: PeerId::OWN,
-                label: envelope.label,
-                len: loan.len(),
-            })),
-            Ok(Some(handle)) => State::Started { worker: self.id, handle },
-            Err(error) => State::Refused(Box::new(error)),
-        };
-        Request { state, buffer, guardian: None }
+        let begun = self.begin_send(to, envelope, loan);
+        Request::new(self, begun, buffer)
     }
 
     /// # Safety
@@ -189,15 +190,22 @@ impl Worker {
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
         let loan = unsafe { Loan::new(bytes(buffer.assume_init_mut())) };
-        let state = match self.begin_recv(filter, loan) {
-            Ok(handle) => State::Started { worker: self.id, handle },
-            Err(error) => State::Refused(Box::new(error)),
-        };
-        Request { state, buffer, guardian: None }
+        let begun = self.begin_recv(filter, loan);
+        Request::new(self, begun, buffer)
     }
 }
 
 impl<B> Request<B> {
+    #[inline(always)]
+    fn new(worker: &Worker, begun: Result<Begun, Refusal>, buffer: MaybeUninit<B>) -> Self {
+        let state = match begun {
+            Ok(Begun::Done(status)) => State::Done(status),
+            Ok(Begun::Pending(handle)) => State::Started { worker: worker.id, handle },
+            Err(why) => State::Refused(why),
+        };
+        Self { state, buffer, guardian: None }
+    }
+
     /// The operation, if it was started by `owner`.
     #[inline]
     pub(super) fn handle_in(&self, owner: &Worker) -> Option<Handle> {
@@ -220,26 +228,24 @@ impl<B> Request<B> {
     }
 
     /// For a request whose operation is over.
-    #[inline]
+    #[inline(always)]
     fn into_buffer(self) -> B {
         let mut request = ManuallyDrop::new(self);
-        request.guardian = None;
-        // SAFETY: the request is not dropped, so each field is dropped or moved out just once.
-        unsafe {
-            (&raw mut request.state).drop_in_place();
-            request.buffer.assume_init_read()
-        }
+        drop(request.guardian.take());
+        // SAFETY: the request is not dropped, so the buffer is moved out just once.
+        unsafe { request.buffer.assume_init_read() }
     }
 }
 
 impl<B> Drop for Request<B> {
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the buffer is initialised, and is not used again.
         let buffer = unsafe { self.buffer.assume_init_read() };
         if let (State::Started { handle, .. }, Some((doorstep, erase))) =
-            (&self.state, &self.guardian)
+            (self.state, self.guardian.take())
         {
-            doorstep.leave(*handle, erase(buffer));
+            doorstep.leave(handle, erase(buffer));
         }
     }
 }

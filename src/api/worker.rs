@@ -1,7 +1,7 @@
 //! The worker: its peers, its progress, and the checks that every call shares.
 
 use std::{
-    fmt, io,
+    fmt,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Buffer, Claimed, Envelope, Filter, Stats, orphanage::Orphanage};
+use super::{Buffer, Claimed, Envelope, Filter, Stats, orphanage::Orphanage, refusal::Refusal};
 use crate::{
     address::Address,
-    engine::{Completion, Engine, Handle, Loan, Role, Want},
+    engine::{Engine, Handle, Hopeless, Loan, Operation, State},
     error::{Error, Loss, Result},
-    protocol::{Arrival, Outcome, Pattern, PeerId},
+    protocol::{Arrival, Pattern, PeerId, Serial},
     shm::{fork::Origin, heap::Heap},
     status::{Endpoint, Status},
 };
@@ -33,6 +33,14 @@ pub struct Worker {
     heap: Arc<Heap>,
     /// For messages that cannot be written or read in place after all.
     pub(super) staging: Option<Buffer>,
+}
+
+/// How far an operation got when it was started.
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub(super) enum Begun {
+    Done(Status),
+    Pending(Handle),
 }
 
 impl Worker {
@@ -117,9 +125,9 @@ impl Worker {
 
     fn find(&mut self, filter: Filter) -> Result<Option<Claimed>> {
         self.enter()?;
-        let found = match self.want(filter)? {
-            Want::Stored(serial, message) => Some((serial, message)),
-            Want::Matching(pattern) => self.engine.probe(&pattern),
+        let found = match filter.claimed {
+            Some(claim) => Some(self.claimed(claim)?),
+            None => self.engine.probe(&self.pattern(filter)?),
         };
         if let (None, Some(source)) = (found, filter.source) {
             self.check(source)?;
@@ -129,9 +137,9 @@ impl Worker {
 
     /// Begins every call that may touch shared memory or match a message.
     #[inline(always)]
-    pub(super) fn enter(&mut self) -> Result<()> {
+    pub(super) fn enter(&mut self) -> Result<(), Refusal> {
         if self.is_inherited() {
-            return Err(Error::Forked);
+            return Err(Refusal::Forked);
         }
         self.orphanage.tend(&mut self.engine);
         Ok(())
@@ -142,83 +150,103 @@ impl Worker {
         self.origin.is_ancestor()
     }
 
-    /// `None` if the send finished at once.
     #[inline(always)]
     pub(super) fn begin_send(
         &mut self,
         to: Endpoint,
         envelope: Envelope,
         loan: Loan,
-    ) -> Result<Option<Handle>> {
+    ) -> Result<Begun, Refusal> {
         self.enter()?;
-        let peer = self.peer(to)?;
-        if !envelope.synchronous && self.engine.send_at_once(peer, envelope.label, loan.bytes()) {
-            return Ok(None);
+        let (peer, Envelope { label, synchronous }) = (self.peer(to)?, envelope);
+        if !synchronous && self.engine.send_at_once(peer, label, loan.bytes()) {
+            return Ok(Begun::Done(self.status(Arrival {
+                source: PeerId::OWN,
+                label,
+                len: loan.len(),
+            })));
         }
-        let no_memory =
-            || Error::system("keep a message to this worker itself")(io::ErrorKind::OutOfMemory);
         self.engine
-            .send(peer, envelope.label, envelope.synchronous, loan)
-            .map(Some)
-            .ok_or_else(no_memory)
+            .send(peer, label, synchronous, loan)
+            .map(Begun::Pending)
+            .ok_or(Refusal::NoMemory)
     }
 
     #[inline(always)]
-    pub(super) fn begin_recv(&mut self, filter: Filter, loan: Loan) -> Result<Handle> {
+    pub(super) fn begin_recv(&mut self, filter: Filter, loan: Loan) -> Result<Begun, Refusal> {
         self.enter()?;
-        let want = self.want(filter)?;
-        Ok(self.engine.receive(want, loan))
+        if let Some(claim) = filter.claimed {
+            let (serial, _) = self.claimed(claim)?;
+            return self
+                .engine
+                .receive_stored(serial, loan)
+                .map(Begun::Pending)
+                .ok_or(Refusal::StaleClaim);
+        }
+        let pattern = self.pattern(filter)?;
+        if let Some((message, bytes)) = self.engine.receive_at_once(&pattern, loan.len()) {
+            loan.write(0, bytes);
+            return Ok(Begun::Done(self.status(message)));
+        }
+        Ok(Begun::Pending(self.engine.receive(pattern, loan)))
     }
 
     /// Waits for an operation of this worker, and frees it.
     #[inline(always)]
     pub(super) fn finish(&mut self, handle: Handle) -> Result<Status> {
-        let (self_only, deserted) = match self.engine.role(handle) {
-            None => (false, None),
-            Some(
-                Role::Send { to: PeerId::OWN, .. } | Role::Receive { from: Some(PeerId::OWN) },
-            ) => {
-                self.engine.cancel(handle);
-                (true, None)
+        let hopeless = self.engine.role(handle).and_then(|_| self.engine.wait(handle));
+        match self.engine.collect(handle) {
+            Some(&Operation { state: State::Done, message, .. }) => Ok(self.status(message)),
+            Some(&Operation { state, message, loan, .. }) => {
+                Err(self.failure(state, message, loan.len(), hopeless))
             }
-            Some(_) => (false, self.engine.wait(handle)),
-        };
-        let Some(Completion { role, outcome, capacity }) = self.engine.collect(handle) else {
-            return Err(Error::Misuse(
-                "the request's scope has ended; wait for it inside the scope",
-            ));
-        };
-        match (outcome, role, deserted) {
-            (Outcome::Received(message), ..) if message.len <= capacity => Ok(self.status(message)),
-            (Outcome::Sent, Role::Send { message, .. }, _) => Ok(self.status(message)),
-            (Outcome::Received(message), ..) => {
-                Err(Error::Truncated { status: self.status(message), capacity })
-            }
-            (Outcome::Lost(peer), ..) | (_, _, Some(peer)) => Err(self.lost(peer)),
-            _ if self_only => Err(WAITS_FOR_ITSELF),
-            _ => Err(Error::Cancelled),
+            None => Err(Refusal::EndedScope.into()),
+        }
+    }
+
+    #[cold]
+    fn failure(
+        &self,
+        state: State,
+        message: Arrival,
+        capacity: usize,
+        hopeless: Option<Hopeless>,
+    ) -> Error {
+        match (state, hopeless) {
+            (State::Truncated, _) => Error::Truncated { status: self.status(message), capacity },
+            (State::Lost, _) => self.lost(message.source),
+            (_, Some(hopeless)) => self.explain(hopeless),
+            (_, None) => Error::Cancelled,
+        }
+    }
+
+    pub(super) fn explain(&self, hopeless: Hopeless) -> Error {
+        match hopeless {
+            Hopeless::WaitsForItself => Refusal::WaitsForItself.into(),
+            Hopeless::Lost(peer) => self.lost(peer),
         }
     }
 
     #[inline(always)]
-    pub(super) fn want(&mut self, filter: Filter) -> Result<Want> {
-        let Filter { source, context, tag, mask, claimed } = filter;
-        let Some((serial, owner)) = claimed else {
-            let source = source.map(|source| self.peer(source)).transpose()?;
-            return Ok(Want::Matching(Pattern { source, context, tag, mask }));
-        };
+    pub(super) fn pattern(&self, filter: Filter) -> Result<Pattern, Refusal> {
+        let Filter { source, context, tag, mask, .. } = filter;
+        let source = source.map(|source| self.peer(source)).transpose()?;
+        Ok(Pattern { source, context, tag, mask })
+    }
+
+    pub(super) fn claimed(
+        &mut self,
+        (serial, owner): (Serial, u32),
+    ) -> Result<(Serial, Arrival), Refusal> {
         let message = self.engine.stored(serial).filter(|_| owner == self.id);
-        let gone =
-            Error::Misuse("the claimed message has been received already, or is another worker's");
-        message.map(|message| Want::Stored(serial, message)).ok_or(gone)
+        Ok((serial, message.ok_or(Refusal::StaleClaim)?))
     }
 
     #[inline(always)]
-    pub(super) fn peer(&self, endpoint: Endpoint) -> Result<PeerId> {
-        if endpoint.owner != self.id || !self.engine.knows(PeerId(endpoint.number)) {
-            return Err(Error::Misuse("the endpoint is another worker's; connect with this one"));
-        }
-        Ok(PeerId(endpoint.number))
+    pub(super) fn peer(&self, endpoint: Endpoint) -> Result<PeerId, Refusal> {
+        let peer = PeerId(endpoint.number);
+        let ours = endpoint.owner == self.id && self.engine.knows(peer);
+        if ours { Ok(peer) } else { Err(Refusal::ForeignEndpoint) }
     }
 
     #[inline(always)]
@@ -227,26 +255,22 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub(super) fn status(&self, Arrival { source, label, len }: Arrival) -> Status {
-        Status {
-            source: self.endpoint(source),
-            tag: label.tag,
-            context: label.context,
-            data: label.data,
-            len,
-        }
+    pub(super) fn status(&self, message: Arrival) -> Status {
+        status_for(self.id, message)
     }
 
     #[cold]
-    pub(super) fn lost(&self, peer: PeerId) -> Error {
+    fn lost(&self, peer: PeerId) -> Error {
         let cause = self.engine.loss(peer).cloned().unwrap_or(Loss::Closed);
         Error::Peer { endpoint: self.endpoint(peer), cause }
     }
 }
 
-pub(super) const WAITS_FOR_ITSELF: Error = Error::Misuse(
-    "the worker would wait for itself for ever; start the matching operation before waiting",
-);
+#[inline(always)]
+pub(super) fn status_for(owner: u32, Arrival { source, label, len }: Arrival) -> Status {
+    let source = Endpoint { owner, number: source.0 };
+    Status { source, tag: label.tag, context: label.context, data: label.data, len }
+}
 
 impl Drop for Worker {
     fn drop(&mut self) {

@@ -13,11 +13,14 @@ mod peers;
 mod progress;
 mod wait;
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::AtomicBool},
+};
 
-pub(crate) use operations::{Completion, Handle, Loan, Role};
+pub(crate) use operations::{Handle, Loan, Operation, Role, State};
 pub(crate) use peers::Tally;
-pub(crate) use wait::Found;
+pub(crate) use wait::{Found, Hopeless};
 
 use crate::{
     address::Address,
@@ -38,13 +41,6 @@ use peers::Peer;
 /// Bytes that one round of progress copies for one purpose, so that no call takes long.
 const ROUND_BYTES: usize = 256 << 10;
 
-/// What a receive asks for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Want {
-    Matching(Pattern),
-    Stored(Serial, Arrival),
-}
-
 #[derive(Debug)]
 pub(crate) struct Engine {
     protocol: Protocol,
@@ -52,7 +48,11 @@ pub(crate) struct Engine {
     transport: Transport,
     peers: Vec<Peer>,
     fetches: Fetches,
-    jobs: std::collections::VecDeque<Job>,
+    jobs: VecDeque<Job>,
+    /// The message that a poll last left in its lane.
+    left: Option<Arrival>,
+    /// Counts tries to receive at once. The other lanes get a turn whenever it wraps.
+    shortcuts: u8,
     /// A peer that died and left no other, until a wait for any source has been told.
     last_to_die: Option<PeerId>,
     movers: Movers,
@@ -69,7 +69,9 @@ impl Engine {
             transport,
             peers: vec![Peer::own()],
             fetches: Fetches::default(),
-            jobs: Default::default(),
+            jobs: VecDeque::new(),
+            left: None,
+            shortcuts: 0,
             last_to_die: None,
             movers: config.movers,
             log: config.log,
@@ -120,8 +122,8 @@ impl Engine {
         loan: Loan,
     ) -> Option<Handle> {
         let len = loan.len();
-        let message = Arrival { source: PeerId::OWN, label, len };
-        let handle = self.operations.start(loan, Role::Send { to, message });
+        let handle = self.operations.start(loan, Role::Send(to));
+        self.operations.describe(handle.id, Arrival { source: PeerId::OWN, label, len });
         let send =
             Outgoing { op: handle.id, label, len, region: self.region_of(loan), synchronous };
         if to == PeerId::OWN {
@@ -143,26 +145,68 @@ impl Engine {
         Some(handle)
     }
 
+    /// Receives a short message that is at the front of its lane, with no operation, and lends its
+    /// bytes. `None` if the receive must take the long way.
     #[inline(always)]
-    pub(crate) fn receive(&mut self, want: Want, loan: Loan) -> Handle {
-        let from = match want {
-            Want::Matching(pattern) => pattern.source,
-            Want::Stored(_, message) => Some(message.source),
+    pub(crate) fn receive_at_once(
+        &mut self,
+        pattern: &Pattern,
+        capacity: usize,
+    ) -> Option<(Arrival, &[u8])> {
+        self.shortcuts = self.shortcuts.wrapping_add(1);
+        if self.shortcuts == 0 {
+            self.look_around();
+        }
+        if !self.protocol.is_idle() {
+            return None;
+        }
+        let peer = match pattern.source {
+            Some(peer) => peer,
+            None => (self.transport.begin_round() != 0).then(|| self.transport.ready(0))?,
         };
-        if let Some(peer) = from {
+        let frame = self.transport.peek(peer).ok()??;
+        let message =
+            self.protocol.receive_at_once(peer, frame, pattern, capacity, &mut self.operations)?;
+        if !self.protocol.backlogged().is_empty() {
+            self.flush();
+        }
+        Some((message, self.pop_payload(&message)?))
+    }
+
+    #[inline(always)]
+    fn pop_payload(&mut self, message: &Arrival) -> Option<&[u8]> {
+        let frame = self.transport.pop(message.source);
+        frame.get(frame.len().checked_sub(message.len)?..)
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, pattern: Pattern, loan: Loan) -> Handle {
+        if let Some(peer) = pattern.source {
             // Only an open link can tell us that the peer has died.
             self.dial(peer);
         }
-        let handle = self.operations.start(loan, Role::Receive { from });
-        let receive = Receive { op: handle.id, capacity: loan.len() };
-        match want {
-            Want::Matching(pattern) => self.protocol.post(pattern, receive, &mut self.operations),
-            Want::Stored(serial, _) => {
-                self.protocol.receive_stored(serial, receive, &mut self.operations)
-            }
-        }
+        let handle =
+            self.operations.start(loan, pattern.source.map_or(Role::ReceiveAny, Role::Receive));
+        self.protocol.post(
+            pattern,
+            Receive { op: handle.id, capacity: loan.len() },
+            &mut self.operations,
+        );
         self.follow_up();
         handle
+    }
+
+    /// `None` if there is no such message.
+    pub(crate) fn receive_stored(&mut self, serial: Serial, loan: Loan) -> Option<Handle> {
+        let source = self.protocol.stored(serial)?.source;
+        let handle = self.operations.start(loan, Role::Receive(source));
+        self.protocol.receive_stored(
+            serial,
+            Receive { op: handle.id, capacity: loan.len() },
+            &mut self.operations,
+        );
+        self.follow_up();
+        Some(handle)
     }
 
     /// The stored message that a receive would get now.
@@ -194,12 +238,8 @@ impl Engine {
     /// Asks for an operation to end early. It still has to finish, one way or the other.
     pub(crate) fn cancel(&mut self, handle: Handle) {
         match self.role(handle) {
-            Some(Role::Send { to, .. }) => {
-                self.protocol.cancel_send(to, handle.id, &mut self.operations)
-            }
-            Some(Role::Receive { .. }) => {
-                _ = self.protocol.cancel_receive(handle.id, &mut self.operations)
-            }
+            Some(Role::Send(to)) => self.protocol.cancel_send(to, handle.id, &mut self.operations),
+            Some(_) => _ = self.protocol.cancel_receive(handle.id, &mut self.operations),
             None => {}
         }
         self.follow_up();
@@ -219,7 +259,7 @@ impl Engine {
 
     /// Frees a finished operation. `None` if it is unfinished, or was collected before.
     #[inline(always)]
-    pub(crate) fn collect(&mut self, handle: Handle) -> Option<Completion> {
+    pub(crate) fn collect(&mut self, handle: Handle) -> Option<&Operation> {
         self.operations.collect(handle)
     }
 

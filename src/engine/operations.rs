@@ -1,11 +1,11 @@
 //! The table of operations: the only place where the engine turns a number into a user's buffer.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, slice};
+use std::{ops::Range, ptr, slice};
 
 use crate::{
-    protocol::{Arrival, Host, OpId, Outcome, PeerId},
-    shm::copy::copy_slice,
+    protocol::{Arrival, Host, Label, OpId, Outcome, PeerId},
+    shm::copy::{Stores, copy},
 };
 
 /// An operation's buffer.
@@ -38,6 +38,16 @@ impl Loan {
         self.start
     }
 
+    /// For a receive that has not finished. Panics unless the bytes fit.
+    #[inline(always)]
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        assert!(offset <= self.len && bytes.len() <= self.len - offset);
+        // SAFETY: the range is inside the buffer, which by `new` is ours to write.
+        unsafe {
+            copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len(), Stores::Cached)
+        };
+    }
+
     /// For a send that has not finished.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -58,23 +68,31 @@ pub(crate) struct Handle {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    Send { to: PeerId, message: Arrival },
-    Receive { from: Option<PeerId> },
+    Send(PeerId),
+    Receive(PeerId),
+    ReceiveAny,
 }
 
-/// All that there is to say of a finished operation.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Completion {
-    pub(crate) role: Role,
-    pub(crate) outcome: Outcome,
-    pub(crate) capacity: usize,
+/// How an operation stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    Pending,
+    Done,
+    Truncated,
+    Cancelled,
+    /// The message's source says which peer was lost.
+    Lost,
 }
 
+/// Flat, and filled field by field: copying an enum that has just been put together stalls the
+/// core until all its earlier stores have drained, and those wait for the peer's cache.
 #[derive(Debug)]
-struct Operation {
-    loan: Loan,
+pub(crate) struct Operation {
+    pub(crate) loan: Loan,
+    pub(crate) state: State,
+    /// A send's from the start, and a receive's once it is done or truncated.
+    pub(crate) message: Arrival,
     role: Role,
-    outcome: Option<Outcome>,
     generation: u64,
     /// Nobody will collect it, so it goes to the completion queue.
     queued: bool,
@@ -90,17 +108,33 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&mut self, loan: Loan, role: Role) -> Handle {
-        let mut operation = Operation { loan, role, outcome: None, generation: 0, queued: false };
-        let Some(id) = self.free.pop() else {
-            self.slots.push(operation);
-            return Handle { id: OpId(self.slots.len() as u32 - 1), generation: 0 };
-        };
+        let id = self.free.pop().unwrap_or_else(|| self.add_slot());
         let slot = &mut self.slots[id.index()];
-        operation.generation = slot.generation;
-        *slot = operation;
+        (slot.loan, slot.role, slot.state, slot.queued) = (loan, role, State::Pending, false);
         Handle { id, generation: slot.generation }
+    }
+
+    #[inline(always)]
+    pub(super) fn describe(&mut self, id: OpId, Arrival { source, label, len }: Arrival) {
+        let message = &mut self.slots[id.index()].message;
+        (message.source, message.len) = (source, len);
+        message.label.context = label.context;
+        (message.label.tag, message.label.data) = (label.tag, label.data);
+    }
+
+    #[cold]
+    fn add_slot(&mut self) -> OpId {
+        self.slots.push(Operation {
+            loan: Loan { start: ptr::null_mut(), len: 0 },
+            state: State::Cancelled,
+            message: Arrival { source: PeerId::OWN, label: Label::default(), len: 0 },
+            role: Role::ReceiveAny,
+            generation: 0,
+            queued: false,
+        });
+        OpId(self.slots.len() as u32 - 1)
     }
 
     #[inline]
@@ -112,7 +146,7 @@ impl Operations {
     #[inline]
     pub(super) fn pending(&self, handle: Handle) -> Option<(Loan, Role)> {
         let slot = self.slots.get(handle.id.index())?;
-        (slot.generation == handle.generation && slot.outcome.is_none())
+        (slot.generation == handle.generation && slot.state == State::Pending)
             .then_some((slot.loan, slot.role))
     }
 
@@ -129,16 +163,14 @@ impl Operations {
 
     /// Frees a finished operation. `None` if it is unfinished, or was collected before.
     #[inline]
-    pub(super) fn collect(&mut self, handle: Handle) -> Option<Completion> {
-        let slot = self
-            .slots
-            .get_mut(handle.id.index())
-            .filter(|slot| slot.generation == handle.generation)?;
-        let completion =
-            Completion { role: slot.role, outcome: slot.outcome?, capacity: slot.loan.len };
+    pub(super) fn collect(&mut self, handle: Handle) -> Option<&Operation> {
+        let slot = self.slots.get_mut(handle.id.index())?;
+        if slot.generation != handle.generation || slot.state == State::Pending {
+            return None;
+        }
         slot.generation += 1;
         self.free.push(handle.id);
-        Some(completion)
+        Some(slot)
     }
 
     /// Has the operation put in the completion queue when it finishes.
@@ -163,7 +195,7 @@ impl Operations {
     #[inline]
     pub(super) fn loan(&self, id: OpId) -> &Loan {
         let slot = &self.slots[id.index()];
-        assert!(slot.outcome.is_none());
+        assert!(slot.state == State::Pending);
         &slot.loan
     }
 
@@ -176,19 +208,25 @@ impl Operations {
 impl Host for Operations {
     #[inline(always)]
     fn write(&mut self, op: OpId, offset: usize, bytes: &[u8]) {
-        let loan = self.loan(op);
-        assert!(offset <= loan.len && bytes.len() <= loan.len - offset);
-        // SAFETY: the range is inside an unfinished receive's buffer, which `Loan::new` vouches for.
-        copy_slice(bytes, unsafe {
-            slice::from_raw_parts_mut(loan.start.add(offset), bytes.len())
-        });
+        self.loan(op).write(offset, bytes);
     }
 
     #[inline(always)]
     fn finish(&mut self, op: OpId, outcome: Outcome) {
+        if let Outcome::Received(message) = outcome {
+            self.describe(op, message);
+        }
         let slot = &mut self.slots[op.index()];
-        debug_assert_eq!(slot.outcome, None);
-        slot.outcome = Some(outcome);
+        debug_assert_eq!(slot.state, State::Pending);
+        slot.state = match outcome {
+            Outcome::Received(message) if message.len > slot.loan.len => State::Truncated,
+            Outcome::Received(_) | Outcome::Sent => State::Done,
+            Outcome::Cancelled => State::Cancelled,
+            Outcome::Lost(peer) => {
+                slot.message.source = peer;
+                State::Lost
+            }
+        };
         self.finished += 1;
         if slot.queued {
             self.completions.push(Handle { id: op, generation: slot.generation });

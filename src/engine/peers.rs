@@ -4,7 +4,7 @@ use std::{io, sync::atomic::Ordering::Relaxed};
 
 use crossbeam_utils::Backoff;
 
-use super::Engine;
+use super::{Engine, progress::Polled};
 use crate::{
     address::Address,
     error::{Loss, explain},
@@ -135,7 +135,11 @@ impl Engine {
                 Event::Lost(peer, loss) => {
                     self.admit(peer);
                     // What it sent before it went is still delivered.
-                    self.drain(peer, MOST_LAST_FRAMES, usize::MAX, |_, _| false);
+                    for _ in 0..MOST_LAST_FRAMES {
+                        if self.drain(peer, |_, _| false) == Polled::Idle {
+                            break;
+                        }
+                    }
                     self.lose(peer, loss, Farewell::Closed);
                 }
             }

@@ -21,8 +21,8 @@ const ROUND_FRAMES: usize = 128;
 pub(super) enum Polled {
     Idle,
     Busy,
-    /// This message is at the front of its lane.
-    Left(Arrival),
+    /// The message in `Engine::left` is at the front of its lane.
+    Left,
 }
 
 impl Engine {
@@ -50,21 +50,33 @@ impl Engine {
         self.poll_for(None) != Polled::Idle
     }
 
+    /// Makes progress for a caller that is busy receiving, and so leaves its messages in their lanes.
+    #[cold]
+    pub(super) fn look_around(&mut self) {
+        self.attend();
+        self.round(None, u64::MAX);
+    }
+
     /// Stops reading at a message that no receive accepts, but `watch` does.
     #[inline(always)]
     pub(super) fn poll_for(&mut self, watch: Option<&Pattern>) -> Polled {
+        self.round(watch, self.operations.finished())
+    }
+
+    /// Unexpected messages are stored only while the count of finished operations is `finished`.
+    #[inline(always)]
+    fn round(&mut self, watch: Option<&Pattern>, finished: u64) -> Polled {
         let watched = |message: &Arrival| watch.is_some_and(|pattern| pattern.accepts(message));
-        let finished = self.operations.finished();
         let mut polled = Polled::Idle;
         for at in 0..self.transport.begin_round() {
             // Once the user has something to collect, their next receive is probably on its way.
             // A message that waits for it in the lane is copied once instead of twice.
             let leave =
                 |message: &Arrival, now_finished| now_finished != finished || watched(message);
-            match self.drain(self.transport.ready(at), ROUND_FRAMES, ROUND_BYTES, leave) {
+            match self.drain(self.transport.ready(at), leave) {
                 Polled::Idle => {}
-                Polled::Left(message) if watched(&message) => {
-                    polled = Polled::Left(message);
+                Polled::Left if self.left.as_ref().is_some_and(watched) => {
+                    polled = Polled::Left;
                     break;
                 }
                 _ => polled = Polled::Busy,
@@ -83,18 +95,13 @@ impl Engine {
         if busy && polled == Polled::Idle { Polled::Busy } else { polled }
     }
 
-    /// Hands a lane's frames to the protocol, up to a number of frames and of bytes. `leave` is
+    /// Hands a lane's frames to the protocol, up to one round's worth. `leave` is
     /// asked about each unexpected message, and is told how many operations have finished.
     #[inline(always)]
-    pub(super) fn drain(
-        &mut self,
-        peer: PeerId,
-        frames: usize,
-        mut bytes: usize,
-        leave: impl Fn(&Arrival, u64) -> bool,
-    ) -> Polled {
+    pub(super) fn drain(&mut self, peer: PeerId, leave: impl Fn(&Arrival, u64) -> bool) -> Polled {
         let mut polled = Polled::Idle;
-        for _ in 0..frames {
+        let mut bytes = ROUND_BYTES;
+        for _ in 0..ROUND_FRAMES {
             let frame = match self.transport.peek(peer) {
                 Ok(Some(frame)) => frame,
                 Ok(None) => break,
@@ -109,14 +116,19 @@ impl Engine {
                 &mut self.operations,
             ) {
                 Ok(Verdict::Consumed) => _ = self.transport.pop(peer),
-                Ok(Verdict::Left(message)) => return Polled::Left(message),
+                Ok(Verdict::Left(message)) => {
+                    self.left = Some(message);
+                    return Polled::Left;
+                }
                 Err(violation) => return self.reject(peer, Loss::Corrupt(violation.0)),
             }
             polled = Polled::Busy;
             if self.protocol.has_notices() {
                 self.take_notices();
             }
-            if bytes == 0 {
+            // A look at the next line would delay the reply to the message just received.
+            if bytes == 0 || (self.operations.finished() != finished && !self.protocol.has_posted())
+            {
                 break;
             }
         }

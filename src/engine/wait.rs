@@ -19,6 +19,14 @@ pub(crate) struct Patience {
     deadline: Option<Duration>,
 }
 
+/// Why a wait could never end.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Hopeless {
+    WaitsForItself,
+    /// The awaited source is lost. For any source: this peer has died, and left no other.
+    Lost(PeerId),
+}
+
 /// Where a message was found.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Found {
@@ -43,33 +51,38 @@ impl Engine {
         self.rest(busy, patience, None);
     }
 
-    /// Returns once the operation has finished. A receive from any source is cancelled if the last
-    /// peer dies, and that peer is returned.
+    /// Returns once the operation has finished. One that would wait for ever is cancelled instead.
     #[inline(never)]
-    pub(crate) fn wait(&mut self, handle: Handle) -> Option<PeerId> {
+    pub(crate) fn wait(&mut self, handle: Handle) -> Option<Hopeless> {
+        let role = self.role(handle)?;
+        if let Role::Send(PeerId::OWN) | Role::Receive(PeerId::OWN) = role {
+            self.cancel(handle);
+            return Some(Hopeless::WaitsForItself);
+        }
         let guard = ShutDownOnPanic(self);
         let engine = &mut *guard.0;
         let mut patience = Patience::default();
         engine.attend();
-        let deserted = loop {
+        let hopeless = loop {
             let busy = engine.poll_for(None) != Polled::Idle;
-            let Some(role) = engine.role(handle) else { break None };
+            if engine.role(handle).is_none() {
+                break None;
+            }
             if engine.last_to_die.is_some()
-                && role == (Role::Receive { from: None })
+                && role == Role::ReceiveAny
                 && engine.protocol.cancel_receive(handle.id, &mut engine.operations)
             {
-                break engine.last_to_die.take();
+                break engine.last_to_die.take().map(Hopeless::Lost);
             }
             engine.rest(busy, &mut patience, None);
         };
         std::mem::forget(guard);
-        deserted
+        hopeless
     }
 
-    /// Waits for a message that no posted receive accepts. The error is a peer whose loss means
-    /// that none will come.
+    /// Waits for a message that no posted receive accepts.
     #[inline]
-    pub(crate) fn wait_for_message(&mut self, pattern: &Pattern) -> Result<Found, PeerId> {
+    pub(crate) fn wait_for_message(&mut self, pattern: &Pattern) -> Result<Found, Hopeless> {
         let mut patience = Patience::default();
         if let Some(peer) = pattern.source {
             self.dial(peer);
@@ -80,15 +93,16 @@ impl Engine {
                 return Ok(Found::Stored(serial, message));
             }
             let lost = match pattern.source {
+                Some(PeerId::OWN) => return Err(Hopeless::WaitsForItself),
                 Some(peer) => self.loss(peer).map(|_| peer),
                 None => self.last_to_die.take(),
             };
             if let Some(peer) = lost {
-                return Err(peer);
+                return Err(Hopeless::Lost(peer));
             }
-            match self.poll_for(Some(pattern)) {
-                Polled::Left(message) => return Ok(Found::InLane(message)),
-                polled => self.rest(polled == Polled::Busy, &mut patience, Some(pattern)),
+            match (self.poll_for(Some(pattern)), self.left) {
+                (Polled::Left, Some(message)) => return Ok(Found::InLane(message)),
+                (polled, _) => self.rest(polled == Polled::Busy, &mut patience, Some(pattern)),
             }
         }
     }
@@ -106,8 +120,7 @@ impl Engine {
             }
         }
         self.follow_up();
-        let frame = self.transport.pop(peer);
-        frame.get(frame.len().checked_sub(message.len)?..)
+        self.pop_payload(message)
     }
 
     #[inline(always)]

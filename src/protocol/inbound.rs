@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Range};
 use super::{
     Fetch, Host, Notice, Outcome, Protocol, Terms,
     credit::Ledger,
-    message::{Arrival, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Ticket},
+    message::{Arrival, BufferKind, Class, EAGER_FLOOR, Label, OpId, Pattern, PeerId, Ticket},
     posted::Receive,
     unexpected::{Body, Serial, Stored},
     wire::{Control, Header, Violation},
@@ -87,7 +87,7 @@ impl Inbox {
 
 impl Receive {
     /// Stores as much of `bytes` as the buffer holds.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fill(self, offset: usize, bytes: &[u8], host: &mut impl Host) {
         let room = self.capacity.saturating_sub(offset).min(bytes.len());
         if room != 0 {
@@ -101,6 +101,26 @@ impl Protocol {
     /// `leave` says to keep it in the lane for now.
     #[inline(always)]
     pub(crate) fn on_frame(
+        &mut self,
+        source: PeerId,
+        frame: &[u8],
+        leave: impl FnOnce(&Arrival) -> bool,
+        host: &mut impl Host,
+    ) -> Result<Verdict, Violation> {
+        if let Some((arrival, payload)) = self.plain(source, frame)
+            && let Some(receive) = self.posted.take_match(&arrival)
+        {
+            self.charge(source, arrival.len, BufferKind::Private);
+            receive.fill(0, payload, host);
+            self.return_credit(source, arrival.len, host);
+            host.finish(receive.op, Outcome::Received(arrival));
+            return Ok(Verdict::Consumed);
+        }
+        self.on_any_frame(source, frame, leave, host)
+    }
+
+    #[inline(never)]
+    fn on_any_frame(
         &mut self,
         source: PeerId,
         frame: &[u8],
@@ -132,6 +152,43 @@ impl Protocol {
             Header::Control(control) => self.on_control(source, control, host)?,
         }
         Ok(Verdict::Consumed)
+    }
+
+    /// Whether no receive and no message is waiting for its match.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty()
+    }
+
+    /// Matches a frame with a receive that was never posted, if it is a short, whole message that
+    /// fits. Only while [`is_idle`](Self::is_idle).
+    #[inline(always)]
+    pub(crate) fn receive_at_once(
+        &mut self,
+        source: PeerId,
+        frame: &[u8],
+        pattern: &Pattern,
+        capacity: usize,
+        host: &mut impl Host,
+    ) -> Option<Arrival> {
+        let arrival = self.plain(source, frame).map(|(arrival, _)| arrival)?;
+        (pattern.accepts(&arrival) && arrival.len <= capacity).then(
+            #[inline(always)]
+            || {
+                self.charge(source, arrival.len, BufferKind::Private);
+                self.return_credit(source, arrival.len, host);
+                arrival
+            },
+        )
+    }
+
+    /// A valid frame that holds a whole message, and needs neither an answer nor a notice.
+    #[inline(always)]
+    fn plain<'a>(&self, source: PeerId, frame: &'a [u8]) -> Option<(Arrival, &'a [u8])> {
+        let (label, payload) = Header::decode_plain(frame)?;
+        let len = payload.len();
+        let valid = len <= EAGER_FLOOR && self.check_eager(source, len, None, payload).is_ok();
+        valid.then_some((Arrival { source, label, len }, payload))
     }
 
     /// Takes a frame that was [`Left`](Verdict::Left), if it holds a whole message, for the caller

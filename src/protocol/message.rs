@@ -47,7 +47,7 @@ pub(crate) struct Arrival {
 }
 
 /// Which messages a receive accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Pattern {
     /// `None` accepts any.
     pub(crate) source: Option<PeerId>,
@@ -60,7 +60,9 @@ pub(crate) struct Pattern {
 impl Pattern {
     #[inline]
     pub(crate) fn accepts(&self, message: &Arrival) -> bool {
-        *self == self.shape().pattern_for(message)
+        message.label.tag & self.mask == self.tag
+            && message.label.context == self.context
+            && self.source.is_none_or(|source| source == message.source)
     }
 
     #[inline]

@@ -146,7 +146,7 @@ impl Protocol {
     pub(crate) fn open(&mut self, peer: PeerId, terms: Terms) {
         assert!(terms.frame_payload >= wire::SHORT_PAYLOAD, "frames must hold a short message");
         let state = &mut self.peers[peer.index()];
-        state.outbox.open(terms);
+        state.outbox.open(terms, self.eager_limit);
         state.inbox = Inbox::new(terms);
         self.schedule(peer);
     }

@@ -30,8 +30,11 @@ struct Waiting {
 pub(super) struct Outbox {
     /// Zero until the lane is open.
     frame_payload: usize,
+    /// The longest message that may be sent at once.
+    at_once: usize,
     pub(super) allowance: Allowance,
     advice: Advice,
+    /// In `Protocol::backlogged`. Always so if the lane is open and anything waits for it.
     scheduled: bool,
     /// Goes first, so a ticket is always withdrawn before it is used again.
     pub(super) control: VecDeque<Control>,
@@ -45,7 +48,8 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn open(&mut self, terms: Terms) {
+    pub(super) fn open(&mut self, terms: Terms, eager_limit: Option<usize>) {
+        self.at_once = eager_limit.unwrap_or(EAGER_FLOOR).min(terms.frame_payload);
         self.frame_payload = terms.frame_payload;
         self.allowance = Allowance::new(terms.eager_budget);
     }
@@ -172,9 +176,9 @@ impl Protocol {
         transmit: impl FnOnce(&Header) -> bool,
     ) -> bool {
         let outbox = &mut self.peers[peer.index()].outbox;
-        let sent = len <= self.eager_limit.unwrap_or(EAGER_FLOOR).min(outbox.frame_payload)
+        let sent = len <= outbox.at_once
+            && !outbox.scheduled
             && outbox.allowance.covers(len)
-            && outbox.is_clear()
             && transmit(&Header::Eager { label, len, kind: BufferKind::Private, ack: None });
         if sent {
             outbox.allowance.spend(len);

@@ -20,7 +20,7 @@ pub(super) struct Posted {
     /// The oldest receives, while they all have one pattern. A stream of like messages, or a
     /// blocking receive, never gets past this.
     run: VecDeque<Receive>,
-    run_pattern: Option<Pattern>,
+    run_pattern: Pattern,
     later: Index,
 }
 
@@ -30,29 +30,28 @@ impl Posted {
         self.run.is_empty() && self.later.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, pattern: Pattern, receive: Receive) {
-        if self.is_empty() {
-            self.run_pattern = Some(pattern);
+        let mut like = self.run_pattern == pattern;
+        if !like && self.is_empty() {
+            let (run, Pattern { source, context, tag, mask }) = (&mut self.run_pattern, pattern);
+            (run.source, run.context, run.tag, run.mask, like) = (source, context, tag, mask, true);
         }
-        if self.later.is_empty()
-            && self.run_pattern == Some(pattern)
-            && self.run.len() < LONGEST_RUN
-        {
+        if like && self.later.is_empty() && self.run.len() < LONGEST_RUN {
             self.run.push_back(receive);
         } else {
             self.later.push(pattern, receive);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_match(&mut self, message: &Arrival) -> Option<Receive> {
-        if self.run_pattern.is_some_and(|pattern| pattern.accepts(message))
+        if self.run_pattern.accepts(message)
             && let Some(receive) = self.run.pop_front()
         {
             return Some(receive);
         }
-        self.later.take_match(message)
+        if self.later.is_empty() { None } else { self.later.take_match(message) }
     }
 
     /// False if `op` is not posted.
@@ -68,8 +67,8 @@ impl Posted {
         let nodes = self.later.nodes.iter().flatten();
         let mut later: Vec<_> = nodes.filter(|node| wanted(&node.pattern)).collect();
         later.sort_unstable_by_key(|node| node.age);
-        let pattern = self.run_pattern.filter(wanted);
-        let run = self.run.iter().filter_map(|receive| Some((pattern?, receive.op)));
+        let run = self.run.iter().map(|receive| (self.run_pattern, receive.op));
+        let run = run.filter(|(pattern, _)| wanted(pattern));
         run.chain(later.into_iter().map(|node| (node.pattern, node.receive.op))).collect()
     }
 

@@ -12,7 +12,7 @@ use super::{
 };
 
 impl Protocol {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&mut self, pattern: Pattern, receive: Receive, host: &mut impl Host) {
         if let Some(serial) = self.unexpected.find(&pattern) {
             self.receive_stored(serial, receive, host);
@@ -22,6 +22,11 @@ impl Protocol {
         } else {
             self.posted.push(pattern, receive);
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_posted(&self) -> bool {
+        !self.posted.is_empty()
     }
 
     /// Cancels a receive, unless a message has matched it. Says whether it did.

@@ -56,6 +56,11 @@ pub(super) struct Unexpected {
 }
 
 impl Unexpected {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     pub(super) fn push(&mut self, message: Stored) -> Serial {
         let serial = self.next;
         self.next.0 += 1;
@@ -71,7 +76,7 @@ impl Unexpected {
 
     #[inline]
     pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Serial> {
-        if self.queue.is_empty() { None } else { self.search(pattern) }
+        if self.is_empty() { None } else { self.search(pattern) }
     }
 
     fn search(&mut self, pattern: &Pattern) -> Option<Serial> {
@@ -116,7 +121,7 @@ impl Unexpected {
 
     pub(super) fn take(&mut self, serial: Serial) -> Option<Stored> {
         let Some(message) = self.queue.remove(&serial) else { return self.claimed.remove(&serial) };
-        if self.queue.is_empty() {
+        if self.is_empty() {
             self.indexes.clear();
         }
         for (shape, index) in &mut self.indexes {

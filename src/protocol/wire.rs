@@ -155,6 +155,22 @@ impl Header {
         }
     }
 
+    /// The commonest frame, decoded without leaving the registers: a whole eager message that wants
+    /// no answer.
+    #[inline(always)]
+    pub(crate) fn decode_plain(frame: &[u8]) -> Option<(Label, &[u8])> {
+        let (head, payload) = frame.split_first_chunk::<SHORT_HEAD>()?;
+        let [first, tag, data] = to_words(head);
+        let label = Label { context: (first >> 32) as u32, tag, data };
+        if first as u8 == SHORT {
+            return Some((label, payload));
+        }
+        let (rest, payload) = payload.split_first_chunk::<{ LONG_HEAD - SHORT_HEAD }>()?;
+        let [len, ack] = to_words(rest);
+        (first as u8 == EAGER && len == payload.len() as u64 && ack == NONE)
+            .then_some((label, payload))
+    }
+
     /// Copies the header out of `frame`, checks it, and returns it with the payload.
     #[inline(always)]
     pub(crate) fn decode(frame: &[u8]) -> Result<(Self, &[u8]), Violation> {

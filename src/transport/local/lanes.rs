@@ -13,15 +13,16 @@ use crate::{
         fence::Fences,
         lane::Farewell,
         link::Link,
-        ring::Corrupt,
+        ring::{Corrupt, Producer, PushError},
     },
 };
 
 /// A lane that rings this often between two sleeps or reviews is polled.
 const RINGS_TO_POLL: u32 = 8;
 const MOST_POLLED: usize = 64;
-/// Until it has carried this many bytes, a ring keeps to as many, and its other pages stay unused.
+/// Until it has carried this many bytes, a ring keeps to a short lap, and takes few pages.
 const LIGHT_USE: usize = 16 << 10;
+const LIGHT_LAP: usize = 20 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Attention {
@@ -51,14 +52,21 @@ struct Connection {
 }
 
 impl Connection {
+    /// Writes a frame of `payload` bytes with `push`.
     #[inline(always)]
-    fn count(&mut self, payload: usize) {
-        if self.light != 0 {
-            self.light = self.light.saturating_sub(payload);
+    fn send(
+        &mut self,
+        payload: usize,
+        push: impl FnOnce(&mut Producer) -> Result<(), PushError>,
+    ) -> bool {
+        let sent = self.link.lane.send(push);
+        if self.light != 0 && sent {
+            self.light = self.light.saturating_sub(payload.max(1));
             if self.light == 0 {
-                self.link.lane.outbound.set_short_lap(RING_BYTES);
+                self.link.lane.outbound.set_lap(RING_BYTES);
             }
         }
+        sent
     }
 }
 
@@ -91,7 +99,7 @@ impl Lanes {
     }
 
     pub(super) fn open(&mut self, peer: PeerId, mut link: Link) {
-        link.lane.outbound.set_short_lap(LIGHT_USE);
+        link.lane.outbound.set_lap(LIGHT_LAP);
         self.connections.resize_with(self.connections.len().max(peer.index() + 1), || None);
         self.connections[peer.index()] = Some(Box::new(Connection {
             link,
@@ -142,12 +150,17 @@ impl Lanes {
 
     #[inline(always)]
     pub(super) fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
-        let Head::Long(long) = head else {
-            return self.send_with(peer, head, payload.len(), |room| copy_slice(payload, room));
+        let Head::Long(long) = *head else {
+            return self.send_with(
+                peer,
+                head,
+                payload.len(),
+                #[inline(always)]
+                |room| copy_slice(payload, room),
+            );
         };
         let Some(connection) = self.get_mut(peer) else { return false };
-        connection.count(payload.len());
-        connection.link.lane.send(|ring| ring.push_aligned(long, payload))
+        connection.send(payload.len(), |ring| ring.push_aligned(&long, payload))
     }
 
     #[inline(always)]
@@ -160,14 +173,21 @@ impl Lanes {
     ) -> bool {
         let Some(connection) = self.get_mut(peer) else { return false };
         let head = head.bytes();
-        connection.count(len);
-        connection.link.lane.send(|ring| {
-            ring.push_with(head.len() + len, |frame| {
-                let (start, payload) = frame.split_at_mut(head.len());
-                write(payload);
-                start.copy_from_slice(head);
-            })
-        })
+        connection.send(
+            len,
+            #[inline(always)]
+            |ring| {
+                ring.push_with(
+                    head.len() + len,
+                    #[inline(always)]
+                    |frame| {
+                        let (start, payload) = frame.split_at_mut(head.len());
+                        write(payload);
+                        start.copy_from_slice(head);
+                    },
+                )
+            },
+        )
     }
 
     #[inline(always)]

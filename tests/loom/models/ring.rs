@@ -118,18 +118,15 @@ pub(super) fn long_frames_wrap_and_leave_no_false_marks() {
 
 pub(super) fn a_short_lap_wraps_early() {
     static EARLY: Reached = Reached::never();
-    static LATE: Reached = Reached::never();
     explore(None, |race| {
         let (mut writer, reader) = ends(512, &[2, 1, 2, 1]);
-        writer.end.set_short_lap(4 * LINE);
+        writer.end.set_lap(4 * LINE);
         (0..2).for_each(|_| writer.try_push());
         let ends = contend(race, (writer, reader), 2, 5);
         EARLY.note(ends.1.end.position() > 512);
-        LATE.note(ends.1.popped == 4 && ends.1.end.position() < 512);
         finish(ends);
     });
     EARLY.check();
-    LATE.check();
 }
 
 pub(super) fn a_partial_mark_shows_no_frame() {

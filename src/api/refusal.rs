@@ -1,0 +1,40 @@
+//! Why a call was turned away. Unlike an [`Error`], it fits in a register.
+
+use std::io;
+
+use crate::error::Error;
+
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub(super) enum Refusal {
+    Forked,
+    ForeignEndpoint,
+    ForeignRequest,
+    StaleClaim,
+    EndedScope,
+    WaitsForItself,
+    NoMemory,
+}
+
+impl From<Refusal> for Error {
+    #[cold]
+    fn from(refusal: Refusal) -> Self {
+        Self::Misuse(match refusal {
+            Refusal::Forked => return Self::Forked,
+            Refusal::NoMemory => {
+                return Self::system("keep a message to this worker itself")(
+                    io::ErrorKind::OutOfMemory,
+                );
+            }
+            Refusal::ForeignEndpoint => "the endpoint is another worker's; connect with this one",
+            Refusal::ForeignRequest => "the request is another worker's; wait for it with that one",
+            Refusal::StaleClaim => {
+                "the claimed message has been received already, or is another worker's"
+            }
+            Refusal::EndedScope => "the request's scope has ended; wait for it inside the scope",
+            Refusal::WaitsForItself => {
+                "the worker would wait for itself for ever; start the matching operation first"
+            }
+        })
+    }
+}
