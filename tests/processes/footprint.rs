@@ -67,6 +67,11 @@ fn a_peer_that_has_sent_under_16_kib_costs_at_most_64_kib() {
 }
 
 #[test]
+fn a_burst_of_tiny_messages_from_a_light_peer_costs_at_most_64_kib() {
+    light_peers_are_cheap(8);
+}
+
+#[test]
 fn a_peer_that_is_never_used_costs_under_1_kib_and_no_descriptor() {
     const PEERS: usize = 2000;
     Job::new()
