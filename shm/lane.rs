@@ -73,7 +73,8 @@ impl<A: Alarm> Lane<A> {
         push: impl FnOnce(&mut Producer) -> Result<(), PushError>,
     ) -> bool {
         let sent = push(&mut self.outbound).is_ok();
-        if sent {
+        // A frame that did not fit may have left a wrap mark, which the peer must pass to make room.
+        if sent || self.outbound.offset() == 0 {
             self.notify();
         }
         sent

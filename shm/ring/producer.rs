@@ -152,8 +152,9 @@ impl Producer {
         self.written += footprint(len) as u64;
     }
 
+    /// Where in the ring the next frame goes.
     #[inline]
-    fn offset(&self) -> usize {
+    pub(crate) fn offset(&self) -> usize {
         self.written as usize & (self.capacity - 1)
     }
 }

@@ -21,10 +21,10 @@ impl Engine {
 
     pub(crate) fn standing(&self, watch: Option<&Pattern>) -> Standing {
         let (mut sends, mut receives) = (Vec::new(), 0);
-        for role in self.operations.all_pending().into_iter().filter_map(|op| self.role(op)) {
-            match role {
-                Role::Send { to, message } => sends.push((to, message)),
-                Role::Receive { .. } => receives += 1,
+        for handle in self.operations.all_pending() {
+            match self.role(handle) {
+                Some(Role::Send(to)) => sends.push((to, self.operations.message(handle.id))),
+                _ => receives += 1,
             }
         }
         let mut wanted = self.protocol.wanted();

@@ -124,6 +124,11 @@ impl Operations {
         (message.label.tag, message.label.data) = (label.tag, label.data);
     }
 
+    #[cfg(feature = "sim")]
+    pub(super) fn message(&self, id: OpId) -> Arrival {
+        self.slots[id.index()].message
+    }
+
     #[cold]
     fn add_slot(&mut self) -> OpId {
         self.slots.push(Operation {

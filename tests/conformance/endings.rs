@@ -234,3 +234,18 @@ fn a_peer_that_leaves_fails_what_needs_it_and_nothing_that_it_had_sent() {
         gone(p.probe(other).map(drop));
     });
 }
+
+#[test]
+fn a_frame_that_must_wrap_wakes_a_sleeping_receiver() {
+    on_every_transport(2, |p| {
+        let other = p.other();
+        for (n, len) in (0..).zip([5000, 16 * KIB]) {
+            if p.index == 0 {
+                p.wait_until(Some(Duration::from_millis(20)), |_| false);
+                p.put(other, 1, n, len);
+            } else {
+                p.get(1, len);
+            }
+        }
+    });
+}
