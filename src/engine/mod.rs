@@ -55,6 +55,8 @@ pub(crate) struct Engine {
     shortcuts: u8,
     /// A peer that died and left no other, until a wait for any source has been told.
     last_to_die: Option<PeerId>,
+    /// Something has happened since the last `step`, perhaps inside the condition of a wait.
+    stirred: bool,
     movers: Movers,
     log: Log,
     /// Whether any worker of the context has warned of a denied mover.
@@ -73,6 +75,7 @@ impl Engine {
             left: None,
             shortcuts: 0,
             last_to_die: None,
+            stirred: false,
             movers: config.movers,
             log: config.log,
             warned,

@@ -114,7 +114,7 @@ impl Engine {
     pub(super) fn handle_events(&mut self) -> bool {
         let mut any = false;
         while let Some(event) = self.transport.next_event() {
-            any = true;
+            (any, self.stirred) = (true, true);
             match event {
                 Event::Opened(peer, terms, distance) => {
                     self.admit(peer);

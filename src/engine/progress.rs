@@ -92,6 +92,7 @@ impl Engine {
         if !self.protocol.backlogged().is_empty() {
             busy |= self.flush();
         }
+        self.stirred |= busy || polled != Polled::Idle;
         if busy && polled == Polled::Idle { Polled::Busy } else { polled }
     }
 

@@ -47,7 +47,7 @@ impl Engine {
 
     /// Makes progress, or lets some time pass.
     pub(crate) fn step(&mut self, patience: &mut Patience) {
-        let busy = self.progress();
+        let busy = self.progress() | std::mem::take(&mut self.stirred);
         self.rest(busy, patience, None);
     }
 
