@@ -150,11 +150,15 @@ impl Worker {
                 return Err(Failed { error: why.into(), buffer: None });
             }
         };
-        // Leaked if anything below panics, since the operation may then be unfinished.
+        // Leaked if anything below panics, since the operation may then be unfinished. A simulated
+        // rank unwinds whenever it is stopped, so there it goes the way of any dropped request.
+        #[cfg(not(feature = "sim"))]
         let request = ManuallyDrop::new(request);
         self.orphanage.tend(&mut self.engine);
         let result = self.finish(handle);
-        let buffer = ManuallyDrop::into_inner(request).into_buffer();
+        #[cfg(not(feature = "sim"))]
+        let request = ManuallyDrop::into_inner(request);
+        let buffer = request.into_buffer();
         match result {
             Ok(status) => Ok((status, buffer)),
             Err(error) => Err(Failed { error, buffer: Some(buffer) }),
@@ -171,10 +175,12 @@ impl Worker {
         buffer: B,
         bytes: impl FnOnce(&B) -> *const [u8],
     ) -> Request<B> {
-        let buffer = MaybeUninit::new(buffer);
+        let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
         let loan = unsafe { Loan::new(bytes(buffer.assume_init_ref())) };
-        let begun = self.begin_send(to, envelope, loan);
+        let guard = FreeOnUnwind(self, &mut buffer);
+        let begun = guard.0.begin_send(to, envelope, loan);
+        std::mem::forget(guard);
         Request::new(self, begun, buffer)
     }
 
@@ -190,8 +196,25 @@ impl Worker {
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
         let loan = unsafe { Loan::new(bytes(buffer.assume_init_mut())) };
-        let begun = self.begin_recv(filter, loan);
+        let guard = FreeOnUnwind(self, &mut buffer);
+        let begun = guard.0.begin_recv(filter, loan);
+        std::mem::forget(guard);
         Request::new(self, begun, buffer)
+    }
+}
+
+/// A simulated rank can be stopped as it begins an operation, when no request holds the buffer yet.
+struct FreeOnUnwind<'a, B>(&'a mut Worker, &'a mut MaybeUninit<B>);
+
+impl<B> Drop for FreeOnUnwind<'_, B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if cfg!(feature = "sim") {
+            self.0.engine.shut_down();
+            // SAFETY: the buffer is initialised, no operation is left to use it, and its owner is
+            // unwinding.
+            unsafe { self.1.assume_init_drop() };
+        }
     }
 }
 
