@@ -1,6 +1,6 @@
 //! The line that replays a run. People keep it in tests and bug reports, so it has a version.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use super::{Failure, Fault, Layout, Sim};
 use crate::mover::Mover;
@@ -40,11 +40,16 @@ impl Sim {
     }
 
     pub(super) fn line(&self, trace: u32) -> String {
+        let line = format!("{NAME}{VERSION} {} trace={trace:08x}", self.words());
+        format!("{line} sum={:08x}", crc32fast::hash(line.as_bytes()))
+    }
+
+    fn words(&self) -> String {
         let Layout { cores_per_cache, caches_per_node, nodes_per_socket } = self.layout;
         let movers = Mover::ALL.iter().filter(|&&mover| self.config.movers.contains(mover));
         let plain = Self::new(self.ranks);
         let mut words = vec![
-            format!("{NAME}{VERSION} ranks={} steps={}", self.ranks, self.step_limit),
+            format!("ranks={} steps={}", self.ranks, self.step_limit),
             format!("movers={}", Vec::from_iter(movers.map(|mover| mover.name())).join(",")),
         ];
         words.extend(self.config.eager_limit.map(|bytes| format!("eager={bytes}")));
@@ -56,8 +61,7 @@ impl Sim {
         }
         words.extend(self.schedule.seed.map(|seed| format!("seed={seed}")));
         words.extend(self.all_faults().map(write_fault));
-        let line = format!("{} trace={trace:08x}", words.join(" "));
-        format!("{line} sum={:08x}", crc32fast::hash(line.as_bytes()))
+        words.join(" ")
     }
 
     /// A number that is too large for its place is cut short, and so is not written back the same.
@@ -82,6 +86,12 @@ impl Sim {
             (key, numbers) => self.faults.push(read_fault(key, numbers)?),
         }
         Some(self)
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Sim({})", self.words())
     }
 }
 

@@ -13,7 +13,7 @@ const MOST_RANKS: usize = 4096;
 const STACKS: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 40;
 
 /// A simulated job: its ranks, schedule, faults, layout and settings.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use = "nothing happens until it is run"]
 pub struct Sim {
     pub(super) ranks: usize,

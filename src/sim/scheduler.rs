@@ -207,8 +207,8 @@ impl Scheduler {
         let entry = if life == Life::Killed { Entry::Dies } else { Entry::Returns };
         self.timeline.record(state.now, rank, entry);
         self.actors[rank].life = life;
-        let closed = std::mem::replace(&mut state.stations[rank].gone, true);
-        let loss = if closed { Loss::Closed } else { Loss::Died };
+        state.stations[rank].gone = true;
+        let loss = if state.stations[rank].closed { Loss::Closed } else { Loss::Died };
         for other in 0..self.actors.len() {
             if self.lanes.contains_key(&(rank, other)) || self.lanes.contains_key(&(other, rank)) {
                 self.post(rank, other, Parcel::End(loss.clone()), state);

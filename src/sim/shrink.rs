@@ -4,17 +4,28 @@ use std::mem::discriminant;
 
 use super::{Cause, Failure, Fault, Rank, RankResult, Schedule, Sim};
 
+/// Faults can prop each other up, so one failure may shrink much further than another.
+const MOST_SHRUNK: usize = 8;
+
 impl Sim {
-    /// Runs `body` in the plain order, and then with each seed below `seeds`. The first failure is
-    /// [shrunk](Self::shrink).
+    /// Runs `body` in the plain order, and then with each seed below `seeds`. The first few failures
+    /// are [shrunk](Self::shrink), and the one with the fewest faults is returned.
     pub fn explore<R>(
         &self,
         seeds: u64,
         body: impl Fn(&mut Rank) -> RankResult<R>,
     ) -> Result<(), Failure> {
-        let mut schedules =
-            [Schedule::default()].into_iter().chain((0..seeds).map(Schedule::seeded));
-        schedules.try_for_each(|schedule| self.clone().unpinned().schedule(schedule).shrink(&body))
+        let schedules = [Schedule::default()].into_iter().chain((0..seeds).map(Schedule::seeded));
+        let mut failures =
+            schedules.filter_map(|it| self.clone().unpinned().schedule(it).shrink(&body).err());
+        let Some(mut best) = failures.next() else { return Ok(()) };
+        for _ in 1..MOST_SHRUNK {
+            let Some(other) = (best.faults().len() > 1).then(|| failures.next()).flatten() else {
+                break;
+            };
+            best = std::cmp::min_by_key(best, other, |failure| failure.faults().len());
+        }
+        Err(best)
     }
 
     /// Runs `body`. If that fails, it takes away faults, delays and stalls for as long as it still

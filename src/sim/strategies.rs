@@ -44,9 +44,8 @@ pub fn sims(ranks: RangeInclusive<usize>) -> impl Strategy<Value = Sim> {
     let most = *ranks.end();
     // Drawn side by side and then fitted, since `prop_flat_map` would draw anew as it shrinks.
     (faults(most), layouts(), configs(), ranks, schedules()).prop_map(
-        |(faults, layout, config, ranks, mut schedule)| {
+        |(faults, layout, config, ranks, schedule)| {
             let fits = |fault: &Fault| ranks != 0 && fault.objection(ranks).is_none();
-            schedule.departures.retain(fits);
             let sim = Sim::new(ranks).schedule(schedule).layout(layout).config(config);
             sim.faults(faults.into_iter().filter(fits))
         },

@@ -55,6 +55,8 @@ pub(crate) struct Station {
     pub(crate) place: Place,
     /// Its worker or its process has ended. Nobody touches its memory from then on.
     pub(crate) gone: bool,
+    /// It went by dropping its worker, which waits for the claims of its helpers.
+    pub(crate) closed: bool,
     pub(crate) arrived: Vec<(usize, Parcel)>,
     pub(crate) standing: Option<Standing>,
 }

@@ -377,7 +377,8 @@ impl Fabric for Simulated {
 impl Drop for Simulated {
     fn drop(&mut self) {
         if let Some(mut state) = self.port.enter() {
-            state.stations[self.port.rank].gone = true;
+            let station = &mut state.stations[self.port.rank];
+            (station.gone, station.closed) = (true, true);
         }
     }
 }

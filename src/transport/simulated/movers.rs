@@ -32,6 +32,10 @@ pub(super) unsafe fn copy(
     };
     // Held over the copy, so that the peer cannot go meanwhile.
     let mut state = port.enter().ok_or(MoveError::Failed)?;
+    assert!(
+        !(helping && state.stations[peer].closed),
+        "a bug in nearwire: rank {peer} has freed a buffer in which its helper holds a chunk"
+    );
     if state.stations[peer].gone || (!helping && state.lane(peer, port.rank).left) {
         return Err(MoveError::Failed);
     }

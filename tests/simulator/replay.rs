@@ -1,0 +1,113 @@
+//! One seed gives one trace, and a replay line gives that trace or an error.
+
+use std::{process::Command, time::Duration};
+
+use nearwire::{
+    Config, Context, Mover,
+    sim::{Cause, Failure, Fault, Layout, Rank, RankResult, Sim},
+};
+
+use crate::{assert_says, race};
+
+const GOLDEN: &str = include_str!("../golden/replay-v1.txt");
+
+/// All ranks swap messages of each kind, with heap and private buffers.
+fn busy(rank: &mut Rank) -> RankResult {
+    for len in [5, 20_000, 600_000] {
+        let mut requests = Vec::new();
+        for peer in rank.peers() {
+            let buffer = rank.worker.buffer(len)?;
+            requests.push(rank.worker.start_recv(len as u64, buffer));
+            drop(rank.worker.start_send(peer, len as u64, vec![1; len]));
+        }
+        for request in requests {
+            let _ = rank.worker.wait(request);
+        }
+    }
+    rank.worker.wait_until(Some(Duration::from_secs(1)), |_| false);
+    Ok(())
+}
+
+fn traces() -> Vec<u32> {
+    Vec::from_iter((0..8).map(|seed| Sim::new(3).seed(seed).run(busy).unwrap().timeline.trace()))
+}
+
+#[test]
+fn one_seed_gives_one_trace_in_any_process() {
+    const CHILD: &str = "SIMULATOR_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        // With other worker ids and addresses than the parent has.
+        let _ballast = (Context::new().unwrap().worker().unwrap(), vec![1; 12_345]);
+        return println!("{:?}", traces());
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["one_seed_gives_one_trace_in_any_process", "--nocapture"]).env(CHILD, "1");
+    let mut ours = traces();
+    assert_says(&String::from_utf8_lossy(&child.output().unwrap().stdout), &[&format!("{ours:?}")]);
+    ours.dedup();
+    assert_eq!(ours.len(), 8);
+}
+
+/// Has every word that a line can have. Its trace depends on the schedule, and not on the engine.
+fn golden_failure() -> Failure {
+    let by = Duration::from_nanos(1500);
+    let config = Config::default().movers([Mover::Ring, Mover::Cma]).eager_limit(100).unwrap();
+    let sim = Sim::new(3).seed(42).layout(Layout::new(2, 1, 3)).config(config);
+    let sim = sim.step_limit(5000).stack_size(1 << 20).faults([
+        Fault::Delay { from: 0, to: 1, frame: 2, by: Duration::MAX },
+        Fault::Stall { rank: 1, step: 3, by },
+        Fault::Kill { rank: 2, step: 40 },
+        Fault::KillInCopy { rank: 0, chunk: 5 },
+        Fault::MoverFails { rank: 1, chunk: 6 },
+        Fault::MoverDenied { rank: 2, chunk: 7 },
+        Fault::TinyRings { bytes: 512 },
+        Fault::FewCredits { bytes: 900 },
+    ]);
+    sim.run(idle_then_fail).unwrap_err()
+}
+
+fn idle_then_fail(rank: &mut Rank) -> RankResult {
+    (0..100).for_each(|_| rank.work(Duration::from_nanos(10)));
+    Err("enough".into())
+}
+
+#[test]
+fn version_one_still_reads_and_writes_the_same() {
+    let failure = golden_failure();
+    assert_eq!(failure.replay_line(), GOLDEN.trim());
+    let retyped = format!(" \"{}\"\r\n", GOLDEN.trim().to_uppercase().replace(' ', " \r\n  "));
+    for line in [GOLDEN, &retyped] {
+        let again = Sim::replay(line).unwrap().run(idle_then_fail).unwrap_err();
+        assert_eq!(again.to_string(), failure.to_string());
+    }
+}
+
+#[test]
+fn every_cut_and_every_changed_character_is_refused() {
+    let line = GOLDEN.trim();
+    for at in 0..line.len() {
+        let other = if &line[at..=at] == "1" { "2" } else { "1" };
+        let (start, end) = (&line[..at], &line[at + 1..]);
+        for bad in [start.to_string(), [start, end].concat(), [start, other, end].concat()] {
+            assert!(Sim::replay(&bad).is_err(), "{bad}");
+        }
+    }
+    assert_says(&Sim::replay(&line.replace("/1", "/2")).unwrap_err(), &["another version"]);
+    assert_says(&Sim::replay("").unwrap_err(), &["must start with `nearwire-sim/`"]);
+}
+
+#[test]
+fn a_replay_of_other_code_says_so_even_if_it_passes() {
+    let fails = |rank: &mut Rank| -> RankResult {
+        rank.note("notes make no difference");
+        if race(rank)?.is_empty() { Ok(()) } else { Err("no".into()) }
+    };
+    let line = Sim::new(3).seed(5).run(fails).unwrap_err().replay_line();
+    let replay = Sim::replay(&line).unwrap();
+    let same = replay.run(|rank| if race(rank)?.is_empty() { Ok(()) } else { Err("no".into()) });
+    assert_eq!(*same.unwrap_err().cause(), Cause::Error { rank: 0, message: "no".into() });
+    assert_eq!(*replay.run(race).unwrap_err().cause(), Cause::Diverged(None));
+    let other = replay.run(idle_then_fail).unwrap_err();
+    assert_says(&other, &["not the recorded run", "ended with: rank", "enough"]);
+    replay.unpinned().run(race).unwrap();
+}
