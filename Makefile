@@ -18,11 +18,11 @@ demo: build ## Run two ranks over a range of sizes
 
 test: ## Run the tests
 	@scripts/prerequisites test
-	$(CARGO) test --locked --no-fail-fast
+	$(CARGO) test --locked --features sim --no-fail-fast
 
 test-full: ## Run the slow tests too; they need 9 GiB of memory
 	@scripts/prerequisites test
-	$(CARGO) test --locked --no-fail-fast -- --include-ignored
+	$(CARGO) test --locked --features sim --no-fail-fast -- --include-ignored
 	scripts/check-orderings
 
 check-orderings: ## Weaken each atomic ordering in turn, and see loom object
@@ -32,6 +32,7 @@ check-orderings: ## Weaken each atomic ordering in turn, and see loom object
 bench: ## Compare with UCX and the machine's limits; BENCH_ARGS=--help lists the options
 	@scripts/prerequisites build
 	$(CARGO) bench --locked --bench compare -- $(BENCH_ARGS)
+	$(if $(BENCH_ARGS),,$(CARGO) bench --locked --features sim --bench simulation)
 
 install: build ## Install the command under PREFIX, staged in DESTDIR if that is set
 	install -D -m 755 -t "$(ROOT)/bin" "$(NEARWIRE)"
