@@ -115,15 +115,15 @@ impl Scheduler {
             }
             let (now, rank) = self.agenda.pop_first()?;
             state.now = now;
-            if let Some(cue) = self.begin_step(rank, now) {
+            if let Some(cue) = self.begin_step(rank, state) {
                 return Some((rank, cue));
             }
         }
     }
 
-    /// `None` if the rank stalls instead.
-    fn begin_step(&mut self, rank: usize, now: Duration) -> Option<Cue> {
-        let actor = &mut self.actors[rank];
+    /// `None` if the rank stalls or dies instead.
+    fn begin_step(&mut self, rank: usize, state: &mut State) -> Option<Cue> {
+        let (actor, now) = (&mut self.actors[rank], state.now);
         let Life::Paused(pause) = actor.life else { return None };
         // Fruitless polls are not numbered, so that other steps keep their numbers as timing changes.
         if matches!(pause, Pause::Spin(_)) {
@@ -141,6 +141,11 @@ impl Scheduler {
         let Pause::Copy { peer, mover, len, helping } = pause else { return Some(Cue::Go) };
         let chunk = actor.chunks;
         actor.chunks += 1;
+        // At the end of the copy's time, so that the peer may be waiting for nothing else.
+        if self.plan.strikes(Fault::KillInCopy { rank, chunk }) {
+            self.end(rank, Life::Killed, state);
+            return None;
+        }
         let cue = if self.plan.strikes(Fault::MoverDenied { rank, chunk }) {
             Cue::DenyCopy
         } else if self.plan.strikes(Fault::MoverFails { rank, chunk }) {
@@ -179,11 +184,7 @@ impl Scheduler {
     /// Plans the rank's next step. With no pause, it has returned.
     pub(super) fn paused(&mut self, rank: usize, pause: Option<Pause>, state: &mut State) {
         let Some(pause) = pause else { return self.end(rank, Life::Returned, state) };
-        let Actor { steps: step, chunks: chunk, .. } = self.actors[rank];
-        let copying = matches!(pause, Pause::Copy { .. });
-        if self.plan.strikes(Fault::Kill { rank, step })
-            || (copying && self.plan.strikes(Fault::KillInCopy { rank, chunk }))
-        {
+        if self.plan.strikes(Fault::Kill { rank, step: self.actors[rank].steps }) {
             return self.end(rank, Life::Killed, state);
         }
         let time = match pause {
