@@ -1,5 +1,6 @@
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
+FUZZ_SECONDS ?= 60
 PREFIX ?= /usr/local
 
 NEARWIRE = $(CARGO_TARGET_DIR)/release/nearwire
@@ -7,7 +8,7 @@ NEARWIRE = $(CARGO_TARGET_DIR)/release/nearwire
 ROOT = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
 C_SOURCES = $(wildcard benches/*.c)
 
-.PHONY: build demo test test-full check-orderings bench install lint help
+.PHONY: build demo test test-full check-orderings fuzz lint-fuzz bench install lint help
 
 build: ## Build the library and the command
 	@scripts/prerequisites build
@@ -28,6 +29,17 @@ test-full: ## Run the slow tests too; they need 9 GiB of memory
 check-orderings: ## Weaken each atomic ordering in turn, and see loom object
 	@scripts/prerequisites build
 	scripts/check-orderings
+
+fuzz: ## Run each fuzz target, or those in FUZZ_TARGETS, for FUZZ_SECONDS
+	@scripts/prerequisites fuzz
+	scripts/fuzz "$(FUZZ_SECONDS)" $(FUZZ_TARGETS)
+
+lint-fuzz: ## Lint the fuzz targets, and their part of the library
+	@scripts/prerequisites build
+	$(CARGO) fmt --check --manifest-path fuzz/Cargo.toml
+	$(CARGO) clippy --locked --lib --all-features -- --cfg fuzzing -D warnings
+	RUSTFLAGS="--cfg fuzzing" $(CARGO) clippy --manifest-path fuzz/Cargo.toml \
+		--no-default-features -- -D warnings
 
 bench: ## Compare with UCX and the machine's limits; BENCH_ARGS=--help lists the options
 	@scripts/prerequisites build

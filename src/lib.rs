@@ -39,6 +39,9 @@ mod api;
 mod config;
 mod engine;
 mod error;
+#[cfg(fuzzing)]
+#[path = "../fuzz/inside/mod.rs"]
+pub mod fuzzing;
 mod log;
 mod mover;
 #[path = "../numa/mod.rs"]

@@ -1,0 +1,14 @@
+//! The bodies of the fuzz targets that need private code. The library mounts this folder only under
+//! `cfg(fuzzing)`. Each function panics if its input breaks an invariant.
+
+mod frames;
+mod handshake;
+mod input;
+mod protocol;
+mod ring;
+
+pub use frames::frames;
+pub use handshake::handshake;
+pub use input::Input;
+pub use protocol::protocol;
+pub use ring::ring;
