@@ -8,6 +8,14 @@ use crate::protocol::{
 
 /// Reads `bytes` as a frame, and as the choices that make a header.
 pub fn frames(bytes: &[u8]) {
+    let plain = match Header::decode(bytes) {
+        Ok((Header::Eager { label, len, ack: None, .. }, payload)) if len == payload.len() => {
+            Some((label, payload))
+        }
+        _ => None,
+    };
+    assert_eq!(Header::decode_plain(bytes), plain);
+
     if let Ok((header, payload)) = Header::decode(bytes) {
         assert!([SHORT_HEAD, LONG_HEAD].contains(&(bytes.len() - payload.len())));
         assert!(bytes.ends_with(payload));

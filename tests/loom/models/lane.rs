@@ -31,9 +31,13 @@ struct Worker {
 }
 
 impl Worker {
-    /// Two workers that have found their lanes empty.
     fn pair() -> [Self; 2] {
-        Link::pair(RING_BYTES).map(|(link, doorbell, socket)| {
+        Self::pair_over(RING_BYTES)
+    }
+
+    /// Two workers that have found their lanes empty.
+    fn pair_over(capacity: usize) -> [Self; 2] {
+        Link::pair(capacity).map(|(link, doorbell, socket)| {
             let mut lanes = Lanes::new(doorbell, Fences);
             lanes.open(PEER, link);
             let mut worker = Self { lanes, socket, sent: 0, backlog: 0, received: 0, sleeps: 0 };
@@ -177,6 +181,22 @@ pub(super) fn room_wakes_a_blocked_sender() {
 pub(super) fn a_sender_and_a_receiver_never_both_stay_asleep() {
     explore(Some(2), |race| {
         overfill(race, |receiver| _ = receiver.wait_until(|receiver| receiver.received == 5));
+    });
+}
+
+/// The receiver has read too little to hand any room back, until it passes the wrap mark.
+pub(super) fn a_wrap_mark_alone_wakes_the_receiver() {
+    explore(Some(2), |race| {
+        let [mut sender, mut receiver] = Worker::pair_over(1024);
+        sender.lanes.link_mut(PEER).unwrap().lane.outbound.set_lap(128);
+        sender.send(2);
+        receiver.poll();
+        let send = move || {
+            sender.send(1);
+            assert_eq!(sender.backlog, 1);
+            sender.wait_until(|sender| sender.backlog == 0)
+        };
+        race.run(send, || receiver.wait_until(|receiver| receiver.received == 3));
     });
 }
 

@@ -35,6 +35,7 @@ pub(crate) fn all() -> Vec<Trial> {
         lane::no_frame_is_missed_when_a_lane_starts_being_polled,
         lane::room_wakes_a_blocked_sender,
         lane::a_sender_and_a_receiver_never_both_stay_asleep,
+        lane::a_wrap_mark_alone_wakes_the_receiver,
         lane::a_helper_that_lets_go_wakes_the_receiver,
         lane::a_copy_from_a_reused_buffer_sees_the_farewell,
     ]
