@@ -172,3 +172,21 @@ impl Index {
         self.nodes[op?.index()].as_mut()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn like_receives_stay_out_of_the_index_until_the_run_is_full() {
+        let mut posted = Posted::default();
+        let pattern = Pattern { source: None, context: 0, tag: 0, mask: 0 };
+        for op in (0..=LONGEST_RUN as u32).map(OpId) {
+            assert!(posted.later.is_empty());
+            posted.push(pattern, Receive { op, capacity: 0 });
+        }
+        assert_eq!(posted.run.len(), LONGEST_RUN);
+        assert!((0..=LONGEST_RUN as u32).all(|op| posted.remove(OpId(op))));
+        assert!(posted.is_empty(), "the next receive could not start a run");
+    }
+}
