@@ -8,7 +8,7 @@ NEARWIRE = $(CARGO_TARGET_DIR)/release/nearwire
 ROOT = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
 C_SOURCES = $(wildcard benches/*.c)
 
-.PHONY: build demo test test-full check-orderings fuzz lint-fuzz bench install lint help
+.PHONY: build demo test test-full check-orderings fuzz lint-fuzz mutants bench install lint help
 
 build: ## Build the library and the command
 	@scripts/prerequisites build
@@ -40,6 +40,9 @@ lint-fuzz: ## Lint the fuzz targets, and their part of the library
 	$(CARGO) clippy --locked --lib --all-features -- --cfg fuzzing -D warnings
 	RUSTFLAGS="--cfg fuzzing" $(CARGO) clippy --manifest-path fuzz/Cargo.toml \
 		--no-default-features -- -D warnings
+
+mutants: ## Mutate src/protocol, and see its tests object
+	scripts/mutants
 
 bench: ## Compare with UCX and the machine's limits; BENCH_ARGS=--help lists the options
 	@scripts/prerequisites build
