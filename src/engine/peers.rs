@@ -87,7 +87,10 @@ impl Engine {
         }
         let backoff = Backoff::new();
         while !self.fetches.is_empty() {
-            self.advance_fetches();
+            if self.advance_fetches() {
+                // That may have been the last, and then nothing would end a sleep.
+                continue;
+            }
             if backoff.is_completed() {
                 self.sleep(std::time::Duration::MAX, None);
             } else {

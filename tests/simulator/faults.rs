@@ -4,7 +4,7 @@ use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use nearwire::{
     Config, Context, Error, Loss, Mover, Stats,
-    sim::{Cause, Fault, Layout, Rank, RankResult, Run, Sim},
+    sim::{Cause, Fault, Layout, Rank, RankResult, Run, Schedule, Sim},
 };
 
 use crate::{assert_says, race};
@@ -95,25 +95,37 @@ fn a_rank_that_is_killed_in_a_copy_is_dead_to_its_peer() {
     }
 }
 
+/// Rank 1 drops its worker in the middle of a receive, while rank 0 may be stalled as it helps.
+fn quit_while_helped(stalled_step: u64, schedule: Schedule) -> String {
+    let sim = Sim::new(2).schedule(schedule).config(Config::default().movers([Mover::Cma]));
+    let run = sim.fault(Fault::Stall { rank: 0, step: stalled_step, by: SECOND }).run(|rank| {
+        if rank.index() == 0 {
+            let _ = rank.worker.send(rank.peer(1), 7, &vec![1; LONG]);
+        } else {
+            let request = rank.worker.start_recv(7, vec![0; LONG]);
+            rank.worker.wait_until(Some(SECOND / 10), |worker| worker.is_done(&request));
+        }
+        Ok(())
+    });
+    run.unwrap().timeline.to_string()
+}
+
 #[test]
 fn a_worker_is_not_dropped_while_its_helper_holds_a_chunk() {
     let waited = (0..20).filter(|&step| {
-        let sim = Sim::new(2).config(Config::default().movers([Mover::Cma]));
-        let run = sim.fault(Fault::Stall { rank: 0, step, by: SECOND }).run(|rank| {
-            if rank.index() == 0 {
-                let _ = rank.worker.send(rank.peer(1), 7, &vec![1; LONG]);
-                return Ok(());
-            }
-            let request = rank.worker.start_recv(7, vec![0; LONG]);
-            rank.worker.wait_until(Some(SECOND / 10), |worker| worker.is_done(&request));
-            Ok(())
-        });
-        let timeline = run.unwrap().timeline.to_string();
+        let timeline = quit_while_helped(step, Schedule::default());
         let last_copy = timeline.rfind("to rank 1 by");
         assert!(last_copy < timeline.find("rank 1 returns"), "{timeline}");
-        last_copy > timeline.find("** stalls") && timeline.contains("** stalls")
+        timeline.find("** stalls").is_some_and(|stall| last_copy > Some(stall))
     });
     assert!(waited.count() > 0);
+}
+
+#[test]
+fn its_drop_ends_even_if_the_helpers_last_news_comes_all_at_once() {
+    for (step, seed) in (0..12).flat_map(|step| (0..20).map(move |seed| (step, seed))) {
+        assert_says(&quit_while_helped(step, Schedule::seeded(seed)), &["rank 1 returns"]);
+    }
 }
 
 #[test]
