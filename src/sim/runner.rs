@@ -30,6 +30,8 @@ use crate::{
 
 /// How often the destructors of a stopped rank may wait, and fail, before it is hopeless.
 const MOST_LAST_WAITS: usize = 10_000;
+/// How many of those a rank gets in a row.
+const TURN: usize = 100;
 
 /// A run in which every rank returned, or was killed.
 #[derive(Clone, Debug)]
@@ -184,9 +186,9 @@ impl Stage<'_> {
             panic = self.fault.take().filter(|cause| matches!(cause, Cause::Panic { .. }));
         }
         let mut left = Vec::from_iter(0..self.fibers.len());
-        for _ in 0..MOST_LAST_WAITS {
+        for _ in 0..MOST_LAST_WAITS / TURN {
             // Each is given time to end before the next begins, for the same reason.
-            left.retain(|&rank| (0..100).all(|_| self.fibers[rank].resume(Cue::Stop).is_some()));
+            left.retain(|&rank| (0..TURN).all(|_| self.fibers[rank].resume(Cue::Stop).is_some()));
             if left.is_empty() {
                 return panic;
             }

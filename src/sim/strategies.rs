@@ -207,7 +207,11 @@ impl ValueTree for ScheduleTree {
     }
 
     fn complicate(&mut self) -> bool {
+        if self.done || self.last_failed.is_none() {
+            return false;
+        }
+        self.propose();
         // Going back is a change too. To say otherwise would end the shrinking of a whole tuple.
-        !self.done && self.last_failed.is_some() && (self.propose() || self.done)
+        true
     }
 }

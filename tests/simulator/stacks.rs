@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     hint::black_box,
     panic::{AssertUnwindSafe, catch_unwind},
+    process::Command,
     rc::Rc,
     thread,
 };
@@ -88,6 +89,27 @@ fn the_waits_of_a_stopped_ranks_destructors_fail() {
         .fault(Fault::Kill { rank: 1, step: 1 })
         .run(|rank| Ok(Goodbye(&mut rank.worker, &failed).0.recv(7, &mut [])?));
     assert_eq!((failure.unwrap_err().cause(), failed.get()), (&Cause::Deadlock, 9));
+}
+
+#[test]
+fn a_destructor_that_never_gives_up_aborts_with_the_cure() {
+    struct Stubborn<'a>(&'a mut Worker);
+    impl Drop for Stubborn<'_> {
+        fn drop(&mut self) {
+            self.0.wait_until(None, |_| false);
+        }
+    }
+    const CHILD: &str = "SIMULATOR_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        let _ = Sim::new(1).run(|rank| Ok(Stubborn(&mut rank.worker).0.recv(7, &mut [])?));
+        return;
+    }
+    // Through a shell, so that it leaves no core file.
+    let mut child = Command::new("sh");
+    child.args(["-c", "ulimit -c 0; exec \"$0\" never_gives_up --nocapture"]);
+    let output = child.arg(std::env::current_exe().unwrap()).env(CHILD, "1").output().unwrap();
+    assert_says(&String::from_utf8_lossy(&output.stderr), &["a destructor keeps waiting"]);
+    assert!(!output.status.success());
 }
 
 #[test]
