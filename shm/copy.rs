@@ -49,7 +49,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stores: Stor
     }
 }
 
-pub(crate) use tuned::prefetch;
+pub(crate) use tuned::{prefetch, prefetch_for_write};
 
 #[cfg(target_arch = "x86_64")]
 mod tuned {
@@ -66,6 +66,16 @@ mod tuned {
     pub(crate) fn prefetch(address: *const u8) {
         // SAFETY: a prefetch accesses nothing, and never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    /// Starts to take the line at `address` away from the other cores.
+    #[inline]
+    pub(crate) fn prefetch_for_write(address: *const u8) {
+        // The intrinsic becomes a plain prefetch unless the whole crate is built for this.
+        // SAFETY: as above. The few processors that lack the instruction treat it as a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+        }
     }
 
     /// # Safety
@@ -120,6 +130,8 @@ mod tuned {
 #[cfg(not(target_arch = "x86_64"))]
 mod tuned {
     pub(crate) fn prefetch(_address: *const u8) {}
+
+    pub(crate) fn prefetch_for_write(_address: *const u8) {}
 
     /// # Safety
     /// As for [`std::ptr::copy_nonoverlapping`].

@@ -90,17 +90,19 @@ impl<A: Alarm> Lane<A> {
         }
     }
 
-    /// Looks for a frame, which then is [`Consumer::front`] of `inbound`.
+    /// The oldest frame, which stays until it is popped from `inbound`. If there is one, `found` is
+    /// called first.
     #[inline(always)]
-    pub(crate) fn look(&mut self) -> Result<(), Corrupt> {
-        self.inbound.look(|header| {
+    pub(crate) fn look(&mut self, found: impl FnOnce(&Producer)) -> Result<Option<&[u8]>, Corrupt> {
+        let frame = self.inbound.look(|header| {
             // Pairs with the heavy fence after `ask_for_room`, which orders the relaxed flag.
             self.fences.light();
             let wants_room = header.word(WANTS_ROOM);
             if wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0 {
                 self.bellpull.pull();
             }
-        })
+        })?;
+        Ok(frame.inspect(|_| found(&self.outbound)))
     }
 
     /// After `false`, run a heavy fence and [`look`](Self::look) before relying on the doorbell.

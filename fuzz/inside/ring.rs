@@ -45,10 +45,11 @@ pub fn ring(bytes: &[u8]) {
                 queue.iter_mut().zip(frame).for_each(|(queue, frame)| queue.push_back(frame));
             }
             2 | 3 => {
-                let (looked, before) = (lane.look(), lane.inbound.position());
-                let frame = lane.inbound.take();
+                let looked = lane.look(|_| ()).map(|frame| frame.map(<[u8]>::len));
+                let before = lane.inbound.position();
+                let frame = looked.ok().flatten().map(|len| lane.inbound.take(0..len));
                 if let Some(queue) = &mut queue {
-                    assert_eq!((looked, frame), (Ok(()), queue.pop_front().as_deref()));
+                    assert_eq!((looked.is_ok(), frame), (true, queue.pop_front().as_deref()));
                 }
                 if let Some(len) = frame.map(<[u8]>::len) {
                     assert!(looked.is_ok() && len <= lane.outbound.max_frame());

@@ -3,6 +3,7 @@
 
 use std::{
     io,
+    ops::Range,
     os::fd::BorrowedFd,
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
@@ -10,9 +11,12 @@ use std::{
 use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
 use crate::shm::{LINE, copy::prefetch, segment::Segment};
 
+/// How many lines of a long frame are asked for as soon as it is seen.
+const EARLY_LINES: usize = 8;
+
 /// Room is handed back once this much has been read.
-fn batch(capacity: usize) -> u64 {
-    (capacity / 4).min(4096) as u64
+fn batch(capacity: usize) -> usize {
+    (capacity / 4).min(4096)
 }
 
 /// The ring holds a mark that no producer writes. It cannot be used any more.
@@ -28,14 +32,14 @@ pub struct Consumer {
     capacity: usize,
     /// Bytes read since the ring was made. The next frame is here, modulo the capacity.
     read: u64,
-    /// Bytes zeroed and handed back. Trails `read` by less than a batch and a frame.
-    released: u64,
+    /// The lines before this have had their first word zeroed.
+    zeroed: u64,
     /// When `read` gets here, a batch is handed back.
     release_at: u64,
-    /// The length of the frame at `read`, once it has been seen whole and within the ring.
-    front: Option<usize>,
-    /// How much of the unfinished frame at `read` has been prefetched.
-    prefetched: usize,
+    /// Where the frame after that one is, once that one has been seen. Until then, `read`.
+    next: u64,
+    /// How far unfinished frames have been prefetched.
+    prefetched: u64,
 }
 
 impl Consumer {
@@ -47,9 +51,9 @@ impl Consumer {
             segment,
             capacity,
             read: 0,
-            released: 0,
-            release_at: batch(capacity),
-            front: None,
+            zeroed: 0,
+            release_at: batch(capacity) as u64,
+            next: 0,
             prefetched: 0,
         })
     }
@@ -57,41 +61,53 @@ impl Consumer {
     /// The oldest frame, in place. It stays in the ring until [`pop`](Self::pop).
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<&[u8]>, Corrupt> {
-        self.look(|_| ())?;
-        Ok(self.front())
+        self.look(|_| ())
     }
 
     /// Drops the frame that [`peek`](Self::peek) returned, if it returned one. Its room is handed
     /// back by a later `peek`, which keeps that work off the path from a request to its reply.
     #[inline(always)]
     pub fn pop(&mut self) {
-        if let Some(len) = self.front.take() {
-            self.read += footprint(len) as u64;
-            self.prefetched = 0;
-        }
+        self.read = self.next;
     }
 
-    /// Looks for the next frame. Calls `released` after handing room back.
+    /// [`peek`](Self::peek), which also calls `released` after handing room back.
     #[inline(always)]
-    pub(crate) fn look(&mut self, released: impl Fn(&Segment)) -> Result<(), Corrupt> {
+    pub(crate) fn look(&mut self, released: impl Fn(&Segment)) -> Result<Option<&[u8]>, Corrupt> {
         if self.read >= self.release_at {
             self.release(0);
             released(&self.segment);
         }
-        while self.front.is_none() {
+        loop {
             let offset = self.offset(self.read);
             // Acquire: pairs with the release in `Producer::publish`.
             let mark = self.segment.word(FRAMES + offset).load(Acquire);
             if let Some(len) = self.length(mark, WHOLE, offset) {
-                self.front = Some(len);
-                break;
+                self.next = self.read + footprint(len) as u64;
+                // SAFETY: the frame is inside the ring and published. The producer writes there
+                // again only after `release`, which needs `&mut self`.
+                let frame = unsafe { self.segment.bytes(FRAMES + offset + MARK, len) };
+                if len > LINE - MARK {
+                    // The rest is on its way while the caller reads the head.
+                    frame[LINE - MARK..]
+                        .chunks(LINE)
+                        .take(EARLY_LINES)
+                        .for_each(|line| prefetch(line.as_ptr()));
+                }
+                return Ok(Some(frame));
             }
-            if mark == 0 || !self.follow(mark, offset)? {
-                break;
+            if mark == 0 {
+                // With nothing else to do, so that a batch of it never delays a frame.
+                if self.zeroed != self.read {
+                    self.zero();
+                }
+                return Ok(None);
+            }
+            if !self.follow(mark, offset)? {
+                return Ok(None);
             }
             released(&self.segment);
         }
-        Ok(())
     }
 
     /// The length in a mark of this `kind`, if a frame at `offset` can be so long.
@@ -111,29 +127,23 @@ impl Consumer {
         }
         let ready = self.length(mark, PARTIAL, offset).ok_or(Corrupt)?;
         let body = self.segment.at(FRAMES + offset, ready).wrapping_add(LINE);
-        for at in (self.prefetched..ready).step_by(LINE) {
+        for at in (self.prefetched.saturating_sub(self.read) as usize..ready).step_by(LINE) {
             prefetch(body.wrapping_add(at));
         }
-        self.prefetched = ready;
+        self.prefetched = self.read + ready as u64;
         Ok(false)
     }
 
-    /// The frame that [`look`](Self::look) found.
+    /// Pops the frame that [`look`](Self::look) found, and lends its bytes in `range` until the next call.
     #[inline(always)]
-    pub(crate) fn front(&self) -> Option<&[u8]> {
+    pub(crate) fn take(&mut self, range: Range<usize>) -> &[u8] {
         let at = FRAMES + self.offset(self.read) + MARK;
-        // SAFETY: the frame is inside the ring and published, and the producer writes there again only after `release`,
-        // which needs `&mut self`.
-        self.front.map(|len| unsafe { self.segment.bytes(at, len) })
-    }
-
-    /// Pops the frame that [`look`](Self::look) found, and lends it until the next call.
-    #[inline(always)]
-    pub(crate) fn take(&mut self) -> Option<&[u8]> {
-        let (at, len) = (FRAMES + self.offset(self.read) + MARK, self.front?);
+        assert!(
+            range.start <= range.end && range.end < (self.next - self.read) as usize - (MARK - 1)
+        );
         self.pop();
-        // SAFETY: as in `front`; `pop` releases nothing.
-        Some(unsafe { self.segment.bytes(at, len) })
+        // SAFETY: as in `look`; the range is within the frame's lines, and `pop` releases nothing.
+        unsafe { self.segment.bytes(at + range.start, range.len()) }
     }
 
     /// Changes with every frame that is popped.
@@ -148,14 +158,24 @@ impl Consumer {
     /// Hands back what has been read, and `skipped` bytes after it that the producer left unused.
     #[inline(never)]
     fn release(&mut self, skipped: usize) {
-        for line in (self.released..self.read).step_by(LINE) {
-            // Relaxed: published by the release below.
-            self.segment.word(FRAMES + self.offset(line)).store(0, Relaxed);
-        }
+        self.zero();
         self.read += skipped as u64;
-        (self.released, self.release_at) = (self.read, self.read + batch(self.capacity));
+        (self.next, self.zeroed) = (self.read, self.read);
+        // A batch never goes round the end, so that its lines are in one piece.
+        self.release_at =
+            self.read + batch(self.capacity).min(self.capacity - self.offset(self.read)) as u64;
         // Release: pairs with the acquire in `Producer::make_room`.
-        self.segment.word(RELEASED).store(self.released, Release);
+        self.segment.word(RELEASED).store(self.read, Release);
+    }
+
+    #[inline(never)]
+    fn zero(&mut self) {
+        let start = FRAMES + self.offset(self.zeroed);
+        for line in 0..(self.read - self.zeroed) as usize / LINE {
+            // Relaxed: published by the next release.
+            self.segment.word(start + line * LINE).store(0, Relaxed);
+        }
+        self.zeroed = self.read;
     }
 
     #[inline(always)]

@@ -8,7 +8,11 @@ use std::{
 };
 
 use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
-use crate::shm::{LINE, copy::copy_slice, segment::Segment};
+use crate::shm::{
+    LINE,
+    copy::{copy_slice, prefetch_for_write},
+    segment::Segment,
+};
 
 /// A long frame is announced after every so many bytes, so that the consumer can fetch its lines
 /// while the rest is written.
@@ -105,6 +109,13 @@ impl Producer {
     /// Uses only the first `bytes` of the ring, so that its other pages are never touched.
     pub(crate) fn set_lap(&mut self, bytes: usize) {
         self.lap = bytes.min(self.capacity);
+    }
+
+    /// Starts to fetch the next frame's first line, which the consumer holds by polling it. That
+    /// takes as long as a frame's own crossing, and can overlap the work before the push.
+    #[inline(always)]
+    pub(crate) fn warm(&self) {
+        prefetch_for_write(self.segment.at(0, 0).wrapping_add(FRAMES + self.offset()));
     }
 
     pub(crate) fn segment(&self) -> &Segment {

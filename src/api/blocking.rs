@@ -88,8 +88,7 @@ impl Worker {
         let mut filter = filter.into();
         let owner = self.id;
         if filter.claimed.is_none()
-            && let Some((message, bytes)) =
-                self.engine.receive_at_once(&self.pattern(filter)?, usize::MAX)
+            && let Some((message, bytes)) = self.engine.take_at_once(self.pattern(filter)?)
         {
             return Ok(read(status_for(owner, message), bytes));
         }

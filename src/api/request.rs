@@ -120,8 +120,9 @@ impl Worker {
     /// Whether [`wait`](Self::wait) would return at once. It makes no progress.
     #[inline]
     pub fn is_done<B>(&self, request: &Request<B>) -> bool {
-        self.is_inherited()
-            || request.handle_in(self).is_none_or(|handle| self.engine.role(handle).is_none())
+        request
+            .handle_in(self)
+            .is_none_or(|handle| self.engine.role(handle).is_none() || self.is_inherited())
     }
 
     /// Cancels the operation, unless it has been matched or its bytes have begun to move. Either way

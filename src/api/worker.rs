@@ -184,8 +184,7 @@ impl Worker {
                 .ok_or(Refusal::StaleClaim);
         }
         let pattern = self.pattern(filter)?;
-        if let Some((message, bytes)) = self.engine.receive_at_once(&pattern, loan.len()) {
-            loan.write(0, bytes);
+        if let Some(message) = self.engine.receive_at_once(pattern, loan) {
             return Ok(Begun::Done(self.status(message)));
         }
         Ok(Begun::Pending(self.engine.receive(pattern, loan)))
@@ -194,7 +193,13 @@ impl Worker {
     /// Waits for an operation of this worker, and frees it.
     #[inline(always)]
     pub(super) fn finish(&mut self, handle: Handle) -> Result<Status> {
-        let hopeless = self.engine.role(handle).and_then(|_| self.engine.wait(handle));
+        let mut hopeless = None;
+        if self.engine.role(handle).is_some() {
+            if let Some(message) = self.engine.receive_sole(handle) {
+                return Ok(self.status(message));
+            }
+            hopeless = self.engine.wait(handle);
+        }
         match self.engine.collect(handle) {
             Some(&Operation { state: State::Done, message, .. }) => Ok(self.status(message)),
             Some(&Operation { state, message, loan, .. }) => {

@@ -11,6 +11,7 @@ mod inspect;
 mod operations;
 mod peers;
 mod progress;
+mod shortcut;
 mod wait;
 
 use std::{
@@ -86,36 +87,6 @@ impl Engine {
         self.transport.address()
     }
 
-    /// Sends a short message straight into the lane, if nothing stands in its way.
-    #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, peer: PeerId, label: Label, bytes: &[u8]) -> bool {
-        self.attend();
-        let transport = &mut self.transport;
-        self.protocol.send_at_once(
-            peer,
-            label,
-            bytes.len(),
-            #[inline(always)]
-            |header| transport.send(peer, &header.encode(), bytes),
-        )
-    }
-
-    /// The same, with `write` making the message in the lane. It is called only on success.
-    #[inline(always)]
-    pub(crate) fn send_in_place(
-        &mut self,
-        peer: PeerId,
-        label: Label,
-        len: usize,
-        write: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        self.attend();
-        let transport = &mut self.transport;
-        self.protocol.send_at_once(peer, label, len, |header| {
-            transport.send_with(peer, &header.encode(), len, write)
-        })
-    }
-
     /// `None` if a message to this worker itself had to be kept, and there was no memory for it.
     pub(crate) fn send(
         &mut self,
@@ -146,40 +117,6 @@ impl Engine {
         self.protocol.send(to, send, &mut self.operations);
         self.flush();
         Some(handle)
-    }
-
-    /// Receives a short message that is at the front of its lane, with no operation, and lends its
-    /// bytes. `None` if the receive must take the long way.
-    #[inline(always)]
-    pub(crate) fn receive_at_once(
-        &mut self,
-        pattern: &Pattern,
-        capacity: usize,
-    ) -> Option<(Arrival, &[u8])> {
-        self.shortcuts = self.shortcuts.wrapping_add(1);
-        if self.shortcuts == 0 {
-            self.look_around();
-        }
-        if !self.protocol.is_idle() {
-            return None;
-        }
-        let peer = match pattern.source {
-            Some(peer) => peer,
-            None => (self.transport.begin_round() != 0).then(|| self.transport.ready(0))?,
-        };
-        let frame = self.transport.peek(peer).ok()??;
-        let message =
-            self.protocol.receive_at_once(peer, frame, pattern, capacity, &mut self.operations)?;
-        if !self.protocol.backlogged().is_empty() {
-            self.flush();
-        }
-        Some((message, self.pop_payload(&message)?))
-    }
-
-    #[inline(always)]
-    fn pop_payload(&mut self, message: &Arrival) -> Option<&[u8]> {
-        let frame = self.transport.pop(message.source);
-        frame.get(frame.len().checked_sub(message.len)?..)
     }
 
     #[inline(always)]

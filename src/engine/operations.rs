@@ -40,7 +40,7 @@ impl Loan {
 
     /// For a receive that has not finished. Panics unless the bytes fit.
     #[inline(always)]
-    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+    pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
         assert!(offset <= self.len && bytes.len() <= self.len - offset);
         // SAFETY: the range is inside the buffer, which by `new` is ours to write.
         unsafe {
@@ -176,6 +176,14 @@ impl Operations {
         slot.generation += 1;
         self.free.push(handle.id);
         Some(slot)
+    }
+
+    /// Frees an operation whose end the caller has seen to.
+    #[inline(always)]
+    pub(super) fn discard(&mut self, handle: Handle) {
+        let slot = &mut self.slots[handle.id.index()];
+        (slot.state, slot.generation) = (State::Done, slot.generation + 1);
+        self.free.push(handle.id);
     }
 
     /// Has the operation put in the completion queue when it finishes.

@@ -39,7 +39,7 @@ impl Engine {
     }
 
     #[cold]
-    fn tick(&mut self) -> bool {
+    pub(super) fn tick(&mut self) -> bool {
         self.transport.tick();
         #[cfg(feature = "sim")]
         self.end_if_stopped(None);
@@ -116,7 +116,7 @@ impl Engine {
                 |message| leave(message, finished),
                 &mut self.operations,
             ) {
-                Ok(Verdict::Consumed) => _ = self.transport.pop(peer),
+                Ok(Verdict::Consumed) => self.transport.pop(peer),
                 Ok(Verdict::Left(message)) => {
                     self.left = Some(message);
                     return Polled::Left;

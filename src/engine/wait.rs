@@ -112,15 +112,16 @@ impl Engine {
     pub(crate) fn take_in_lane(&mut self, message: &Arrival) -> Option<&[u8]> {
         let peer = message.source;
         let frame = self.transport.peek(peer).ok()??;
+        let end = frame.len();
         match self.protocol.accept_in_place(peer, frame, &mut self.operations) {
-            Ok(payload) => _ = payload?,
+            Ok(payload) => _ = payload.filter(|payload| payload.len() == message.len)?,
             Err(violation) => {
                 self.reject(peer, Loss::Corrupt(violation.0));
                 return None;
             }
         }
         self.follow_up();
-        self.pop_payload(message)
+        Some(self.transport.take(peer, end - message.len..end))
     }
 
     #[inline(always)]

@@ -110,9 +110,8 @@ impl Protocol {
         if let Some((arrival, payload)) = self.plain(source, frame)
             && let Some(receive) = self.posted.take_match(&arrival)
         {
-            self.charge(source, arrival.len, BufferKind::Private);
+            self.pass(source, arrival.len, host);
             receive.fill(0, payload, host);
-            self.return_credit(source, arrival.len, host);
             host.finish(receive.op, Outcome::Received(arrival));
             return Ok(Verdict::Consumed);
         }
@@ -160,26 +159,34 @@ impl Protocol {
         self.posted.is_empty() && self.unexpected.is_empty()
     }
 
-    /// Matches a frame with a receive that was never posted, if it is a short, whole message that
-    /// fits. Only while [`is_idle`](Self::is_idle).
+    /// Matches a frame with a receive, past the queues, if it is a short, whole message that
+    /// fits. Only while [`is_idle`](Self::is_idle), or for the [`sole_receive`](Self::sole_receive).
     #[inline(always)]
-    pub(crate) fn receive_at_once(
+    pub(crate) fn receive_at_once<'a>(
         &mut self,
         source: PeerId,
-        frame: &[u8],
+        frame: &'a [u8],
         pattern: &Pattern,
         capacity: usize,
         host: &mut impl Host,
-    ) -> Option<Arrival> {
-        let arrival = self.plain(source, frame).map(|(arrival, _)| arrival)?;
-        (pattern.accepts(&arrival) && arrival.len <= capacity).then(
-            #[inline(always)]
-            || {
-                self.charge(source, arrival.len, BufferKind::Private);
-                self.return_credit(source, arrival.len, host);
-                arrival
-            },
-        )
+    ) -> Option<(Arrival, &'a [u8])> {
+        let (arrival, payload) = self.plain(source, frame)?;
+        if !pattern.accepts(&arrival) || arrival.len > capacity {
+            return None;
+        }
+        self.pass(source, arrival.len, host);
+        Some((arrival, payload))
+    }
+
+    /// Books a plain message that meets its receive on arrival.
+    #[inline(always)]
+    fn pass(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
+        let inbox = &mut self.peers[source.index()].inbox;
+        inbox.ledger.charge(len);
+        inbox.count_eager(len);
+        if let Some(credit) = inbox.ledger.free(len) {
+            self.send_control(source, Control::Credit(credit), host);
+        }
     }
 
     /// A valid frame that holds a whole message, and needs neither an answer nor a notice.

@@ -54,6 +54,18 @@ impl Posted {
         if self.later.is_empty() { None } else { self.later.take_match(message) }
     }
 
+    /// The pattern of `op`, if it is the whole run and nothing is later.
+    #[inline(always)]
+    pub(super) fn sole(&self, op: OpId) -> Option<Pattern> {
+        let alone = self.run.len() == 1 && self.later.is_empty();
+        (alone && self.run[0].op == op).then_some(self.run_pattern)
+    }
+
+    #[inline(always)]
+    pub(super) fn clear_run(&mut self) {
+        self.run.clear();
+    }
+
     /// False if `op` is not posted.
     pub(super) fn remove(&mut self, op: OpId) -> bool {
         match self.run.iter().position(|receive| receive.op == op) {

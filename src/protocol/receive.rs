@@ -29,6 +29,18 @@ impl Protocol {
         !self.posted.is_empty()
     }
 
+    /// The pattern of `op`, if nothing else waits for a match.
+    #[inline(always)]
+    pub(crate) fn sole_receive(&self, op: OpId) -> Option<Pattern> {
+        self.posted.sole(op).filter(|_| self.unexpected.is_empty())
+    }
+
+    /// Forgets the [`sole_receive`](Self::sole_receive), which has been matched at once.
+    #[inline(always)]
+    pub(crate) fn unpost_sole(&mut self) {
+        self.posted.clear_run();
+    }
+
     /// Cancels a receive, unless a message has matched it. Says whether it did.
     pub(crate) fn cancel_receive(&mut self, op: OpId, host: &mut impl Host) -> bool {
         let removed = self.posted.remove(op);

@@ -7,7 +7,7 @@ pub(crate) mod local;
 #[cfg(feature = "sim")]
 pub(crate) mod simulated;
 
-use std::{io, time::Duration};
+use std::{io, ops::Range, time::Duration};
 
 use crate::{
     address::Address,
@@ -78,6 +78,8 @@ pub(crate) trait Fabric {
     /// Frees all that is held of a peer that we have left.
     fn forget(&mut self, peer: PeerId);
 
+    /// A hint that a frame is about to be sent.
+    fn warm(&mut self, _peer: PeerId) {}
     /// Writes a frame, unless the lane is full.
     fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool;
     /// The same, with `write` making the payload in place.
@@ -93,8 +95,14 @@ pub(crate) trait Fabric {
     /// One of those lanes. Each round starts with a different one.
     fn ready(&self, at: usize) -> PeerId;
     fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Loss>;
-    /// Removes the frame that `peek` found, and lends it for the last time.
-    fn pop(&mut self, peer: PeerId) -> &[u8];
+    /// The same, with a hint that a frame will be answered at once.
+    fn peek_to_answer(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Loss> {
+        self.peek(peer)
+    }
+    /// Removes the frame that `peek` found.
+    fn pop(&mut self, peer: PeerId);
+    /// The same, and lends part of the frame for the last time.
+    fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8];
 
     /// Where a buffer of ours lies in the shared heap, if it does.
     fn heap_offset(&self, address: usize, len: usize) -> Option<u64>;
@@ -118,6 +126,10 @@ pub(crate) trait Fabric {
     fn now(&self) -> Duration;
     /// Whether it is time to look for events. Cheap enough to ask for every message.
     fn tick_due(&mut self) -> bool;
+    /// The same for a sender, which in a burst may put the question off for a few messages.
+    fn tick_due_in_burst(&mut self) -> bool {
+        self.tick_due()
+    }
     fn tick(&mut self);
     fn next_event(&mut self) -> Option<Event>;
     /// Lets a moment pass in a blocking call.
@@ -163,7 +175,9 @@ impl Fabric for Transport {
         fn begin_round(&mut;) -> usize;
         fn ready(&; at: usize) -> PeerId;
         fn peek(&mut; peer: PeerId) -> Result<Option<&[u8]>, Loss>;
-        fn pop(&mut; peer: PeerId) -> &[u8];
+        fn peek_to_answer(&mut; peer: PeerId) -> Result<Option<&[u8]>, Loss>;
+        fn pop(&mut; peer: PeerId);
+        fn take(&mut; peer: PeerId, range: Range<usize>) -> &[u8];
         fn heap_offset(&; address: usize, len: usize) -> Option<u64>;
         // SAFETY: the caller's promise is passed on.
         [unsafe] fn pull(&mut; peer: PeerId, chunk: Chunk) -> Result<(), MoveError>;
@@ -172,8 +186,10 @@ impl Fabric for Transport {
         fn own_claim(&; peer: PeerId, slot: u32) -> Option<ClaimWord<'_>>;
         fn peer_claim(&; peer: PeerId, slot: u32) -> Option<ClaimWord<'_>>;
         fn notify(&mut; peer: PeerId);
+        fn warm(&mut; peer: PeerId);
         fn now(&;) -> Duration;
         fn tick_due(&mut;) -> bool;
+        fn tick_due_in_burst(&mut;) -> bool;
         fn tick(&mut;);
         fn next_event(&mut;) -> Option<Event>;
         fn pause(&mut; idleness: &mut Idleness) -> Next;

@@ -203,16 +203,20 @@ impl Lanes {
         self.ready[at]
     }
 
+    /// Calls `found` with the way back, as soon as it has a frame.
     #[inline(always)]
-    pub(super) fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
+    pub(super) fn peek(
+        &mut self,
+        peer: PeerId,
+        found: impl FnOnce(&Producer),
+    ) -> Result<Option<&[u8]>, Corrupt> {
         let Some(Some(connection)) = self.connections.get_mut(peer.index()) else {
             return Ok(None);
         };
         if connection.left {
             return Ok(None);
         }
-        connection.link.lane.look()?;
-        let frame = connection.link.lane.inbound.front();
+        let frame = connection.link.lane.look(found)?;
         if frame.is_none() && connection.attention == Attention::Rung {
             connection.attention = Attention::Drained;
             self.stale = true;

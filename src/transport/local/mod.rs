@@ -5,7 +5,7 @@ mod lanes;
 mod movers;
 mod pace;
 
-use std::{collections::VecDeque, io, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{collections::VecDeque, io, ops::Range, os::fd::AsFd, sync::Arc, time::Duration};
 
 use connect::Connector;
 use lanes::Lanes;
@@ -18,7 +18,10 @@ use crate::{
     error::{Error, Loss, Result},
     numa::Topology,
     protocol::{PeerId, Terms, wire::Head},
-    shm::{claim::ClaimWord, doorbell::Doorbell, fence::Fences, heap::Heap, lane::Farewell},
+    shm::{
+        claim::ClaimWord, doorbell::Doorbell, fence::Fences, heap::Heap, lane::Farewell,
+        ring::Producer,
+    },
 };
 
 /// Larger than an L2 cache, so that one core's lines have left it before the other wants them.
@@ -27,6 +30,8 @@ pub(crate) const RING_BYTES: usize = 1 << 20;
 pub(crate) const TERMS: Terms = Terms { frame_payload: 16 << 10, eager_budget: 2 << 20 };
 /// The longest sleep when a wake-up cannot be counted on.
 const NAP: Duration = Duration::from_millis(1);
+
+const OVERWRITTEN: Loss = Loss::Corrupt("its ring was overwritten");
 
 /// What the workers of one context share.
 #[derive(Debug)]
@@ -108,6 +113,7 @@ impl Fabric for Local {
 
     #[inline(always)]
     fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        self.pace.note_send();
         self.lanes.send(peer, head, payload)
     }
 
@@ -119,6 +125,7 @@ impl Fabric for Local {
         len: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> bool {
+        self.pace.note_send();
         self.lanes.send_with(peer, head, len, write)
     }
 
@@ -134,12 +141,24 @@ impl Fabric for Local {
 
     #[inline(always)]
     fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Loss> {
-        self.lanes.peek(peer).map_err(|_| Loss::Corrupt("its ring was overwritten"))
+        self.lanes.peek(peer, |_| ()).map_err(|_| OVERWRITTEN)
     }
 
     #[inline(always)]
-    fn pop(&mut self, peer: PeerId) -> &[u8] {
-        self.lanes.link_mut(peer).and_then(|link| link.lane.inbound.take()).unwrap_or_default()
+    fn peek_to_answer(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Loss> {
+        self.lanes.peek(peer, Producer::warm).map_err(|_| OVERWRITTEN)
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, peer: PeerId) {
+        if let Some(link) = self.lanes.link_mut(peer) {
+            link.lane.inbound.pop();
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
+        self.lanes.link_mut(peer).map_or(&[], |link| link.lane.inbound.take(range))
     }
 
     fn heap_offset(&self, address: usize, len: usize) -> Option<u64> {
@@ -170,6 +189,13 @@ impl Fabric for Local {
         }
     }
 
+    #[inline(always)]
+    fn warm(&mut self, peer: PeerId) {
+        if let Some(link) = self.lanes.link_mut(peer) {
+            link.lane.outbound.warm();
+        }
+    }
+
     fn now(&self) -> Duration {
         self.pace.now()
     }
@@ -177,6 +203,11 @@ impl Fabric for Local {
     #[inline(always)]
     fn tick_due(&mut self) -> bool {
         self.pace.tick_due(self.connector.is_busy())
+    }
+
+    #[inline(always)]
+    fn tick_due_in_burst(&mut self) -> bool {
+        !self.pace.skips_clock() && self.tick_due()
     }
 
     fn tick(&mut self) {

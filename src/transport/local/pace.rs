@@ -13,6 +13,11 @@ const SPIN: Duration = Duration::from_micros(20);
 const YIELD: Duration = Duration::from_micros(200);
 /// A yield that takes this long has let another thread run.
 const CROWDED: Duration = Duration::from_nanos(1500);
+/// More sends than this between two ticks are a burst.
+const BURST: u64 = 1024;
+/// More waits than this with nothing sent mean that the traffic is a stream, and nobody awaits a reply.
+const STREAM: u32 = 8;
+const LINGER: Duration = Duration::from_micros(2);
 /// A lane stops being polled after it has been idle for about this long.
 const REVIEW: Duration = Duration::from_millis(10);
 
@@ -22,6 +27,10 @@ pub(super) struct Pace {
     /// The kernel's coarse clock at the last tick. It steps every 1 to 10 ms.
     coarse: i64,
     calls: u32,
+    /// Sends since the last tick.
+    sends: u64,
+    /// Waits since the last frame was sent.
+    catch_ups: u32,
     last_review: Duration,
     /// Others want this core, perhaps the very peer that we wait for.
     crowded: bool,
@@ -33,6 +42,8 @@ impl Pace {
             start: Instant::now(),
             coarse: 0,
             calls: 0,
+            sends: 0,
+            catch_ups: 0,
             last_review: Duration::ZERO,
             crowded: false,
         }
@@ -42,12 +53,20 @@ impl Pace {
         self.start.elapsed()
     }
 
+    /// In a burst the clock is a fifth of a send's cost, so only every fourth send reads it.
+    #[inline(always)]
+    pub(super) fn skips_clock(&mut self) -> bool {
+        self.sends += 1;
+        self.sends > BURST && !self.sends.is_multiple_of(4)
+    }
+
     /// With `hurry`, also every few calls.
     #[inline(always)]
     pub(super) fn tick_due(&mut self, hurry: bool) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
         let coarse = now.tv_sec << 30 | now.tv_nsec;
         if std::mem::replace(&mut self.coarse, coarse) != coarse {
+            self.sends = 0;
             return true;
         }
         hurry && {
@@ -68,11 +87,33 @@ impl Pace {
     #[inline(always)]
     pub(super) fn pause(&mut self, idleness: &mut Idleness) -> Next {
         idleness.rounds += 1;
+        if idleness.rounds == 1 && idleness.since.is_none() {
+            self.catch_ups = self.catch_ups.saturating_add(1);
+            if self.catch_ups > STREAM {
+                return self.linger();
+            }
+        }
         if idleness.rounds < ROUNDS && !(self.crowded && idleness.rounds > ROUNDS / 4) {
             std::hint::spin_loop();
             return Next::Poll;
         }
         self.pause_longer(idleness)
+    }
+
+    #[inline(always)]
+    pub(super) fn note_send(&mut self) {
+        self.catch_ups = 0;
+    }
+
+    /// A receiver that polls just behind a streaming sender takes each line from under its hands,
+    /// and halves its rate. So it lets the sender get ahead.
+    #[inline(never)]
+    fn linger(&self) -> Next {
+        let until = self.now() + LINGER;
+        while self.now() < until {
+            std::hint::spin_loop();
+        }
+        Next::Poll
     }
 
     #[inline(never)]

@@ -11,7 +11,7 @@ mod gist;
 mod medium;
 mod movers;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 
@@ -286,7 +286,12 @@ impl Fabric for Simulated {
     }
 
     #[inline(never)]
-    fn pop(&mut self, peer: PeerId) -> &[u8] {
+    fn pop(&mut self, peer: PeerId) {
+        self.take(peer, 0..0);
+    }
+
+    #[inline(never)]
+    fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
         let Some(link) = self.links.get_mut(&peer) else { return &[] };
         let Some((frame, gist)) = link.frames.pop_front() else { return &[] };
         count(&mut link.read, gist);
@@ -301,7 +306,7 @@ impl Fabric for Simulated {
         }
         self.idle_calls = 0;
         self.popped = frame;
-        &self.popped
+        &self.popped[range]
     }
 
     /// The heap is the same for all ranks, so an address will do for an offset.

@@ -63,7 +63,7 @@ impl Worker {
         let before = (self.sent, self.received);
         for at in 0..self.lanes.begin_round() {
             let peer = self.lanes.ready(at);
-            while let Some(frame) = self.lanes.peek(peer).unwrap() {
+            while let Some(frame) = self.lanes.peek(peer, |_| ()).unwrap() {
                 assert_eq!(frame, [self.received; 24]);
                 self.lanes.link_mut(peer).unwrap().lane.inbound.pop();
                 self.received += 1;
@@ -169,9 +169,9 @@ pub(super) fn room_wakes_a_blocked_sender() {
     static SLEPT: Reached = Reached::never();
     explore(None, |race| {
         let sender = overfill(race, |mut receiver| {
-            receiver.lanes.peek(PEER).unwrap().unwrap();
+            receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
             receiver.lanes.link_mut(PEER).unwrap().lane.inbound.pop();
-            receiver.lanes.peek(PEER).unwrap().unwrap();
+            receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
         });
         SLEPT.note(sender.sleeps != 0);
     });
