@@ -1,8 +1,9 @@
 //! Receives that wait for a message. The oldest that accepts it wins.
 
-use std::collections::{VecDeque, hash_map::Entry};
+use std::{collections::VecDeque, hash::BuildHasher};
 
-use rustc_hash::FxHashMap;
+use hashbrown::{HashTable, hash_table::Entry};
+use rustc_hash::FxBuildHasher;
 
 use super::message::{Arrival, OpId, Pattern, PeerId, Shape};
 
@@ -76,12 +77,12 @@ impl Posted {
 
     /// Every posted receive with a `wanted` pattern, oldest first.
     pub(super) fn all(&self, wanted: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, OpId)> {
-        let nodes = self.later.nodes.iter().flatten();
-        let mut later: Vec<_> = nodes.filter(|node| wanted(&node.pattern)).collect();
-        later.sort_unstable_by_key(|node| node.age);
+        let nodes = (0..).map(OpId).zip(&self.later.nodes);
+        let mut later: Vec<_> = nodes.filter(|(_, node)| node.age != 0 && wanted(&node.pattern)).collect();
+        later.sort_unstable_by_key(|(_, node)| node.age);
         let run = self.run.iter().map(|receive| (self.run_pattern, receive.op));
         let run = run.filter(|(pattern, _)| wanted(pattern));
-        run.chain(later.into_iter().map(|node| (node.pattern, node.receive.op))).collect()
+        run.chain(later.into_iter().map(|(op, node)| (node.pattern, op))).collect()
     }
 
     /// Removes the receives that only `source` could satisfy.
@@ -91,30 +92,28 @@ impl Posted {
     }
 }
 
-#[derive(Debug)]
+/// One cache line, and the only one that a match misses when there are very many.
+#[derive(Clone, Copy, Debug)]
+#[repr(align(64))]
 struct Node {
     pattern: Pattern,
-    receive: Receive,
+    capacity: usize,
+    /// Zero once it is no longer posted.
     age: u64,
-    /// Neighbours with the same pattern.
-    older: Option<OpId>,
-    newer: Option<OpId>,
-}
-
-#[derive(Debug)]
-struct Queue {
-    oldest: OpId,
-    newest: OpId,
+    /// Neighbours in a circle of the receives with the same pattern.
+    older: OpId,
+    newer: OpId,
 }
 
 /// A queue of receives for each pattern, linked through a table by operation.
 #[derive(Debug, Default)]
 struct Index {
-    nodes: Vec<Option<Node>>,
-    queues: FxHashMap<Pattern, Queue>,
-    /// The shapes in use, each with its number of queues.
+    nodes: Vec<Node>,
+    /// The oldest receive of each pattern. The pattern is in its node, which keeps this small.
+    oldest: HashTable<OpId>,
+    /// The shapes in use, each with its number of receives.
     shapes: Vec<(Shape, usize)>,
-    next_age: u64,
+    last_age: u64,
 }
 
 impl Index {
@@ -123,66 +122,58 @@ impl Index {
         self.shapes.is_empty()
     }
 
-    fn push(&mut self, pattern: Pattern, receive: Receive) {
-        let op = receive.op;
-        let older = match self.queues.entry(pattern) {
-            Entry::Occupied(mut queue) => Some(std::mem::replace(&mut queue.get_mut().newest, op)),
-            Entry::Vacant(vacancy) => {
-                vacancy.insert(Queue { oldest: op, newest: op });
-                match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
-                    Some((_, queues)) => *queues += 1,
-                    None => self.shapes.push((pattern.shape(), 1)),
-                }
-                None
+    fn push(&mut self, pattern: Pattern, Receive { op, capacity }: Receive) {
+        self.last_age += 1;
+        let mut node = Node { pattern, capacity, age: self.last_age, older: op, newer: op };
+        let nodes = &mut self.nodes;
+        if nodes.len() <= op.index() {
+            nodes.resize(op.index() + 1, Node { age: 0, ..node });
+        }
+        let pattern_of = |op: &OpId| &nodes[op.index()].pattern;
+        match self.oldest.entry(hash(&pattern), |op| *pattern_of(op) == pattern, |op| hash(pattern_of(op))) {
+            Entry::Vacant(vacancy) => _ = vacancy.insert(op),
+            Entry::Occupied(oldest) => {
+                node.newer = *oldest.get();
+                node.older = std::mem::replace(&mut nodes[node.newer.index()].older, op);
+                nodes[node.older.index()].newer = op;
             }
-        };
-        if let Some(older) = self.node(older) {
-            older.newer = Some(op);
         }
-        if self.nodes.len() <= op.index() {
-            self.nodes.resize_with(op.index() + 1, || None);
+        nodes[op.index()] = node;
+        match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
+            Some((_, receives)) => *receives += 1,
+            None => self.shapes.push((pattern.shape(), 1)),
         }
-        self.nodes[op.index()] =
-            Some(Node { pattern, receive, age: self.next_age, older, newer: None });
-        self.next_age += 1;
     }
 
     fn take_match(&mut self, message: &Arrival) -> Option<Receive> {
-        let queues = self
-            .shapes
-            .iter()
-            .filter_map(|(shape, _)| self.queues.get(&shape.pattern_for(message)));
-        let fronts = queues.filter_map(|queue| self.nodes[queue.oldest.index()].as_ref());
-        let op = fronts.min_by_key(|node| node.age)?.receive.op;
+        let fronts = self.shapes.iter().filter_map(|(shape, _)| {
+            let pattern = shape.pattern_for(message);
+            self.oldest.find(hash(&pattern), |op| self.nodes[op.index()].pattern == pattern)
+        });
+        let op = *fronts.min_by_key(|op| self.nodes[op.index()].age)?;
         self.remove(op)
     }
 
     fn remove(&mut self, op: OpId) -> Option<Receive> {
-        let Node { pattern, receive, older, newer, .. } = self.nodes.get_mut(op.index())?.take()?;
-        if let Some(node) = self.node(older) {
-            node.newer = newer;
+        let node = self.nodes.get_mut(op.index()).filter(|node| node.age != 0)?;
+        node.age = 0;
+        let Node { pattern, capacity, older, newer, .. } = *node;
+        self.nodes[older.index()].newer = newer;
+        self.nodes[newer.index()].older = older;
+        if let Ok(mut oldest) = self.oldest.find_entry(hash(&pattern), |&oldest| oldest == op) {
+            if newer == op { _ = oldest.remove() } else { *oldest.get_mut() = newer }
         }
-        if let Some(node) = self.node(newer) {
-            node.older = older;
-        }
-        match (older, newer) {
-            (Some(_), Some(_)) => {}
-            (None, Some(newer)) => self.queues.get_mut(&pattern)?.oldest = newer,
-            (Some(older), None) => self.queues.get_mut(&pattern)?.newest = older,
-            (None, None) => {
-                self.queues.remove(&pattern);
-                self.shapes.retain_mut(|(shape, queues)| {
-                    *queues -= usize::from(*shape == pattern.shape());
-                    *queues != 0
-                });
-            }
-        }
-        Some(receive)
+        self.shapes.retain_mut(|(shape, receives)| {
+            *receives -= usize::from(*shape == pattern.shape());
+            *receives != 0
+        });
+        Some(Receive { op, capacity })
     }
+}
 
-    fn node(&mut self, op: Option<OpId>) -> Option<&mut Node> {
-        self.nodes[op?.index()].as_mut()
-    }
+#[inline]
+fn hash(pattern: &Pattern) -> u64 {
+    FxBuildHasher.hash_one(pattern)
 }
 
 #[cfg(test)]
