@@ -101,8 +101,8 @@ mod tuned {
                 ptr::copy_nonoverlapping(from, to, LINE);
             }
             while at + LINE <= len {
-                // Past the end lie lines that the other core may be writing.
-                prefetch(from.add((at + AHEAD).min(len - 1)));
+                // Past the end too: in a ring, the next frame is there.
+                prefetch(from.wrapping_add(at + AHEAD));
                 let (source, target) =
                     (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
                 let (low, high) = (_mm256_loadu_si256(source), _mm256_loadu_si256(source.add(1)));

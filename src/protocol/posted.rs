@@ -78,7 +78,8 @@ impl Posted {
     /// Every posted receive with a `wanted` pattern, oldest first.
     pub(super) fn all(&self, wanted: impl Fn(&Pattern) -> bool) -> Vec<(Pattern, OpId)> {
         let nodes = (0..).map(OpId).zip(&self.later.nodes);
-        let mut later: Vec<_> = nodes.filter(|(_, node)| node.age != 0 && wanted(&node.pattern)).collect();
+        let mut later: Vec<_> =
+            nodes.filter(|(_, node)| node.age != 0 && wanted(&node.pattern)).collect();
         later.sort_unstable_by_key(|(_, node)| node.age);
         let run = self.run.iter().map(|receive| (self.run_pattern, receive.op));
         let run = run.filter(|(pattern, _)| wanted(pattern));
@@ -130,7 +131,11 @@ impl Index {
             nodes.resize(op.index() + 1, Node { age: 0, ..node });
         }
         let pattern_of = |op: &OpId| &nodes[op.index()].pattern;
-        match self.oldest.entry(hash(&pattern), |op| *pattern_of(op) == pattern, |op| hash(pattern_of(op))) {
+        match self.oldest.entry(
+            hash(&pattern),
+            |op| *pattern_of(op) == pattern,
+            |op| hash(pattern_of(op)),
+        ) {
             Entry::Vacant(vacancy) => _ = vacancy.insert(op),
             Entry::Occupied(oldest) => {
                 node.newer = *oldest.get();
