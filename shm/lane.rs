@@ -37,6 +37,8 @@ pub(crate) trait Alarm {
 pub(crate) enum Farewell {
     Closed = 1,
     Failed = 2,
+    /// Its thread was unwinding, so the peer takes it for dead.
+    Panicked = 3,
 }
 
 /// The way to the peer's attention.
@@ -130,6 +132,7 @@ impl<A: Alarm> Lane<A> {
         match self.inbound.segment().word(FAREWELL).load(Relaxed) {
             0 => None,
             1 => Some(Farewell::Closed),
+            3 => Some(Farewell::Panicked),
             _ => Some(Farewell::Failed),
         }
     }

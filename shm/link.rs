@@ -42,7 +42,7 @@ impl Offered {
         let mut next =
             || files.next().ok_or_else(|| io::Error::other("the greeting lacks a descriptor"));
         Ok(Self {
-            outbound: Producer::attach(next()?.as_fd())?,
+            outbound: Producer::attach_private(next()?.as_fd())?,
             doorbell: Doorbell::attach(next()?.as_fd())?,
             heap: HeapView::attach(next()?.as_fd())?,
             process: next().ok().map(|pidfd| poller.watch(pidfd, exit_token)).transpose()?,

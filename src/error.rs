@@ -43,7 +43,7 @@ pub enum Error {
     Truncated {
         /// The whole message's description.
         status: Status,
-        /// The length of the buffer.
+        /// The length of the buffer. Zero from [`recv_with`](crate::Worker::recv_with).
         capacity: usize,
     },
 
@@ -81,8 +81,8 @@ impl Error {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Loss {
-    /// Its process ended without dropping its worker.
-    #[error("died: its process was killed, crashed or exited")]
+    /// Its process ended without dropping its worker, or a panic dropped the worker.
+    #[error("died: its process was killed, crashed or exited, or its thread panicked")]
     Died,
     /// Its worker was dropped.
     #[error("has closed its worker")]

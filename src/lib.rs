@@ -63,4 +63,6 @@ pub use config::{Config, parse_size};
 pub use error::{Error, Loss, Result};
 pub use mover::Mover;
 pub use shm::ring;
+/// Marks a buffer whose bytes stay where they are when it moves, as a [`Request`]'s must.
+pub use stable_deref_trait::StableDeref;
 pub use status::{Endpoint, Status};

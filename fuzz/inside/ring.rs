@@ -29,8 +29,8 @@ pub fn ring(bytes: &[u8]) {
     let header = memory.len() - capacity;
     let doorbell = Doorbell::attach(bell.as_fd()).unwrap();
     let mut lane = Lane {
-        outbound: Producer::attach(file.as_fd()).unwrap(),
-        inbound: Consumer::attach(file.as_fd()).unwrap(),
+        outbound: Producer::attach_private(file.as_fd()).unwrap(),
+        inbound: Consumer::attach_private(file.as_fd()).unwrap(),
         bellpull: Bellpull { doorbell, lane: input.word() as usize, alarm: NobodySleeps },
         fences: Fences::register(),
     };

@@ -44,7 +44,16 @@ pub struct Consumer {
 
 impl Consumer {
     /// Takes the reading end of a ring from [`create`](super::create). It can be taken only once.
-    pub fn attach(ring: BorrowedFd<'_>) -> io::Result<Self> {
+    ///
+    /// # Safety
+    /// While this end lives, nothing but the ring's two ends may write to its memory, in any
+    /// process, by a descriptor or a mapping. The ends lend that memory as slices.
+    pub unsafe fn attach(ring: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::attach_private(ring)
+    }
+
+    /// For a descriptor that never leaves the library.
+    pub(crate) fn attach_private(ring: BorrowedFd<'_>) -> io::Result<Self> {
         let segment = super::attach(ring, End::Consumer)?;
         let capacity = segment.len() - FRAMES;
         Ok(Self {

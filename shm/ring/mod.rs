@@ -10,6 +10,7 @@
 //! ```
 //!
 //! Between processes, [`create`] the ring, pass its descriptor, and `attach` one end on each side.
+//! That is `unsafe`, because whoever holds the descriptor can write to the ring.
 //! The ends never block or make a system call, and know nothing of each other's death. They do not
 //! work in a forked child.
 //!
@@ -59,7 +60,7 @@ const CAPACITIES: std::ops::RangeInclusive<usize> = 4 * LINE..=1 << 30;
 /// Makes a ring, and returns its two ends. See [`create`].
 pub fn channel(capacity: usize) -> io::Result<(Producer, Consumer)> {
     let file = create(capacity)?;
-    Ok((Producer::attach(file.as_fd())?, Consumer::attach(file.as_fd())?))
+    Ok((Producer::attach_private(file.as_fd())?, Consumer::attach_private(file.as_fd())?))
 }
 
 /// Makes the memory of a ring. `capacity` is in bytes: a power of two from 256 to 1 GiB. A frame

@@ -45,7 +45,16 @@ pub struct Producer {
 
 impl Producer {
     /// Takes the writing end of a ring from [`create`](super::create). It can be taken only once.
-    pub fn attach(ring: BorrowedFd<'_>) -> io::Result<Self> {
+    ///
+    /// # Safety
+    /// While this end lives, nothing but the ring's two ends may write to its memory, in any
+    /// process, by a descriptor or a mapping. The ends lend that memory as slices.
+    pub unsafe fn attach(ring: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::attach_private(ring)
+    }
+
+    /// For a descriptor that never leaves the library.
+    pub(crate) fn attach_private(ring: BorrowedFd<'_>) -> io::Result<Self> {
         let segment = super::attach(ring, End::Producer)?;
         let capacity = segment.len() - FRAMES;
         Ok(Self { segment, capacity, written: 0, limit: capacity as u64, lap: capacity })

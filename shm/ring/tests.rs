@@ -77,9 +77,12 @@ fn a_frame_that_can_never_fit_is_told_from_a_full_ring() {
 #[test]
 fn each_end_is_taken_once() {
     let file = create(256).unwrap();
-    let _ends = (Producer::attach(file.as_fd()).unwrap(), Consumer::attach(file.as_fd()).unwrap());
-    assert!(Producer::attach(file.as_fd()).is_err());
-    assert!(Consumer::attach(file.as_fd()).is_err());
+    let _ends = (
+        Producer::attach_private(file.as_fd()).unwrap(),
+        Consumer::attach_private(file.as_fd()).unwrap(),
+    );
+    assert!(Producer::attach_private(file.as_fd()).is_err());
+    assert!(Consumer::attach_private(file.as_fd()).is_err());
 }
 
 #[test]
@@ -87,7 +90,7 @@ fn odd_capacities_and_foreign_files_are_refused() {
     for capacity in [0, 128, 1000, 1 << 31, usize::MAX] {
         assert!(create(capacity).unwrap_err().to_string().contains("power of two"));
     }
-    assert!(Consumer::attach(std::fs::File::open("/dev/null").unwrap().as_fd()).is_err());
+    assert!(Consumer::attach_private(std::fs::File::open("/dev/null").unwrap().as_fd()).is_err());
 }
 
 #[test]

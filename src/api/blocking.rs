@@ -13,14 +13,17 @@ use crate::{
 
 /// A longer staging buffer is freed after use.
 const KEEP_STAGING: usize = 16 << 20;
+/// The most that is staged on a peer's word, which may be garbled.
+const MOST_STAGED: usize = 1 << 30;
 
 impl Worker {
     /// Sends a message, and returns once `bytes` may be reused. From then on the message is
     /// delivered even if this process exits.
     ///
-    /// A message of up to 8 KiB needs no receive, unless 2 MiB are already waiting for theirs. A
-    /// longer one may wait until it is received, so two peers must not both `send` one first: use a
-    /// [`scope`](Self::scope).
+    /// A message of up to 8 KiB needs no receive, unless 2 MiB are already waiting for theirs. It
+    /// does wait for the peer to make progress when the ring is full, and a new ring holds only
+    /// 20 KiB. A longer message may wait until it is received, so two peers must not both `send` one
+    /// first: use a [`scope`](Self::scope).
     #[inline]
     pub fn send(
         &mut self,
@@ -37,8 +40,8 @@ impl Worker {
 
     /// Receives the next message that `filter` accepts into the start of `buffer`.
     ///
-    /// It fails if the filter's source is lost. With any source it fails, once, when a peer dies
-    /// and leaves no other.
+    /// It fails if the filter's source is lost. With any source it fails, once, when a peer has
+    /// died and no other is left. Peers that only close never fail it, since new ones may come.
     #[inline]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Status> {
         // SAFETY: as in `send`.
@@ -76,8 +79,11 @@ impl Worker {
         })
     }
 
-    /// Like [`recv`](Self::recv), but lends the message to `read`, and so needs no buffer and never
-    /// truncates. An eager message of up to 16 KiB is read where it arrived, with no copy.
+    /// Like [`recv`](Self::recv), but lends the message to `read`, and so needs no buffer.
+    /// An eager message of up to 16 KiB is read where it arrived, with no copy.
+    ///
+    /// A peer's message of more than 1 GiB is discarded, and gives
+    /// [`Error::Truncated`](crate::Error::Truncated) with its status. Use `recv` for those.
     #[inline]
     pub fn recv_with<R>(
         &mut self,
@@ -113,7 +119,8 @@ impl Worker {
                 None => filter.claimed = Some((serial, self.id)),
             },
         }
-        self.staged(status.len, |worker, room| {
+        let len = if status.len > MOST_STAGED { 0 } else { status.len };
+        self.staged(len, |worker, room| {
             let status = worker.recv(filter, room)?;
             Ok(read(status, &room[..status.len]))
         })

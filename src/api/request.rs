@@ -26,7 +26,13 @@ use crate::{
 ///
 /// If a request that owns its buffer is dropped early, the worker keeps the buffer for as long as it
 /// must. A send then goes on, and a receive is cancelled. A forgotten request leaks its buffer.
-#[must_use = "a dropped receive is cancelled, and a dropped send's error is lost"]
+///
+/// Dropping a receive that is already matched discards its message. To lose none, use
+/// [`Worker::cancel`] and then wait.
+///
+/// A dropped request of a [`Scope`](crate::Scope) goes on, and the scope ends it. A raw request must
+/// be waited for: if it is dropped, it goes on, and its slot is held until the worker is dropped.
+#[must_use = "wait for it to learn how it ended; only a scope does that for a dropped request"]
 pub struct Request<B> {
     state: State,
     /// Always initialised. Wrapped so that moving it does not claim sole access to the bytes.
@@ -75,6 +81,9 @@ impl Worker {
     }
 
     /// Starts to receive into `buffer`: a [`Buffer`](crate::Buffer), `Vec<u8>` or the like.
+    ///
+    /// The room is a `Vec`'s length, not its capacity. It is not shortened: the status has the
+    /// message's length.
     #[inline]
     pub fn start_recv<B>(&mut self, filter: impl Into<Filter>, buffer: B) -> Request<B>
     where
@@ -89,7 +98,7 @@ impl Worker {
     ///
     /// # Safety
     /// The bytes must stay valid and unchanged until the request is done or the worker is dropped.
-    /// Dropping the request does not end the operation.
+    /// Wait for the request: dropping it does not end the operation, and leaks its slot.
     #[inline(always)]
     pub unsafe fn start_send_raw(
         &mut self,
@@ -106,7 +115,8 @@ impl Worker {
     ///
     /// # Safety
     /// The bytes must stay valid, and nothing but receives may touch them, until the request is done
-    /// or the worker is dropped. Dropping the request does not end the operation.
+    /// or the worker is dropped. Wait for the request: dropping it does not end the operation, and
+    /// leaks its slot.
     #[inline(always)]
     pub unsafe fn start_recv_raw(
         &mut self,
@@ -117,7 +127,11 @@ impl Worker {
         unsafe { self.start_recv_into(filter.into(), (), |()| buffer) }
     }
 
-    /// Whether [`wait`](Self::wait) would return at once. It makes no progress.
+    /// Whether the operation is over, so that [`wait`](Self::wait) returns at once. It makes no
+    /// progress.
+    ///
+    /// It stays false where only `wait` would give up: for an operation that nothing but this worker
+    /// could match, and for a receive from any source when no peer is left after a death.
     #[inline]
     pub fn is_done<B>(&self, request: &Request<B>) -> bool {
         request
@@ -237,6 +251,11 @@ impl<B> Request<B> {
             State::Started { worker, handle } if worker == owner.id => Some(handle),
             _ => None,
         }
+    }
+
+    #[inline]
+    pub(super) fn refusal(&self) -> Option<Refusal> {
+        if let State::Refused(why) = self.state { Some(why) } else { None }
     }
 
     #[inline]

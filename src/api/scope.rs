@@ -7,7 +7,7 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-use super::{Envelope, Filter, Request, Worker};
+use super::{Envelope, Filter, Request, Worker, refusal::Refusal};
 use crate::{
     engine::Handle,
     error::{Error, Result},
@@ -22,6 +22,8 @@ pub struct Scope<'worker, 'env> {
     owner: u32,
     /// Every operation started here that has not been waited for, and some that have.
     started: Vec<Handle>,
+    /// Why the first operation that could not be started was turned away.
+    refused: Option<Refusal>,
     /// Invariant, so that `'env` cannot be shortened to a buffer inside the closure.
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -31,6 +33,9 @@ impl Worker {
     ///
     /// If `body` succeeds, the scope waits for the operations that it did not wait for, and returns
     /// the first error among them. After an error or a panic, it cancels them and then waits.
+    ///
+    /// An operation that could not even be started, as with another worker's endpoint, always fails
+    /// the scope, even if `body` has waited for it and seen the error.
     ///
     /// ```
     /// # let mut worker = nearwire::Context::new()?.worker()?;
@@ -50,14 +55,25 @@ impl Worker {
         &mut self,
         body: impl FnOnce(&mut Scope<'_, 'env>) -> Result<R>,
     ) -> Result<R> {
-        let mut scope =
-            Scope { owner: self.id, worker: self, started: Vec::new(), env: PhantomData };
+        let mut scope = Scope {
+            owner: self.id,
+            worker: self,
+            started: Vec::new(),
+            refused: None,
+            env: PhantomData,
+        };
         let result = body(&mut scope)?;
         scope.check_owner();
+        if let Some(refusal) = scope.refused {
+            return Err(refusal.into());
+        }
         scope.started.reverse();
         while let Some(&handle) = scope.started.last() {
             if scope.worker.engine.holds(handle) {
                 scope.worker.enter()?;
+            }
+            // Entering frees a finished send that its wait had given up.
+            if scope.worker.engine.holds(handle) {
                 match scope.worker.finish(handle) {
                     Ok(_) | Err(Error::Cancelled) => {}
                     Err(error) => return Err(error),
@@ -110,6 +126,8 @@ impl<'env> Scope<'_, 'env> {
                 self.started.reserve(self.started.len() + 16);
             }
             self.started.push(handle);
+        } else if let Some(refusal) = request.refusal() {
+            self.refused.get_or_insert(refusal);
         }
         request
     }

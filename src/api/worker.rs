@@ -110,11 +110,17 @@ impl Worker {
         true
     }
 
-    /// The endpoint's failure, if it has failed. Opens the link, so that a later call can tell.
+    /// The endpoint's failure, if it has failed. Opens the link and makes [`progress`](Self::progress),
+    /// so repeated calls notice a death by themselves.
     pub fn check(&mut self, endpoint: Endpoint) -> Result<()> {
         self.enter()?;
         let peer = self.peer(endpoint)?;
         self.engine.dial(peer);
+        self.engine.progress();
+        self.known_failure(peer)
+    }
+
+    fn known_failure(&self, peer: PeerId) -> Result<()> {
         self.engine.loss(peer).map_or(Ok(()), |_| Err(self.lost(peer)))
     }
 
@@ -130,7 +136,7 @@ impl Worker {
             None => self.engine.probe(&self.pattern(filter)?),
         };
         if let (None, Some(source)) = (found, filter.source) {
-            self.check(source)?;
+            self.known_failure(self.peer(source)?)?;
         }
         Ok(found.map(|(serial, message)| Claimed { serial, status: self.status(message) }))
     }
@@ -205,8 +211,17 @@ impl Worker {
             Some(&Operation { state, message, loan, .. }) => {
                 Err(self.failure(state, message, loan.len(), hopeless))
             }
-            None => Err(Refusal::EndedScope.into()),
+            None => Err(self.uncollected(handle, hopeless)),
         }
+    }
+
+    #[cold]
+    fn uncollected(&self, handle: Handle, hopeless: Option<Hopeless>) -> Error {
+        let Some(hopeless) = hopeless else { return Refusal::EndedScope.into() };
+        // A claim keeps a synchronous send to this worker from being cancelled. Its bytes have been
+        // copied, so only its slot is left, which the orphanage frees once the claim is received.
+        self.orphanage.doorstep.leave(handle, Box::new(()));
+        self.explain(hopeless)
     }
 
     #[cold]

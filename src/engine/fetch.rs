@@ -74,7 +74,7 @@ impl Fetches {
 }
 
 impl Engine {
-    /// Says whether anything was copied or finished.
+    /// Says whether anything was copied or finished, or is ready to be copied.
     #[inline(never)]
     pub(super) fn advance_fetches(&mut self) -> bool {
         let mut busy = self.begin_fetches();
@@ -91,7 +91,8 @@ impl Engine {
             busy |= settled;
             at += usize::from(!settled);
         }
-        busy
+        // A chunk that the helper has given back brings no further news.
+        busy || self.fetches.copying != 0
     }
 
     /// Gives waiting fetches their movers. Says whether there were any.

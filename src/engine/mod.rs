@@ -54,10 +54,14 @@ pub(crate) struct Engine {
     left: Option<Arrival>,
     /// Counts tries to receive at once. The other lanes get a turn whenever it wraps.
     shortcuts: u8,
-    /// A peer that died and left no other, until a wait for any source has been told.
-    last_to_die: Option<PeerId>,
+    /// A peer that has died, until a wait for any source has been told.
+    untold_death: Option<PeerId>,
+    /// There is such a death, and every peer that has been dialled is lost.
+    deserted: bool,
     /// Something has happened since the last `step`, perhaps inside the condition of a wait.
     stirred: bool,
+    /// How many steps have found it so. A wait within a condition must not hide news from its caller.
+    stirs: u64,
     movers: Movers,
     log: Log,
     /// Whether any worker of the context has warned of a denied mover.
@@ -75,8 +79,10 @@ impl Engine {
             jobs: VecDeque::new(),
             left: None,
             shortcuts: 0,
-            last_to_die: None,
+            untold_death: None,
+            deserted: false,
             stirred: false,
+            stirs: 0,
             movers: config.movers,
             log: config.log,
             warned,
@@ -101,6 +107,7 @@ impl Engine {
         let send =
             Outgoing { op: handle.id, label, len, region: self.region_of(loan), synchronous };
         if to == PeerId::OWN {
+            self.stirred = true;
             if self.protocol.send_to_self(send, loan.bytes(), &mut self.operations) {
                 return Some(handle);
             }

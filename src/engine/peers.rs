@@ -79,8 +79,9 @@ impl Engine {
     pub(crate) fn shut_down(&mut self) {
         // The last answers, such as that a message was received.
         self.flush();
+        let farewell = if std::thread::panicking() { Farewell::Panicked } else { Farewell::Closed };
         for peer in (0..self.peers.len() as u32).map(PeerId) {
-            self.lose(peer, Loss::Closed, Farewell::Closed);
+            self.lose(peer, Loss::Closed, farewell);
         }
         for handle in self.operations.all_pending() {
             self.cancel(handle);
@@ -97,6 +98,7 @@ impl Engine {
                 backoff.snooze();
             }
         }
+        self.transport.leave_callers(farewell);
     }
 
     #[inline(always)]
@@ -133,7 +135,7 @@ impl Engine {
                         generation: 0,
                         tally: Tally::default(),
                     }));
-                    self.last_to_die = None;
+                    self.deserted = false;
                 }
                 Event::Lost(peer, loss) => {
                     self.admit(peer);
@@ -158,6 +160,10 @@ impl Engine {
         let expected = loss == Loss::Closed;
         if !expected {
             self.log.info(format_args!("peer {} {loss}", peer.0));
+            // A peer that was never reached says less than one that died.
+            if self.untold_death.is_none() || !matches!(loss, Loss::Unreachable(_)) {
+                self.untold_death = Some(peer);
+            }
         }
         let state = &mut self.peers[peer.index()];
         (state.dialled, state.loss) = (true, Some(loss));
@@ -167,9 +173,23 @@ impl Engine {
         self.take_notices();
         self.jobs.retain(|job| job.peer != peer);
         self.abort_fetches(peer);
-        if !expected && self.peers[1..].iter().all(|other| other.loss.is_some()) {
-            self.last_to_die = Some(peer);
-        }
+        self.deserted = self.untold_death.is_some()
+            && self.peers[1..].iter().all(|other| other.loss.is_some() || !other.dialled);
+    }
+
+    /// Makes sure of `deserted`. Only a call can tell whether a peer that was never dialled lives.
+    #[cold]
+    pub(super) fn confirm_desertion(&mut self) -> bool {
+        (1..self.peers.len() as u32).for_each(|peer| self.dial(PeerId(peer)));
+        self.deserted = self.peers[1..].iter().all(|peer| peer.loss.is_some());
+        self.deserted
+    }
+
+    /// The death for which a wait for any source fails, once.
+    #[cold]
+    pub(super) fn tell_death(&mut self) -> Option<PeerId> {
+        self.deserted = false;
+        self.untold_death.take()
     }
 
     /// Says once in a context that a mover is not allowed, and how to allow it.

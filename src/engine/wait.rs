@@ -17,13 +17,15 @@ const NAP: Duration = Duration::from_millis(1);
 pub(crate) struct Patience {
     idleness: Idleness,
     deadline: Option<Duration>,
+    /// [`Engine::news`] at the last `step`.
+    news: u64,
 }
 
 /// Why a wait could never end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Hopeless {
     WaitsForItself,
-    /// The awaited source is lost. For any source: this peer has died, and left no other.
+    /// The awaited source is lost. For any source: this peer has died, and no other is left.
     Lost(PeerId),
 }
 
@@ -38,7 +40,7 @@ pub(crate) enum Found {
 impl Engine {
     pub(crate) fn patience(&self, timeout: Option<Duration>) -> Patience {
         let deadline = timeout.map(|timeout| self.transport.now().saturating_add(timeout));
-        Patience { deadline, ..Patience::default() }
+        Patience { deadline, news: self.news(), ..Patience::default() }
     }
 
     pub(crate) fn is_out_of(&self, patience: &Patience) -> bool {
@@ -47,8 +49,15 @@ impl Engine {
 
     /// Makes progress, or lets some time pass.
     pub(crate) fn step(&mut self, patience: &mut Patience) {
-        let busy = self.progress() | std::mem::take(&mut self.stirred);
-        self.rest(busy, patience, None);
+        let busy = self.progress();
+        self.stirs += u64::from(std::mem::take(&mut self.stirred));
+        let changed = std::mem::replace(&mut patience.news, self.news()) != patience.news;
+        self.rest(busy || changed, patience, None);
+    }
+
+    /// Grows with whatever may make a wait's condition true, even if the condition itself did it.
+    fn news(&self) -> u64 {
+        self.stirs + self.operations.finished()
     }
 
     /// Returns once the operation has finished. One that would wait for ever is cancelled instead.
@@ -68,11 +77,12 @@ impl Engine {
             if engine.role(handle).is_none() {
                 break None;
             }
-            if engine.last_to_die.is_some()
+            if engine.deserted
                 && role == Role::ReceiveAny
+                && engine.confirm_desertion()
                 && engine.protocol.cancel_receive(handle.id, &mut engine.operations)
             {
-                break engine.last_to_die.take().map(Hopeless::Lost);
+                break engine.tell_death().map(Hopeless::Lost);
             }
             engine.rest(busy, &mut patience, None);
         };
@@ -95,7 +105,8 @@ impl Engine {
             let lost = match pattern.source {
                 Some(PeerId::OWN) => return Err(Hopeless::WaitsForItself),
                 Some(peer) => self.loss(peer).map(|_| peer),
-                None => self.last_to_die.take(),
+                None if self.deserted && self.confirm_desertion() => self.tell_death(),
+                None => None,
             };
             if let Some(peer) = lost {
                 return Err(Hopeless::Lost(peer));

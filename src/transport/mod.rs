@@ -73,6 +73,8 @@ pub(crate) trait Fabric {
     fn dial(&mut self, peer: PeerId);
     /// Stops reading the lane, takes back our offers, and tells the peer.
     fn leave(&mut self, peer: PeerId, farewell: Farewell);
+    /// The same for the peers that have been answered, but are not yet known by an [`Event`].
+    fn leave_callers(&mut self, _farewell: Farewell) {}
     /// Whether a peer that we have left is certain never to touch our memory again.
     fn is_silent(&self, peer: PeerId) -> bool;
     /// Frees all that is held of a peer that we have left.
@@ -168,6 +170,7 @@ impl Fabric for Transport {
         fn resolve(&mut; address: &Address) -> PeerId;
         fn dial(&mut; peer: PeerId);
         fn leave(&mut; peer: PeerId, farewell: Farewell);
+        fn leave_callers(&mut; farewell: Farewell);
         fn is_silent(&; peer: PeerId) -> bool;
         fn forget(&mut; peer: PeerId);
         fn send(&mut; peer: PeerId, head: &Head, payload: &[u8]) -> bool;

@@ -68,3 +68,8 @@ fn a_request_owns_a_buffer_that_stays_put() {
 fn only_what_is_safe_crosses_threads() {
     check("threads");
 }
+
+#[test]
+fn a_ring_whose_descriptor_is_at_large_needs_a_promise() {
+    check("rings");
+}

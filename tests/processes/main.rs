@@ -7,6 +7,7 @@ mod abandoned;
 mod connecting;
 mod death;
 mod denied;
+mod farewells;
 mod flood;
 mod footprint;
 mod garbled;

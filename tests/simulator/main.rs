@@ -5,6 +5,7 @@ mod replay;
 mod reports;
 mod stacks;
 mod time;
+mod waits;
 
 use nearwire::{
     Filter,

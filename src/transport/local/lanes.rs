@@ -80,6 +80,8 @@ pub(super) struct Lanes {
     fences: Fences,
     /// Counts sleeps and reviews.
     period: u64,
+    /// The doorbell has been answered since `prepare_sleep`.
+    answered: bool,
 }
 
 impl Lanes {
@@ -91,11 +93,8 @@ impl Lanes {
             doorbell,
             fences,
             period: 0,
+            answered: false,
         }
-    }
-
-    pub(super) fn doorbell(&self) -> &Doorbell {
-        &self.doorbell
     }
 
     pub(super) fn open(&mut self, peer: PeerId, mut link: Link) {
@@ -234,11 +233,20 @@ impl Lanes {
 
     /// False if the kernel would not make sure of a wake-up.
     pub(super) fn prepare_sleep(&mut self, blocked: &[PeerId]) -> bool {
+        self.answered = false;
         blocked
             .iter()
             .filter_map(|&peer| self.link(peer))
             .for_each(|link| link.lane.ask_for_room());
         self.stop_polling(!blocked.is_empty(), |_| true)
+    }
+
+    /// Runs `wait`, unless the doorbell has rung since `prepare_sleep`. Even a ring that has been
+    /// answered counts: it may have used up a request for room, and brought too little.
+    pub(super) fn sleep(&self, wait: impl FnOnce()) {
+        if !self.answered {
+            self.doorbell.sleep_unless_rung(wait);
+        }
     }
 
     /// Leaves the chosen lanes to the doorbell, with one heavy fence for them all.
@@ -289,6 +297,7 @@ impl Lanes {
         if !self.doorbell.has_rung() {
             return;
         }
+        self.answered = true;
         self.doorbell.answer(|bit| {
             for number in (bit..connections.len()).step_by(doorbell::BITS) {
                 let Some(connection) = connections[number].as_mut().filter(|c| !c.left) else {

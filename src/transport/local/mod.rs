@@ -99,8 +99,12 @@ impl Fabric for Local {
     }
 
     fn leave(&mut self, peer: PeerId, farewell: Farewell) {
-        self.connector.give_up(peer);
+        self.connector.give_up(peer, farewell);
         self.lanes.leave(peer, farewell);
+    }
+
+    fn leave_callers(&mut self, farewell: Farewell) {
+        self.connector.give_up_all(farewell);
     }
 
     fn is_silent(&self, peer: PeerId) -> bool {
@@ -235,7 +239,7 @@ impl Fabric for Local {
         let sure = self.armed && !self.connector.has_retries();
         let longest = if sure { longest } else { longest.min(NAP) };
         let mut ready = Vec::new();
-        self.lanes.doorbell().sleep_unless_rung(|| ready = self.connector.wait(longest));
+        self.lanes.sleep(|| ready = self.connector.wait(longest));
         self.connector.handle(ready, &mut self.lanes, &mut self.events);
     }
 }

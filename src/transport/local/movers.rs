@@ -18,7 +18,8 @@ pub(super) unsafe fn pull(link: &mut Link, chunk: Chunk) -> Result<(), MoveError
         unsafe { copy(mapped(link, chunk)?, ours, chunk.len, chunk.stores) };
     } else {
         // SAFETY: the caller's promise.
-        unsafe { link.cma.read(address(chunk)?, ours, chunk.len) }.map_err(classify)?;
+        unsafe { link.cma.read(address(chunk)?, ours, chunk.len) }
+            .map_err(|error| classify(link, error))?;
     }
     // A sender that has left may have reused its buffer under the copy.
     link.lane.farewell().map_or(Ok(()), |_| Err(MoveError::Failed))
@@ -34,7 +35,8 @@ pub(super) unsafe fn push(link: &mut Link, chunk: Chunk) -> Result<(), MoveError
         Ok(())
     } else {
         // SAFETY: the caller's promise.
-        unsafe { link.cma.write(ours, address(chunk)?, chunk.len) }.map_err(classify)
+        unsafe { link.cma.write(ours, address(chunk)?, chunk.len) }
+            .map_err(|error| classify(link, error))
     }
 }
 
@@ -50,9 +52,11 @@ fn within(start: Option<u64>, chunk: Chunk) -> Result<u64, MoveError> {
     start.and_then(|start| start.checked_add(chunk.offset as u64)).ok_or(MoveError::Failed)
 }
 
-fn classify(error: io::Error) -> MoveError {
+fn classify(link: &Link, error: io::Error) -> MoveError {
     match error.raw_os_error() {
         Some(libc::ESRCH | libc::EFAULT | libc::ENOMEM) => MoveError::Failed,
+        // A peer that has left frees its guard, which then looks like another process's.
+        _ if link.lane.farewell().is_some() => MoveError::Failed,
         _ => MoveError::Denied(error),
     }
 }

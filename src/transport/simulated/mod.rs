@@ -216,6 +216,7 @@ impl Fabric for Simulated {
             state.lane(self.port.rank, rank).left = true;
             let loss = match farewell {
                 Farewell::Closed => Loss::Closed,
+                Farewell::Panicked => Loss::Died,
                 Farewell::Failed => Loss::Refused("it has given this worker up".into()),
             };
             state.acts.push(Act::Post(rank, Parcel::End(loss)));

@@ -26,6 +26,8 @@ struct Worker {
     sent: u8,
     /// Frames that wait for room.
     backlog: u8,
+    /// What each frame carries after its head.
+    payload: &'static [u8],
     received: u8,
     sleeps: usize,
 }
@@ -40,7 +42,8 @@ impl Worker {
         Link::pair(capacity).map(|(link, doorbell, socket)| {
             let mut lanes = Lanes::new(doorbell, Fences);
             lanes.open(PEER, link);
-            let mut worker = Self { lanes, socket, sent: 0, backlog: 0, received: 0, sleeps: 0 };
+            let mut worker =
+                Self { lanes, socket, sent: 0, backlog: 0, payload: &[], received: 0, sleeps: 0 };
             worker.poll();
             worker
         })
@@ -52,7 +55,9 @@ impl Worker {
 
     fn send(&mut self, frames: u8) {
         self.backlog += frames;
-        while self.backlog != 0 && self.lanes.send(PEER, &Head::Short([self.sent; 24]), &[]) {
+        while self.backlog != 0
+            && self.lanes.send(PEER, &Head::Short([self.sent; 24]), self.payload)
+        {
             self.backlog -= 1;
             self.sent += 1;
         }
@@ -64,7 +69,7 @@ impl Worker {
         for at in 0..self.lanes.begin_round() {
             let peer = self.lanes.ready(at);
             while let Some(frame) = self.lanes.peek(peer, |_| ()).unwrap() {
-                assert_eq!(frame, [self.received; 24]);
+                assert_eq!(frame[..24], [self.received; 24]);
                 self.lanes.link_mut(peer).unwrap().lane.inbound.pop();
                 self.received += 1;
             }
@@ -82,7 +87,7 @@ impl Worker {
                 return self;
             }
             if !busy {
-                self.lanes.doorbell().sleep_unless_rung(|| {
+                self.lanes.sleep(|| {
                     self.sleeps += 1;
                     self.socket.wait();
                 });
@@ -173,6 +178,34 @@ pub(super) fn room_wakes_a_blocked_sender() {
             receiver.lanes.link_mut(PEER).unwrap().lane.inbound.pop();
             receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
         });
+        SLEPT.note(sender.sleeps != 0);
+    });
+    SLEPT.check();
+}
+
+/// The first release uses up the request for room, and its ring may be answered by the last poll.
+pub(super) fn a_frame_that_needs_two_releases_wakes_its_sender() {
+    static SLEPT: Reached = Reached::never();
+    explore(Some(2), |race| {
+        let [mut sender, mut receiver] = Worker::pair_over(512);
+        // Leaves the ring full from its last line on. One release makes room only for a wrap mark.
+        let (one_line, two_lines): (&[u8], &[u8]) = (&[], &[0; 64]);
+        for (payload, frames) in [(one_line, 1), (two_lines, 3), (one_line, 8), (two_lines, 1)] {
+            sender.payload = payload;
+            sender.send(frames);
+            if sender.sent == 4 {
+                receiver.poll();
+            }
+        }
+        assert_eq!(sender.backlog, 1);
+        let release_twice = move || {
+            for _ in 0..4 {
+                receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
+                receiver.lanes.link_mut(PEER).unwrap().lane.inbound.pop();
+            }
+        };
+        let (sender, ()) =
+            race.run(|| sender.wait_until(|sender| sender.backlog == 0), release_twice);
         SLEPT.note(sender.sleeps != 0);
     });
     SLEPT.check();

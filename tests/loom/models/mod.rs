@@ -34,6 +34,7 @@ pub(crate) fn all() -> Vec<Trial> {
         lane::no_frame_is_missed_when_an_idle_lane_stops_being_polled,
         lane::no_frame_is_missed_when_a_lane_starts_being_polled,
         lane::room_wakes_a_blocked_sender,
+        lane::a_frame_that_needs_two_releases_wakes_its_sender,
         lane::a_sender_and_a_receiver_never_both_stay_asleep,
         lane::a_wrap_mark_alone_wakes_the_receiver,
         lane::a_helper_that_lets_go_wakes_the_receiver,

@@ -1,5 +1,9 @@
 //! Opening links, and noticing their end.
 
+mod answer;
+mod hear;
+mod token;
+
 use std::{
     collections::VecDeque,
     io,
@@ -14,8 +18,9 @@ use rustix::{
     process::{Pid, PidfdFlags, getpid, pidfd_open},
     rand::{GetRandomFlags, getrandom},
 };
+use token::Token;
 
-use super::{Machine, RING_BYTES, TERMS, lanes::Lanes};
+use super::{Machine, RING_BYTES, lanes::Lanes};
 use crate::{
     address::Address,
     error::{Error, Loss, Result, explain},
@@ -25,45 +30,14 @@ use crate::{
         cma::Guard,
         handshake::{Greeting, Message},
         lane::Farewell,
-        link::{Link, Offered},
+        link::Link,
         listener::{Listener, Name},
         poller::{Poller, Watched},
         ring::{self, Consumer},
-        socket::{Heard, Socket},
+        socket::Socket,
     },
     transport::{Event, directory::Directory},
 };
-
-/// What a descriptor in the poller stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Token {
-    Listener,
-    /// A caller that has not said who it is.
-    Stranger(u32),
-    Socket(PeerId),
-    Exit(PeerId),
-}
-
-impl Token {
-    fn pack(self) -> u64 {
-        let (kind, number) = match self {
-            Self::Listener => (0, 0),
-            Self::Stranger(number) => (1, number),
-            Self::Socket(peer) => (2, peer.0),
-            Self::Exit(peer) => (3, peer.0),
-        };
-        kind << 32 | u64::from(number)
-    }
-
-    fn unpack(token: u64) -> Self {
-        match (token >> 32, token as u32) {
-            (0, _) => Self::Listener,
-            (1, number) => Self::Stranger(number),
-            (2, peer) => Self::Socket(PeerId(peer)),
-            (_, peer) => Self::Exit(PeerId(peer)),
-        }
-    }
-}
 
 #[derive(Debug)]
 enum Handshake {
@@ -151,9 +125,18 @@ impl Connector {
         }
     }
 
-    pub(super) fn give_up(&mut self, peer: PeerId) {
-        self.handshakes.remove(&peer);
+    pub(super) fn give_up(&mut self, peer: PeerId, farewell: Farewell) {
+        // Its side of an answered link may be open, and an end with no farewell is a death.
+        if let Some(Handshake::Answered { link, .. }) = self.handshakes.remove(&peer) {
+            link.lane.leave(farewell);
+        }
         self.settled.insert(peer);
+    }
+
+    pub(super) fn give_up_all(&mut self, farewell: Farewell) {
+        for peer in Vec::from_iter(self.handshakes.keys().copied()) {
+            self.give_up(peer, farewell);
+        }
     }
 
     pub(super) fn wait(&self, longest: Duration) -> Vec<u64> {
@@ -244,201 +227,8 @@ impl Connector {
         })
     }
 
-    fn accept(&mut self, events: &mut VecDeque<Event>) {
-        for listener in 0..self.listeners.len() {
-            loop {
-                let socket = match self.listeners[listener].accept() {
-                    Ok(socket) => socket,
-                    Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => continue,
-                    Err(_) => break,
-                };
-                let number = self.next_stranger;
-                self.next_stranger = number.wrapping_add(1);
-                if let Ok(socket) = self.poller.watch(socket, Token::Stranger(number).pack()) {
-                    self.strangers.insert(number, Socket(socket));
-                    self.hear_stranger(number, events);
-                }
-            }
-        }
-    }
-
-    fn hear_stranger(&mut self, number: u32, events: &mut VecDeque<Event>) {
-        let Some(socket) = self.strangers.remove(&number) else { return };
-        let own = self.address();
-        // Checked first, so that another user learns nothing and holds nothing of ours.
-        if let Err(error) = socket.peer_pid() {
-            return drop(self.refuse(&socket, &error));
-        }
-        let (greeting, files) = match socket.hear() {
-            Heard::Nothing => return drop(self.strangers.insert(number, socket)),
-            Heard::End => return,
-            Heard::Message(Message::Hello(greeting), files) if greeting.to == own.worker => {
-                (greeting, files)
-            }
-            Heard::Message(Message::Refusal(why), _) => {
-                return self
-                    .machine
-                    .config
-                    .log
-                    .warn(format_args!("a peer could not connect: {why}"));
-            }
-            Heard::Message(..) => {
-                return drop(self.refuse(&socket, &io::Error::other(OUT_OF_TURN)));
-            }
-            Heard::Garbage(why) => return drop(self.refuse(&socket, &io::Error::other(why))),
-        };
-
-        let peer = self.directory.resolve(&Address { worker: greeting.from, host: own.host });
-        // Of two crossed calls, the one from the lower id goes ahead.
-        let ours_goes_ahead = match self.handshakes.get(&peer) {
-            Some(Handshake::Dialled { .. }) => own.worker < greeting.from,
-            Some(Handshake::Answered { .. }) => true,
-            Some(Handshake::Redial) | None => self.settled.contains(&peer),
-        };
-        if ours_goes_ahead {
-            return;
-        }
-        self.handshakes.remove(&peer);
-        let answer = || -> io::Result<_> {
-            socket.0.set_token(Token::Socket(peer).pack())?;
-            Ok((
-                Offered::take(&greeting, files?, &socket, &self.poller, Token::Exit(peer).pack())?,
-                self.make_ring()?,
-            ))
-        };
-        match answer() {
-            Ok((offered, (ring, inbound))) => {
-                let link = offered.into_link(inbound, socket, self.machine.fences);
-                let distance = self.place.distance(greeting.place);
-                self.advance(
-                    peer,
-                    Handshake::Answered { link, distance, unsent: Some(ring) },
-                    events,
-                );
-            }
-            Err(error) => self.lose(peer, self.refuse(&socket, &error), events),
-        }
-    }
-
-    /// Reads all that a known peer has said. With `exited`, it will say no more.
-    fn hear(
-        &mut self,
-        peer: PeerId,
-        exited: bool,
-        lanes: &mut Lanes,
-        events: &mut VecDeque<Event>,
-    ) {
-        let loss = loop {
-            let socket = match self.handshakes.get(&peer) {
-                Some(Handshake::Dialled { socket, .. }) => socket,
-                Some(Handshake::Answered { link, .. }) => link.socket(),
-                _ => match lanes.link(peer) {
-                    Some(link) => link.socket(),
-                    None => return,
-                },
-            };
-            match socket.hear() {
-                Heard::Nothing if !exited => return,
-                Heard::Message(Message::Wake, _) => {}
-                Heard::Message(Message::Refusal(why), _) => {
-                    break Loss::Refused(format!("on its side, {why}").into());
-                }
-                Heard::Garbage(why) => break Loss::Corrupt(why),
-                Heard::Message(message, files) => {
-                    if let Err(loss) = self.complete(peer, message, files, lanes, events) {
-                        break loss;
-                    }
-                }
-                Heard::Nothing | Heard::End => match self.ended(peer, exited, lanes, events) {
-                    Some(loss) => break loss,
-                    None => return,
-                },
-            }
-        };
-        self.lose(peer, loss, events);
-    }
-
-    /// Takes the last step of a handshake.
-    fn complete(
-        &mut self,
-        peer: PeerId,
-        message: Message,
-        files: io::Result<Vec<OwnedFd>>,
-        lanes: &mut Lanes,
-        events: &mut VecDeque<Event>,
-    ) -> Result<(), Loss> {
-        let (link, distance) = match (self.handshakes.remove(&peer), message) {
-            (Some(Handshake::Answered { link, distance, .. }), Message::Ready) => (link, distance),
-            (Some(Handshake::Dialled { socket, inbound, .. }), Message::Welcome(greeting))
-                if greeting.from == self.directory.address(peer).worker =>
-            {
-                let take = || -> io::Result<_> {
-                    let offered = Offered::take(
-                        &greeting,
-                        files?,
-                        &socket,
-                        &self.poller,
-                        Token::Exit(peer).pack(),
-                    )?;
-                    // There is room: this is only the second message on the socket.
-                    socket.say(&Message::Ready, &[])?;
-                    Ok(offered)
-                };
-                let offered = take().map_err(|error| self.refuse(&socket, &error))?;
-                (
-                    offered.into_link(inbound, socket, self.machine.fences),
-                    self.place.distance(greeting.place),
-                )
-            }
-            _ => return Err(Loss::Corrupt(OUT_OF_TURN)),
-        };
-        lanes.open(peer, link);
-        self.settled.insert(peer);
-        events.push_back(Event::Opened(peer, TERMS, distance));
-        Ok(())
-    }
-
-    /// Works out why a peer's socket or process ended. `None` if it only dropped a crossed call.
-    fn ended(
-        &mut self,
-        peer: PeerId,
-        exited: bool,
-        lanes: &mut Lanes,
-        events: &mut VecDeque<Event>,
-    ) -> Option<Loss> {
-        if let Some(link) = lanes.link(peer) {
-            let loss = match link.lane.farewell() {
-                Some(Farewell::Closed) => Loss::Closed,
-                Some(Farewell::Failed) => {
-                    Loss::Refused("it found our data corrupt, and gave up".into())
-                }
-                None => Loss::Died,
-            };
-            lanes.note_silence(peer);
-            return Some(loss);
-        }
-        if let Some(Handshake::Dialled { .. }) = self.handshakes.remove(&peer) {
-            // The call that went ahead of ours is already waiting.
-            self.accept(events);
-            self.strangers
-                .keys()
-                .copied()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|n| self.hear_stranger(n, events));
-            if self.handshakes.contains_key(&peer) || self.settled.contains(&peer) {
-                return None;
-            }
-        }
-        Some(if exited {
-            Loss::Died
-        } else {
-            Loss::Unreachable("it closed or died before the handshake was over".into())
-        })
-    }
-
     fn lose(&mut self, peer: PeerId, loss: Loss, events: &mut VecDeque<Event>) {
-        self.give_up(peer);
+        self.give_up(peer, Farewell::Failed);
         events.push_back(Event::Lost(peer, loss));
     }
 
@@ -453,7 +243,7 @@ impl Connector {
     /// The ring is polled here, so it belongs on this worker's NUMA node.
     fn make_ring(&self) -> io::Result<(OwnedFd, Consumer)> {
         let file = ring::create(RING_BYTES)?;
-        let inbound = Consumer::attach(file.as_fd())?;
+        let inbound = Consumer::attach_private(file.as_fd())?;
         if let Some(node) = self.place.node
             && let Err(error) = self.machine.topology.prefer_node(inbound.segment().mapping(), node)
         {
