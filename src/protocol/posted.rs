@@ -197,4 +197,31 @@ mod tests {
         assert!((0..=LONGEST_RUN as u32).all(|op| posted.remove(OpId(op))));
         assert!(posted.is_empty(), "the next receive could not start a run");
     }
+
+    #[test]
+    fn any_receive_may_leave_its_circle_and_the_others_keep_their_order() {
+        let pattern = Pattern::default();
+        let message = Arrival { source: PeerId(1), label: Default::default(), len: 0 };
+        let receive = |op: u32| Receive { op: OpId(op), capacity: 10 + op as usize };
+        for gone in [3, 0, 5] {
+            let mut index = Index::default();
+            for op in [3, 0, 5] {
+                index.push(pattern, receive(op));
+            }
+            assert_eq!(index.remove(OpId(gone)), Some(receive(gone)));
+            assert_eq!([gone, 1, 6].map(|absent| index.remove(OpId(absent))), [None; 3]);
+            index.push(pattern, receive(gone));
+            for op in [3, 0, 5].into_iter().filter(|&op| op != gone).chain([gone]) {
+                assert_eq!(index.take_match(&message), Some(receive(op)));
+            }
+            assert!(index.is_empty() && index.oldest.is_empty());
+        }
+    }
+
+    /// With one hash for all, matching would still be right, but would search every pattern.
+    #[test]
+    fn neighbouring_tags_hash_apart() {
+        let of = |tag| hash(&Pattern { tag, mask: u64::MAX, ..Pattern::default() });
+        assert_eq!((0..100).map(of).collect::<std::collections::HashSet<_>>().len(), 100);
+    }
 }

@@ -47,6 +47,36 @@ fn every_kind_of_frame_survives_a_round_trip() {
 }
 
 #[test]
+fn only_a_whole_eager_message_that_wants_no_answer_is_plain() {
+    for (name, header, payload) in examples() {
+        let expected = match (name, &header) {
+            ("empty" | "short" | "eager", &Header::Eager { label, .. }) => Some((label, payload)),
+            _ => None,
+        };
+        assert_eq!(Header::decode_plain(&frame(&header, payload)), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_plain_frame_means_the_same_to_both_decoders_however_it_is_cut_or_relabelled() {
+    for (name, header, payload) in examples() {
+        let mut whole = frame(&header, payload);
+        for kind in 0..16 {
+            whole[0] = kind;
+            for cut in (0..=whole.len()).map(|len| &whole[..len]) {
+                let expected = match Header::decode(cut) {
+                    Ok((Header::Eager { label, len, ack: None, .. }, payload)) => {
+                        (len == payload.len()).then_some((label, payload))
+                    }
+                    _ => None,
+                };
+                assert_eq!(Header::decode_plain(cut), expected, "{name} as kind {kind}");
+            }
+        }
+    }
+}
+
+#[test]
 fn frames_are_those_of_version_1() {
     let line = |(name, header, payload)| {
         let words: Vec<_> = frame(&header, payload).chunks(8).map(hex::encode).collect();

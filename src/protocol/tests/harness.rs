@@ -274,6 +274,53 @@ impl Net {
         op
     }
 
+    /// Receives the frame at the front of a lane without posting, if the protocol allows that.
+    pub fn receive_at_once(
+        &mut self,
+        me: Rank,
+        from: Rank,
+        pattern: Pattern,
+        capacity: usize,
+    ) -> Option<(Op, Header)> {
+        self.protocols[me].is_idle().then_some(())?;
+        let (arrival, frame) = self.match_front(me, from, pattern, capacity)?;
+        let (op, _) = self.buffers.start(me, None, vec![0; capacity]);
+        Some((op, self.complete(op, arrival, &frame)))
+    }
+
+    /// The same for a receive that is posted.
+    pub fn receive_sole(&mut self, receive: Op, from: Rank) -> Option<Header> {
+        let Record { rank, id, .. } = self.buffers.records[receive.0];
+        let pattern = self.protocols[rank].sole_receive(id)?;
+        let (arrival, frame) = self.match_front(rank, from, pattern, self.bytes(receive).len())?;
+        self.protocols[rank].unpost_sole();
+        Some(self.complete(receive, arrival, &frame))
+    }
+
+    /// Pops the frame only if it is matched.
+    fn match_front(
+        &mut self,
+        me: Rank,
+        from: Rank,
+        pattern: Pattern,
+        capacity: usize,
+    ) -> Option<(Arrival, Vec<u8>)> {
+        let frame = self.lanes[from][me].frames.front().filter(|_| !self.lost[me][from])?.clone();
+        let (protocol, host) = self.at(me);
+        let (arrival, payload) =
+            protocol.receive_at_once(peer(me, from), &frame, &pattern, capacity, host)?;
+        assert_eq!(payload, Header::decode(&frame).unwrap().1);
+        Some((arrival, self.lanes[from][me].frames.pop_front()?))
+    }
+
+    fn complete(&mut self, receive: Op, arrival: Arrival, frame: &[u8]) -> Header {
+        let (header, payload) = Header::decode(frame).unwrap();
+        let id = self.buffers.records[receive.0].id;
+        self.buffers.write(id, 0, payload);
+        self.buffers.finish(id, Outcome::Received(arrival));
+        header
+    }
+
     pub fn receive_stored(&mut self, me: Rank, serial: Serial, capacity: usize) -> Op {
         let (op, id) = self.buffers.start(me, None, vec![0; capacity]);
         let (protocol, host) = self.at(me);

@@ -9,6 +9,7 @@ mod matching;
 mod model;
 mod properties;
 mod self_sends;
+mod shortcuts;
 mod transfer;
 mod violations;
 

@@ -31,6 +31,18 @@ enum Step {
         pattern: Pattern,
         capacity: usize,
     },
+    /// A receive that tries the shortcut, before it is posted or after.
+    Shortcut {
+        me: Rank,
+        from: Rank,
+        pattern: Pattern,
+        capacity: usize,
+        posted: bool,
+    },
+    /// Without this, the queues would seldom be empty enough for a shortcut.
+    EmptyQueues {
+        me: Rank,
+    },
     Claim {
         me: Rank,
         pattern: Pattern,
@@ -62,10 +74,16 @@ enum Step {
 struct Mix {
     sends: u32,
     posts: u32,
+    deliveries: u32,
     losses: u32,
+    shortcuts: u32,
 }
 
-fn steps(Mix { sends, posts, losses }: Mix) -> impl Strategy<Value = Vec<Step>> {
+const EVEN: Mix = Mix { sends: 50, posts: 50, deliveries: 60, losses: 0, shortcuts: 0 };
+
+fn steps(
+    Mix { sends, posts, deliveries, losses, shortcuts }: Mix,
+) -> impl Strategy<Value = Vec<Step>> {
     // Most traffic goes to one worker, so that its queues grow.
     let (rank, receiver) = (|| select(&RANKS), || select(&[B, B, B, B, A, C]));
     let context = || select(&[0, 0, 0, 1]);
@@ -85,6 +103,20 @@ fn steps(Mix { sends, posts, losses }: Mix) -> impl Strategy<Value = Vec<Step>> 
             Step::Send { from, to, message, at_once: how == 1 }
         },
     );
+    let shortcut = (
+        Just(B),
+        select(&[A, C]),
+        prop_oneof![5 => Just(ANY), 1 => pattern()],
+        prop_oneof![Just(LARGE), select(LENS)],
+        any::<bool>(),
+    )
+        .prop_map(|(me, from, pattern, capacity, posted)| Step::Shortcut {
+            me,
+            from,
+            pattern,
+            capacity,
+            posted,
+        });
     let step = prop_oneof![
         sends => send,
         posts => (receiver(), pattern(), select(LENS))
@@ -92,10 +124,11 @@ fn steps(Mix { sends, posts, losses }: Mix) -> impl Strategy<Value = Vec<Step>> 
         6 => (receiver(), pattern()).prop_map(|(me, pattern)| Step::Claim { me, pattern }),
         3 => select(LENS).prop_map(|capacity| Step::ReceiveClaimed { capacity }),
         10 => (0..20usize).prop_map(|nth| Step::Cancel { nth }),
-        60 => (rank(), rank(), 1..9usize)
+        deliveries => (rank(), rank(), 1..9usize)
             .prop_map(|(from, to, frames)| Step::Deliver { from, to, frames }),
         8 => (receiver(), select(LENS)).prop_map(|(me, direct)| Step::Fetch { me, direct }),
         losses => (rank(), rank()).prop_map(|(me, other)| Step::Lose { me, other }),
+        shortcuts => prop_oneof![shortcut, Just(Step::EmptyQueues { me: B })],
     ];
     vec(step, 0..400)
 }
@@ -141,14 +174,16 @@ struct Run {
     synchronous: Vec<Op>,
     /// The sends that were asked to cancel, or could not go at once.
     given_up: Vec<Op>,
+    /// How many receives took the shortcut unposted, and how many posted.
+    shortcuts: [usize; 2],
 }
 
 impl Run {
     fn new(eager_limit: Option<usize>, room: usize) -> Self {
         let mut net = Net::with(eager_limit, TERMS);
         net.lanes.iter_mut().flatten().for_each(|lane| lane.room = room);
-        let (witness, claimed, synchronous, given_up) = Default::default();
-        Self { net, witness, claimed, synchronous, given_up }
+        let (witness, claimed, synchronous, given_up, shortcuts) = Default::default();
+        Self { net, witness, claimed, synchronous, given_up, shortcuts }
     }
 
     fn step(&mut self, step: Step) {
@@ -158,6 +193,10 @@ impl Run {
             Step::Post { me, pattern, capacity } => {
                 models[me].post(pattern, net.post(me, pattern, capacity));
             }
+            Step::Shortcut { me, from, pattern, capacity, posted } => {
+                self.shortcut(me, from, pattern, capacity, posted);
+            }
+            Step::EmptyQueues { me } => self.empty_queues(me),
             Step::Claim { me, pattern } => {
                 let message = models[me].claim(pattern);
                 assert_eq!(net.probe(me, pattern), message.map(|message| message.send));
@@ -215,6 +254,26 @@ impl Run {
         }
     }
 
+    fn shortcut(&mut self, me: Rank, from: Rank, pattern: Pattern, capacity: usize, posted: bool) {
+        let (net, model) = (&mut self.net, &mut self.witness.models[me]);
+        net.flush(from);
+        let header = if posted {
+            let receive = net.post(me, pattern, capacity);
+            model.post(pattern, receive);
+            if net.outcome(receive).is_none() { net.receive_sole(receive, from) } else { None }
+        } else {
+            net.receive_at_once(me, from, pattern, capacity).map(|(receive, header)| {
+                model.post(pattern, receive);
+                header
+            })
+        };
+        self.shortcuts[usize::from(posted)] += usize::from(header.is_some());
+        // A frame that is declined takes the long way.
+        if let Some(header) = header.or_else(|| net.deliver(from, me)) {
+            self.witness.see(from, me, header);
+        }
+    }
+
     fn cancel(&mut self, op: Op) {
         let Record { rank, sent, .. } = self.net.buffers.records[op.0];
         let model = &mut self.witness.models[rank];
@@ -234,9 +293,12 @@ impl Run {
     /// What holds at any moment.
     fn check(&self) {
         for me in RANKS {
+            let Model { posted, unexpected, .. } = &self.witness.models[me];
+            assert_eq!(self.net.protocols[me].has_posted(), !posted.is_empty());
+            assert!(!self.net.protocols[me].is_idle() || posted.len() + unexpected.len() == 0);
             let mut held = [0; 3];
             let claimed = self.claimed.iter().filter(|claim| claim.0 == me).map(|claim| &claim.2);
-            for message in self.witness.models[me].unexpected.iter().chain(claimed) {
+            for message in unexpected.iter().chain(claimed) {
                 held[message.source.index()] += message.held;
                 let early = self.net.outcome(message.send) == Some(Outcome::Sent)
                     && self.synchronous.contains(&message.send);
@@ -262,16 +324,20 @@ impl Run {
             self.step(Step::ReceiveClaimed { capacity: LARGE });
         }
         for me in RANKS {
-            // The newest first, so that each is searched for.
-            while let Some(&Arrived { label, .. }) = self.witness.models[me].unexpected.last() {
-                let pattern = Pattern { context: label.context, ..tagged(label.tag) };
-                self.step(Step::Post { me, pattern, capacity: LARGE });
-            }
-            while let Some(&(_, receive)) = self.witness.models[me].posted.last() {
-                self.cancel(receive);
-            }
+            self.empty_queues(me);
         }
         self.settle();
+    }
+
+    fn empty_queues(&mut self, me: Rank) {
+        // The newest first, so that each is searched for.
+        while let Some(&Arrived { label, .. }) = self.witness.models[me].unexpected.last() {
+            let pattern = Pattern { context: label.context, ..tagged(label.tag) };
+            self.step(Step::Post { me, pattern, capacity: LARGE });
+        }
+        while let Some(&(_, receive)) = self.witness.models[me].posted.last() {
+            self.cancel(receive);
+        }
     }
 
     /// What holds once nothing is left to do.
@@ -326,11 +392,11 @@ fn runner(cases: u32, seed: u64) -> TestRunner {
     TestRunner::new(config)
 }
 
-/// Returns the most receives, and the most messages, that waited at `B`.
-fn agrees_with_the_model(seed: u64, mix: Mix) -> (usize, usize) {
-    let most = Cell::new((0, 0));
-    let cases = (select(&[Some(LIMIT), Some(0), None]), select(&[1, 3, 50]), steps(mix));
-    let result = runner(10, seed).run(&cases, |(eager_limit, room, steps)| {
+/// Returns the most receives, and the most messages, that waited at `B`, and the shortcuts taken.
+fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), [usize; 2]) {
+    let (most, shortcuts) = (Cell::new((0, 0)), Cell::new([0; 2]));
+    let inputs = (select(&[Some(LIMIT), Some(0), None]), select(&[1, 3, 50]), steps(mix));
+    let result = runner(cases, seed).run(&inputs, |(eager_limit, room, steps)| {
         let mut run = Run::new(eager_limit, room);
         for (at, step) in steps.into_iter().enumerate() {
             run.step(step);
@@ -343,27 +409,38 @@ fn agrees_with_the_model(seed: u64, mix: Mix) -> (usize, usize) {
         run.wind_down();
         run.check();
         run.check_ending();
+        shortcuts.set([0, 1].map(|kind| shortcuts.get()[kind] + run.shortcuts[kind]));
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
-    most.get()
+    (most.get(), shortcuts.get())
 }
 
 #[test]
 fn a_flood_of_unexpected_messages_agrees_with_the_model() {
-    let (_, unexpected) = agrees_with_the_model(1, Mix { sends: 70, posts: 20, losses: 0 });
+    let ((_, unexpected), _) = agrees_with_the_model(10, 1, Mix { sends: 70, posts: 20, ..EVEN });
     assert!(unexpected > 40, "{unexpected} messages are too few to exercise the indexes");
 }
 
 #[test]
 fn a_crowd_of_posted_receives_agrees_with_the_model() {
-    let (posted, _) = agrees_with_the_model(2, Mix { sends: 40, posts: 80, losses: 0 });
+    let ((posted, _), _) = agrees_with_the_model(10, 2, Mix { sends: 40, posts: 80, ..EVEN });
     assert!(posted > 40, "{posted} receives are too few to exercise the index");
 }
 
 #[test]
 fn traffic_with_lost_peers_agrees_with_the_model() {
-    agrees_with_the_model(3, Mix { sends: 50, posts: 50, losses: 1 });
+    agrees_with_the_model(10, 3, Mix { losses: 1, ..EVEN });
+}
+
+#[test]
+fn receives_that_take_shortcuts_agree_with_the_model() {
+    let (_, taken) = agrees_with_the_model(
+        25,
+        5,
+        Mix { sends: 200, posts: 5, deliveries: 20, shortcuts: 400, ..EVEN },
+    );
+    assert!(taken.iter().all(|&count| count >= 10), "{taken:?} shortcuts are too few");
 }
 
 /// A garbled frame may pass for a good one, so this asks less: no panic, no breach of the host's
