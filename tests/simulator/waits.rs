@@ -121,6 +121,8 @@ fn check_alone_notices_a_death() {
         let peer = rank.peer(1 - rank.index());
         if rank.index() == 1 {
             rank.worker.send(peer, 1, &[])?;
+            // Late enough that the receive cannot bring the news.
+            rank.work(SECOND / 2);
             rank.die();
         }
         rank.worker.recv(peer, &mut [])?;
