@@ -60,6 +60,7 @@ mod tuned {
 
     /// How far ahead of the loads to ask for lines.
     const AHEAD: usize = 1024;
+    const PAGE: usize = 4096;
 
     /// Starts to bring the line at `address` into this core's cache.
     #[inline]
@@ -93,6 +94,9 @@ mod tuned {
 
     #[target_feature(enable = "avx2")]
     unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
+        // Prefetching goes on past the end, where a ring has its next frame. It stops with the page,
+        // since the next may be unmapped, and each try would then walk the page tables.
+        let reach = ((from.addr() + len - 1) | (PAGE - 1)) - from.addr();
         let mut at = to.addr().wrapping_neg() % LINE;
         // SAFETY: every access is of one line that ends at or before `len`, and the aligned stores
         // are at multiples of a line.
@@ -101,8 +105,7 @@ mod tuned {
                 ptr::copy_nonoverlapping(from, to, LINE);
             }
             while at + LINE <= len {
-                // Past the end too: in a ring, the next frame is there.
-                prefetch(from.wrapping_add(at + AHEAD));
+                prefetch(from.wrapping_add((at + AHEAD).min(reach)));
                 let (source, target) =
                     (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
                 let (low, high) = (_mm256_loadu_si256(source), _mm256_loadu_si256(source.add(1)));

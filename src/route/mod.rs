@@ -5,6 +5,8 @@
 //! the traffic itself. Like the protocol, a route does no I/O and is told the time.
 
 mod costs;
+#[cfg(test)]
+mod tests;
 mod tuner;
 
 use std::{fmt, time::Duration};

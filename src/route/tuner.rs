@@ -7,14 +7,15 @@
 //! Now and then a rival gets a short trial. Its next one waits until the time that this one lost is
 //! a small share of the time since, so a close rival is tried often and a hopeless one seldom.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use super::Way;
 use crate::mover::Mover;
 
-/// An epoch ends at either of these.
+/// An epoch has this many messages, as far as that keeps its bytes in this range. It must outlast
+/// what a ring holds, or it would time a burst.
 const EPOCH_MESSAGES: u32 = 32;
-const EPOCH_BYTES: usize = 32 << 20;
+const EPOCH_BYTES: RangeInclusive<usize> = 2 << 20..=32 << 20;
 /// Above this many nanoseconds a byte, traffic is sparse.
 const SPARSE: f64 = 2.0;
 /// A rival waits this many times the time that it lost, or at first, is expected to lose.
@@ -124,7 +125,12 @@ impl Tuner {
         };
         self.epoch.messages += 1;
         self.epoch.bytes += len;
-        if self.epoch.messages < EPOCH_MESSAGES && self.epoch.bytes < EPOCH_BYTES {
+        let least = if self.epoch.messages < EPOCH_MESSAGES {
+            EPOCH_BYTES.end()
+        } else {
+            EPOCH_BYTES.start()
+        };
+        if self.epoch.bytes < *least {
             return None;
         }
 
@@ -145,7 +151,7 @@ impl Tuner {
         let steady = cost.min(std::mem::replace(&mut self.last_cost, cost));
         self.epochs += 1;
         // One message that fills an epoch is too large for any cache to remember it.
-        let enough = if bytes >= EPOCH_BYTES as f64 * 2.0 { 2 } else { 3 };
+        let enough = if bytes >= *EPOCH_BYTES.end() as f64 * 2.0 { 2 } else { 3 };
         let settled = self.epochs >= enough;
 
         if let Some(trial) = &mut self.trial {
