@@ -207,8 +207,11 @@ impl Worker {
             hopeless = self.engine.wait(handle);
         }
         match self.engine.collect(handle) {
-            Some(&Operation { state: State::Done, message, .. }) => Ok(self.status(message)),
-            Some(&Operation { state, message, loan, .. }) => {
+            Some(done @ Operation { state: State::Done, .. }) => {
+                Ok(status_for(self.id, done.message()))
+            }
+            Some(ended @ &Operation { state, loan, .. }) => {
+                let message = ended.message();
                 Err(self.failure(state, message, loan.len(), hopeless))
             }
             None => Err(self.uncollected(handle, hopeless)),

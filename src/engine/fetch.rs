@@ -58,6 +58,11 @@ impl Fetches {
         self.waiting.is_empty() && self.active.is_empty()
     }
 
+    #[inline(always)]
+    pub(super) fn is_copying(&self) -> bool {
+        self.copying != 0
+    }
+
     pub(super) fn push(&mut self, fetch: Fetch) {
         self.waiting.push_back(fetch);
     }

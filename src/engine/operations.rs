@@ -59,11 +59,11 @@ impl Loan {
     }
 }
 
-/// Names one operation for good: the slot is reused, but not with this generation.
+/// Names one operation. Its slot is reused, but with another generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Handle {
     pub(super) id: OpId,
-    generation: u64,
+    generation: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,18 +84,33 @@ pub(crate) enum State {
     Lost,
 }
 
-/// Flat, and filled field by field: copying an enum that has just been put together stalls the
+/// One cache line. Flat, and filled field by field: copying an enum that has just been put together stalls the
 /// core until all its earlier stores have drained, and those wait for the peer's cache.
 #[derive(Debug)]
+#[repr(align(64))]
 pub(crate) struct Operation {
     pub(crate) loan: Loan,
     pub(crate) state: State,
-    /// A send's from the start, and a receive's once it is done or truncated.
-    pub(crate) message: Arrival,
+    source: PeerId,
+    context: u32,
+    tag: u64,
+    data: u64,
+    len: usize,
     role: Role,
-    generation: u64,
+    generation: u32,
     /// Nobody will collect it, so it goes to the completion queue.
     queued: bool,
+}
+
+const _: () = assert!(size_of::<Operation>() == 64);
+
+impl Operation {
+    /// A send's from the start, and a receive's once it is done or truncated.
+    #[inline(always)]
+    pub(crate) fn message(&self) -> Arrival {
+        let Self { source, context, tag, data, len, .. } = *self;
+        Arrival { source, label: Label { context, tag, data }, len }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -118,15 +133,14 @@ impl Operations {
 
     #[inline(always)]
     pub(super) fn describe(&mut self, id: OpId, Arrival { source, label, len }: Arrival) {
-        let message = &mut self.slots[id.index()].message;
-        (message.source, message.len) = (source, len);
-        message.label.context = label.context;
-        (message.label.tag, message.label.data) = (label.tag, label.data);
+        let slot = &mut self.slots[id.index()];
+        (slot.source, slot.len) = (source, len);
+        (slot.context, slot.tag, slot.data) = (label.context, label.tag, label.data);
     }
 
     #[cfg(feature = "sim")]
     pub(super) fn message(&self, id: OpId) -> Arrival {
-        self.slots[id.index()].message
+        self.slots[id.index()].message()
     }
 
     #[cold]
@@ -134,7 +148,11 @@ impl Operations {
         self.slots.push(Operation {
             loan: Loan { start: ptr::null_mut(), len: 0 },
             state: State::Cancelled,
-            message: Arrival { source: PeerId::OWN, label: Label::default(), len: 0 },
+            source: PeerId::OWN,
+            context: 0,
+            tag: 0,
+            data: 0,
+            len: 0,
             role: Role::ReceiveAny,
             generation: 0,
             queued: false,
@@ -173,7 +191,7 @@ impl Operations {
         if slot.generation != handle.generation || slot.state == State::Pending {
             return None;
         }
-        slot.generation += 1;
+        slot.generation = slot.generation.wrapping_add(1);
         self.free.push(handle.id);
         Some(slot)
     }
@@ -182,7 +200,7 @@ impl Operations {
     #[inline(always)]
     pub(super) fn discard(&mut self, handle: Handle) {
         let slot = &mut self.slots[handle.id.index()];
-        (slot.state, slot.generation) = (State::Done, slot.generation + 1);
+        (slot.state, slot.generation) = (State::Done, slot.generation.wrapping_add(1));
         self.free.push(handle.id);
     }
 
@@ -236,7 +254,7 @@ impl Host for Operations {
             Outcome::Received(_) | Outcome::Sent => State::Done,
             Outcome::Cancelled => State::Cancelled,
             Outcome::Lost(peer) => {
-                slot.message.source = peer;
+                slot.source = peer;
                 State::Lost
             }
         };

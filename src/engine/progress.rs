@@ -60,7 +60,11 @@ impl Engine {
     /// Stops reading at a message that no receive accepts, but `watch` does.
     #[inline(always)]
     pub(super) fn poll_for(&mut self, watch: Option<&Pattern>) -> Polled {
-        self.round(watch, self.operations.finished())
+        // Chunks to copy are work that will finish a receive, so messages can wait for the next.
+        self.round(
+            watch,
+            if self.fetches.is_copying() { u64::MAX } else { self.operations.finished() },
+        )
     }
 
     /// Unexpected messages are stored only while the count of finished operations is `finished`.

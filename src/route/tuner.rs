@@ -24,7 +24,7 @@ const FIRST_PATIENCE: f64 = 4.0;
 /// A rival must cost less than this share of the leader's cost to take over.
 const MARGIN: f64 = 0.96;
 /// A trial this many times slower than the leader ends at once.
-const HOPELESS: f64 = 2.0;
+const HOPELESS: f64 = 1.7;
 /// When the leader's cost changes by this factor, so may have its rivals'.
 const UPHEAVAL: f64 = 1.6;
 
@@ -156,8 +156,10 @@ impl Tuner {
 
         if let Some(trial) = &mut self.trial {
             trial.lost += (cost - self.cost) * bytes;
-            if settled || cost > self.cost * HOPELESS {
-                self.judge(if settled { steady } else { cost }, bytes);
+            // A short first epoch may be mostly the change itself.
+            let telling = self.epochs > 1 || bytes >= *EPOCH_BYTES.end() as f64;
+            if settled || (telling && cost > self.cost * HOPELESS) {
+                self.judge(if self.epochs > 1 { steady } else { cost }, bytes);
             }
         } else if !self.sparse && steady > SPARSE && self.epochs > 1
             || self.sparse && pace < SPARSE / 2.0
