@@ -1,7 +1,11 @@
 //! Cross-memory attach: the kernel copies between two address spaces.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_void, io, ptr};
+use std::{
+    ffi::c_void,
+    io, ptr,
+    time::{Duration, Instant},
+};
 
 use libc::iovec;
 
@@ -16,11 +20,20 @@ pub(crate) struct Guard {
 #[derive(Debug)]
 pub(crate) struct Cma {
     /// In our namespace. Zero if the peer cannot be seen from it.
-    pub(crate) pid: libc::pid_t,
-    pub(crate) guard: Guard,
+    pid: libc::pid_t,
+    guard: Guard,
+    /// When a write last checked the guard.
+    checked: Option<Instant>,
 }
 
+/// No pid is freed and given out again this quickly.
+const TRUSTED_FOR: Duration = Duration::from_micros(500);
+
 impl Cma {
+    pub(crate) fn new(pid: libc::pid_t, guard: Guard) -> Self {
+        Self { pid, guard, checked: None }
+    }
+
     /// Reads `len` bytes, which must be under 2 GiB, from the peer's `address`.
     ///
     /// # Safety
@@ -46,10 +59,19 @@ impl Cma {
     ///
     /// # Safety
     /// `from` is valid for `len` bytes of reads.
-    pub(crate) unsafe fn write(&self, from: *const u8, address: u64, len: usize) -> io::Result<()> {
+    pub(crate) unsafe fn write(
+        &mut self,
+        from: *const u8,
+        address: u64,
+        len: usize,
+    ) -> io::Result<()> {
         // One call cannot both read and write, so the guard takes its own.
-        // SAFETY: nothing is written through the pointer.
-        unsafe { self.read(0, ptr::null_mut(), 0) }?;
+        let now = Instant::now();
+        if self.checked.is_none_or(|checked| now - checked > TRUSTED_FOR) {
+            // SAFETY: nothing is written through the pointer.
+            unsafe { self.read(0, ptr::null_mut(), 0) }?;
+            self.checked = Some(now);
+        }
         let (local, remote) = (span(from.cast_mut().cast(), len), remote_span(address, len));
         // SAFETY: the kernel only reads the local span, and checks the remote one.
         check_whole(unsafe { libc::process_vm_writev(self.pid, &local, 1, &remote, 1, 0) }, len)

@@ -47,7 +47,7 @@ impl Offered {
             heap: HeapView::attach(next()?.as_fd())?,
             process: next().ok().map(|pidfd| poller.watch(pidfd, exit_token)).transpose()?,
             lane: greeting.lane as usize,
-            cma: Cma { pid, guard: greeting.guard },
+            cma: Cma::new(pid, greeting.guard),
         })
     }
 

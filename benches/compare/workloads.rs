@@ -39,7 +39,13 @@ enum Kind {
     /// Those peers, all in one process
     Crowd { peers: usize, hosts: Vec<Address> },
     /// Matches against this many posted receives
-    Posted { receives: usize, iterations: usize },
+    Posted {
+        /// Hit only this many of them
+        #[arg(long)]
+        busy: Option<usize>,
+        receives: usize,
+        iterations: usize,
+    },
     /// A one-way stream
     Stream {
         #[arg(long)]
@@ -60,9 +66,9 @@ impl Workload {
             Kind::Stream { in_place, read, iterations } => {
                 stream(self.pair()?, in_place, read, iterations)?
             }
-            Kind::Posted { receives, iterations } => {
+            Kind::Posted { busy, receives, iterations } => {
                 numa::pin(&[self.first_cpu])?;
-                posted(receives, iterations)?
+                posted(receives, busy.unwrap_or(receives), iterations)?
             }
         };
         println!("{seconds}");
@@ -174,7 +180,7 @@ fn crowd(peers: usize, hosts: &[Address]) -> Result<()> {
 
 /// A worker sends empty messages to itself, so that no trip between CPUs hides the match's cost.
 /// Each completes one receive, which is posted again.
-fn posted(receives: usize, iterations: usize) -> Result<f64> {
+fn posted(receives: usize, busy: usize, iterations: usize) -> Result<f64> {
     let mut worker = Context::new()?.worker()?;
     let own = worker.connect(&worker.address())?;
     let post = |worker: &mut Worker, tag: usize| {
@@ -185,6 +191,8 @@ fn posted(receives: usize, iterations: usize) -> Result<f64> {
     // A new shuffle for every pass: a repeated one would hit receives in the order of posting.
     let mut random = fastrand::Rng::with_seed(1);
     let mut pass: Vec<u32> = (0..receives as u32).collect();
+    random.shuffle(&mut pass);
+    pass.truncate(busy.max(1));
     let mut order: Vec<u32> = Vec::new();
     while order.len() < receives + iterations {
         random.shuffle(&mut pass);

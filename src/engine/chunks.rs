@@ -20,7 +20,12 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    pub(super) fn of(len: usize) -> Self {
+    /// For a receiver that copies it all.
+    pub(super) fn alone(len: usize) -> Self {
+        Self { len, size: CHUNK.max(len / MAX_CHUNKS as usize) }
+    }
+
+    pub(super) fn shared(len: usize) -> Self {
         // An even number of equal chunks, so that the halves are equal too.
         let count = len.div_ceil(CHUNK).next_multiple_of(2).clamp(2, MAX_CHUNKS as usize - 1);
         Self { len, size: len.div_ceil(count).next_multiple_of(LINE).max(LINE) }

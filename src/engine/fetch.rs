@@ -15,8 +15,12 @@ use crate::{
     transport::{Fabric, MoveError},
 };
 
-/// The most transfers that have chunks left to copy. A route's choice lags by as many.
+/// No more transfers begin while this many, or this many bytes, have chunks left to copy. The same
+/// bytes hold for one peer's long pulls. A change of route takes effect only after them.
 const MOST_COPYING: usize = 32;
+const MOST_BYTES: usize = 8 << 20;
+/// A longer message is never eager, so the end of one that came through the lane is a pull's.
+const LONG_PULL: usize = 1 << 20;
 /// The receiver goes on to its own part of the next messages, up to this many bytes, before it
 /// takes over a part that the helper has been slow to claim.
 const LOOKAHEAD: usize = 2 << 20;
@@ -50,6 +54,7 @@ pub(super) struct Fetches {
     active: VecDeque<Transfer>,
     /// How many of `active` are copying.
     copying: usize,
+    copying_bytes: usize,
 }
 
 impl Fetches {
@@ -72,9 +77,13 @@ impl Fetches {
     }
 
     fn set_stage(&mut self, at: usize, stage: Stage) {
-        self.copying -= usize::from(self.active[at].stage == Stage::Copying);
-        self.copying += usize::from(stage == Stage::Copying);
-        self.active[at].stage = stage;
+        let transfer = &mut self.active[at];
+        let (was, is) =
+            (usize::from(transfer.stage == Stage::Copying), usize::from(stage == Stage::Copying));
+        transfer.stage = stage;
+        self.copying = self.copying + is - was;
+        self.copying_bytes =
+            self.copying_bytes + is * transfer.fetch.len - was * transfer.fetch.len;
     }
 }
 
@@ -104,21 +113,35 @@ impl Engine {
     pub(super) fn begin_fetches(&mut self) -> bool {
         let mut any = false;
         while self.fetches.copying < MOST_COPYING
+            && self.fetches.copying_bytes < MOST_BYTES
             && let Some(fetch) = self.fetches.waiting.pop_front()
         {
             any = true;
             let peer = fetch.arrival.source;
+            if let Some(open) = self
+                .open_mut(peer)
+                .filter(|open| fetch.len > LONG_PULL && open.pulling >= MOST_BYTES)
+            {
+                open.deferred.push_back(fetch);
+                continue;
+            }
             let way = self.route_begin(peer, fetch.class());
             let out_of_reach = way.mover == Mover::Cma && fetch.region.address.is_none();
             if out_of_reach && let Some(open) = self.open_mut(peer) {
                 open.route.forbid(Mover::Cma);
             }
             if way == Way::RING || out_of_reach || self.loss(peer).is_some() {
+                let counted = fetch.len > LONG_PULL && self.loss(peer).is_none();
+                if let Some(open) = self.open_mut(peer).filter(|_| counted) {
+                    open.pulling += fetch.len;
+                }
                 let whole = 0..fetch.len;
                 self.protocol.pull(fetch, whole, &mut self.operations);
                 continue;
             }
-            let chunks = Chunks::of(fetch.len);
+            let chunks =
+                if way.helped { Chunks::shared(fetch.len) } else { Chunks::alone(fetch.len) };
+            self.fetches.copying_bytes += fetch.len;
             let slot = if way.helped { self.invite(&fetch, chunks) } else { None };
             let owned = if slot.is_some() { chunks.kept() } else { chunks.count() };
             self.fetches.active.push_back(Transfer {
@@ -135,8 +158,17 @@ impl Engine {
         any
     }
 
+    /// A message of `len` bytes has come through the lane, so one that waited for it may begin.
+    pub(super) fn end_pull(&mut self, peer: PeerId, len: usize) {
+        if let Some(open) = self.peers[peer.index()].open.as_mut().filter(|_| len > LONG_PULL) {
+            open.pulling = open.pulling.saturating_sub(len);
+            open.deferred.drain(..).rev().for_each(|fetch| self.fetches.waiting.push_front(fetch));
+        }
+    }
+
     /// Fails the fetches from a lost peer, each as soon as its helper has let go.
     pub(super) fn abort_fetches(&mut self, peer: PeerId) {
+        self.end_pull(peer, usize::MAX);
         for fetch in std::mem::take(&mut self.fetches.waiting) {
             if fetch.arrival.source == peer {
                 self.protocol.pull(fetch, 0..0, &mut self.operations);

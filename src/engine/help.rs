@@ -41,7 +41,7 @@ impl Engine {
 
         let index =
             self.transport.peer_claim(peer, slot)?.claim_back(Generation::new(generation))?;
-        let chunk = Chunks::of(len.min(loan.len())).chunk(index, mover, loan.start(), target);
+        let chunk = Chunks::shared(len.min(loan.len())).chunk(index, mover, loan.start(), target);
         // SAFETY: the send is unfinished, and the chunk lies within its buffer.
         let pushed = unsafe { self.transport.push(peer, chunk) };
         self.transport.peer_claim(peer, slot)?.let_go(pushed.is_ok());

@@ -1,6 +1,6 @@
 //! A peer's life, from its first use to its loss.
 
-use std::{io, sync::atomic::Ordering::Relaxed};
+use std::{collections::VecDeque, io, sync::atomic::Ordering::Relaxed};
 
 use crossbeam_utils::Backoff;
 
@@ -9,7 +9,7 @@ use crate::{
     address::Address,
     error::{Loss, explain},
     mover::{Mover, Movers},
-    protocol::{Advice, Counts, PeerId},
+    protocol::{Advice, Counts, Fetch, PeerId},
     route::Route,
     shm::lane::Farewell,
     transport::{Event, Fabric},
@@ -45,6 +45,9 @@ pub(super) struct Open {
     /// The claim slots in use, a bit each.
     pub(super) slots: u64,
     pub(super) generation: u32,
+    /// The bytes of its long pulls, and the fetches that wait for them.
+    pub(super) pulling: usize,
+    pub(super) deferred: VecDeque<Fetch>,
     pub(super) tally: Tally,
 }
 
@@ -133,6 +136,8 @@ impl Engine {
                         helps_with: self.movers,
                         slots: 0,
                         generation: 0,
+                        pulling: 0,
+                        deferred: VecDeque::new(),
                         tally: Tally::default(),
                     }));
                     self.deserted = false;

@@ -168,7 +168,10 @@ impl Engine {
                     self.jobs.push_back(Job { peer, send: self.operations.handle(op), invitation });
                 }
                 Notice::Streaming(peer, class) => _ = self.route_begin(peer, class),
-                Notice::Streamed(peer, class, len) => self.route_end(peer, class, Way::RING, len),
+                Notice::Streamed(peer, class, len) => {
+                    self.route_end(peer, class, Way::RING, len);
+                    self.end_pull(peer, len);
+                }
             }
         }
     }

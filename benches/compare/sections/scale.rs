@@ -14,9 +14,20 @@ use crate::{
 };
 
 /// The name, the traffic, the target, and the workloads of the case and of its baseline.
-const ROWS: [(&str, Traffic, Goal, [&str; 2]); 4] = [
+const ROWS: [(&str, Traffic, Goal, [&str; 2]); 5] = [
     ("latency with 128 idle peers / none", PingPong(8), Goal::Time(1.1), ["idle 128", "idle 0"]),
-    ("match among 10000 receives / 10", Stream(0), Goal::Time(2.0), ["posted 10000", "posted 10"]),
+    (
+        "match among 10000 receives / 10, all hit at random",
+        Stream(0),
+        Goal::Time(2.0),
+        ["posted 10000", "posted 10"],
+    ),
+    (
+        "the same, with 10 tags in use",
+        Stream(0),
+        Goal::Unset,
+        ["posted --busy 10 10000", "posted 10"],
+    ),
     (
         "4088 B unread: in place / copied",
         Stream(STREAM_SIZE),
