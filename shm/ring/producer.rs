@@ -17,6 +17,8 @@ use crate::shm::{
 /// A long frame is announced after every so many bytes, so that the consumer can fetch its lines
 /// while the rest is written.
 const STRIDE: usize = 2048;
+const WARM_LINES: usize = 8;
+const AHEAD: usize = 12 * LINE;
 
 /// Why a frame was not written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,6 +43,8 @@ pub struct Producer {
     limit: u64,
     /// How much of the ring is in use.
     lap: usize,
+    /// How many lines to warm for the next frame, which is likely to be as long as the last.
+    expected_lines: usize,
 }
 
 impl Producer {
@@ -57,7 +61,14 @@ impl Producer {
     pub(crate) fn attach_private(ring: BorrowedFd<'_>) -> io::Result<Self> {
         let segment = super::attach(ring, End::Producer)?;
         let capacity = segment.len() - FRAMES;
-        Ok(Self { segment, capacity, written: 0, limit: capacity as u64, lap: capacity })
+        Ok(Self {
+            segment,
+            capacity,
+            written: 0,
+            limit: capacity as u64,
+            lap: capacity,
+            expected_lines: 1,
+        })
     }
 
     /// The length of the longest frame that this ring takes.
@@ -120,11 +131,15 @@ impl Producer {
         self.lap = bytes.min(self.capacity);
     }
 
-    /// Starts to fetch the next frame's first line, which the consumer holds by polling it. That
+    /// Starts to fetch the next frame's first lines, which the consumer holds. That
     /// takes as long as a frame's own crossing, and can overlap the work before the push.
     #[inline(always)]
     pub(crate) fn warm(&self) {
-        prefetch_for_write(self.segment.at(0, 0).wrapping_add(FRAMES + self.offset()));
+        let start = self.segment.at(0, 0).wrapping_add(FRAMES + self.offset());
+        prefetch_for_write(start);
+        for line in 1..self.expected_lines {
+            prefetch_for_write(start.wrapping_add(line * LINE));
+        }
     }
 
     pub(crate) fn segment(&self) -> &Segment {
@@ -170,6 +185,11 @@ impl Producer {
         // Release: pairs with the acquire in `Consumer::look`, and publishes the frame's bytes.
         self.segment.word(at).store(WHOLE | len as u64, Release);
         self.written += footprint(len) as u64;
+        self.expected_lines = (footprint(len) / LINE).min(WARM_LINES);
+        // In a stream of short frames, each store would otherwise wait for its own line.
+        if self.written + AHEAD as u64 <= self.limit {
+            prefetch_for_write(self.segment.at(0, 0).wrapping_add(at + AHEAD));
+        }
     }
 
     /// Where in the ring the next frame goes.

@@ -15,9 +15,9 @@ const YIELD: Duration = Duration::from_micros(200);
 const CROWDED: Duration = Duration::from_nanos(1500);
 /// More sends than this between two ticks are a burst.
 const BURST: u64 = 1024;
-/// More waits than this with nothing sent mean that the traffic is a stream, and nobody awaits a reply.
+/// More short waits than this with nothing sent mean that the traffic is a stream, and nobody awaits a reply.
 const STREAM: u32 = 8;
-const LINGER: Duration = Duration::from_micros(2);
+const LINGER: Duration = Duration::from_micros(6);
 /// A lane stops being polled after it has been idle for about this long.
 const REVIEW: Duration = Duration::from_millis(10);
 
@@ -29,7 +29,7 @@ pub(super) struct Pace {
     calls: u32,
     /// Sends since the last tick.
     sends: u64,
-    /// Waits since the last frame was sent.
+    /// Short waits in a row since the last frame was sent.
     catch_ups: u32,
     last_review: Duration,
     /// Others want this core, perhaps the very peer that we wait for.
@@ -92,6 +92,9 @@ impl Pace {
             if self.catch_ups > STREAM {
                 return self.linger();
             }
+        } else if idleness.rounds == ROUNDS / 4 {
+            // Too slow for a stream.
+            self.catch_ups = 0;
         }
         if idleness.rounds < ROUNDS && !(self.crowded && idleness.rounds > ROUNDS / 4) {
             std::hint::spin_loop();
@@ -108,7 +111,9 @@ impl Pace {
     /// A receiver that polls just behind a streaming sender takes each line from under its hands,
     /// and halves its rate. So it lets the sender get ahead.
     #[inline(never)]
-    fn linger(&self) -> Next {
+    fn linger(&mut self) -> Next {
+        // The next wait shows whether the stream goes on.
+        self.catch_ups = STREAM - 1;
         let until = self.now() + LINGER;
         while self.now() < until {
             std::hint::spin_loop();
