@@ -188,7 +188,7 @@ impl Producer {
         self.expected_lines = (footprint(len) / LINE).min(WARM_LINES);
         // In a stream of short frames, each store would otherwise wait for its own line.
         if self.written + AHEAD as u64 <= self.limit {
-            prefetch_for_write(self.segment.at(0, 0).wrapping_add(at + AHEAD));
+            prefetch_for_write(self.segment.at(0, 0).wrapping_add(at + footprint(len) + AHEAD));
         }
     }
 

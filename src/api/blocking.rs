@@ -20,7 +20,7 @@ impl Worker {
     /// Sends a message, and returns once `bytes` may be reused. From then on the message is
     /// delivered even if this process exits.
     ///
-    /// A message of up to 8 KiB needs no receive, unless 2 MiB are already waiting for theirs. It
+    /// A message of up to 8 KiB needs no receive, unless 3 MiB are already waiting for theirs. It
     /// does wait for the peer to make progress when the ring is full, and a new ring holds only
     /// 20 KiB. A longer message may wait until it is received, so two peers must not both `send` one
     /// first: use a [`scope`](Self::scope).

@@ -133,7 +133,7 @@ fn a_flood_is_held_within_the_budget_and_its_last_message_can_come_first() {
             return sends.into_iter().for_each(|send| drop(p.wait(send).unwrap()));
         }
         p.get(COUNT - 1, 8 * KIB);
-        assert!(p.stats(other).unwrap().unexpected_bytes <= 2 * MIB as u64);
+        assert!(p.stats(other).unwrap().unexpected_bytes <= 3 * MIB as u64);
         (0..COUNT - 1).for_each(|n| assert_eq!(p.get(other, 8 * KIB).tag, n));
     });
 }

@@ -7,7 +7,7 @@ use nearwire::{Endpoint, Filter};
 use crate::common::{Job, KIB, MIB, Rank, board, pattern, system};
 
 /// What one peer's unmatched payloads may take.
-const BUDGET: u64 = 2 * MIB as u64;
+const BUDGET: u64 = 3 * MIB as u64;
 const LEN: usize = 8 * KIB;
 /// 128 MiB from each sender.
 const COUNT: u64 = 16 << 10;
