@@ -40,6 +40,7 @@ use crate::{
 };
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "there are few, and not for long")]
 enum Handshake {
     /// The kernel had no room for our call or our `Hello`.
     Redial,
