@@ -4,7 +4,7 @@ use std::{collections::VecDeque, io, sync::atomic::Ordering::Relaxed};
 
 use crossbeam_utils::Backoff;
 
-use super::{Engine, progress::Polled};
+use super::{Engine, Role, progress::Polled};
 use crate::{
     address::Address,
     error::{Loss, explain},
@@ -15,6 +15,8 @@ use crate::{
     transport::{Event, Fabric},
 };
 
+/// How long a closing worker waits for room for its answers.
+const LAST_ANSWERS: std::time::Duration = std::time::Duration::from_secs(1);
 /// More frames than any lane holds. A corrupt one could yield them for ever.
 const MOST_LAST_FRAMES: usize = 1 << 16;
 
@@ -80,8 +82,7 @@ impl Engine {
 
     /// Ends every operation, and returns once no peer can touch their buffers.
     pub(crate) fn shut_down(&mut self) {
-        // The last answers, such as that a message was received.
-        self.flush();
+        self.send_last_answers();
         let farewell = if std::thread::panicking() { Farewell::Panicked } else { Farewell::Closed };
         for peer in (0..self.peers.len() as u32).map(PeerId) {
             self.lose(peer, Loss::Closed, farewell);
@@ -102,6 +103,23 @@ impl Engine {
             }
         }
         self.transport.leave_callers(farewell);
+    }
+
+    /// A sender that never hears that its message was received would take it for lost. So answers
+    /// that wait for room get some time, unless the worker is being dropped with sends unfinished.
+    fn send_last_answers(&mut self) {
+        self.flush();
+        let is_send = |handle| matches!(self.role(handle), Some(Role::Send(_)));
+        if self.protocol.backlogged().is_empty()
+            || std::thread::panicking()
+            || self.operations.all_pending().into_iter().any(is_send)
+        {
+            return;
+        }
+        let mut patience = self.patience(Some(LAST_ANSWERS));
+        while !self.protocol.backlogged().is_empty() && !self.is_out_of(&patience) {
+            self.step(&mut patience);
+        }
     }
 
     #[inline(always)]

@@ -85,3 +85,32 @@ fn two_ranks_that_flood_each_other_do_not_deadlock() {
     };
     Job::new().rank(side).rank(side).run();
 }
+
+#[test]
+fn a_receiver_that_closes_first_sends_the_answers_that_its_ring_had_no_room_for() {
+    const COUNT: u64 = 700;
+    Job::new()
+        .env("NEARWIRE_MOVERS", "mapped")
+        .env("NEARWIRE_EAGER_LIMIT", "0")
+        .rank(|rank| {
+            let peer = rank.peer(1);
+            let start = |tag| {
+                let buffer = rank.context.buffer(8).unwrap();
+                rank.start_send(peer, tag, buffer)
+            };
+            let sends: Vec<_> = (0..COUNT).map(start).collect();
+            rank.serve_until("offered");
+            board::announce("busy");
+            board::wait("received");
+            sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
+        })
+        .rank(|rank| {
+            let peer = rank.peer(0);
+            rank.await_arrival(peer, COUNT - 1);
+            board::announce("offered");
+            board::wait("busy");
+            (0..COUNT).for_each(|tag| assert_eq!(rank.recv(peer, &mut [0; 8]).unwrap().tag, tag));
+            board::announce("received");
+        })
+        .run();
+}
