@@ -19,7 +19,7 @@ TEST_TREE = $(CARGO_TARGET_DIR)/installed
 C_SOURCES = $(wildcard benches/*.c examples/c/*.c examples/c/*.cpp tests/*/*.c tests/gpu/stand_in/*.cpp)
 
 .PHONY: build library demo test test-install test-guest test-hardware test-gpu test-full soak soak-guest sanitize \
-	check-cuda check-orderings header fuzz lint-fuzz mutants bench bench-guest install lint help
+	check-cuda check-orderings header fuzz lint-fuzz mutants bench bench-instructions bench-guest install lint help
 
 build: ## Build the Rust library and the command
 	@scripts/prerequisites build
@@ -109,8 +109,13 @@ bench: library ## Compare with UCX, Open MPI and the machine's limits; BENCH_ARG
 	@scripts/prerequisites bench
 	scripts/with-launchers $(CARGO) bench --locked $(FEATURES) --bench compare -- $(BENCH_ARGS)
 	$(if $(BENCH_ARGS),,@$(MAKE) --no-print-directory bench-guest)
-	$(if $(BENCH_ARGS),,$(CARGO) bench --locked $(FEATURES) --bench growth --bench instructions)
+	$(if $(BENCH_ARGS),,$(CARGO) bench --locked $(FEATURES) --bench growth)
 	$(if $(BENCH_ARGS),,$(CARGO) bench --locked --features sim --bench simulation)
+	$(if $(BENCH_ARGS),,@$(MAKE) --no-print-directory bench-instructions)
+
+bench-instructions: library ## Count the instructions of short messages, or of those in CASES, beside UCX's
+	@scripts/prerequisites bench
+	$(CARGO) bench --locked $(FEATURES) --bench instructions -- $(CASES)
 
 bench-guest: library ## Measure messages and collectives over rate-limited rails, in an emulated guest
 	@scripts/prerequisites guest

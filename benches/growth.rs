@@ -1,4 +1,6 @@
 //! Time and memory at the usual size and at ten times that: ranks, unexpected messages and receives.
+//!
+//! Then the memory of a short message that waits for its receive; `-- waiting` runs only that.
 
 use std::{
     env, fs,
@@ -17,10 +19,16 @@ const CASES: [(&str, bool, usize); 4] = [
     ("posted", false, 100_000),
 ];
 
+/// The lengths of the waiting messages, and the bytes that each may take besides.
+const WAITING: ([usize; 3], usize) = ([8, 24, 200], 96);
+const SENDERS: usize = 4;
+
 fn main() -> Result<()> {
     let words = Vec::from_iter(env::args().skip(1));
     match Vec::from_iter(words.iter().map(String::as_str))[..] {
-        ["--bench"] => compare(),
+        ["--bench"] => compare().and_then(|()| compare_waiting()),
+        ["waiting", "--bench"] => compare_waiting(),
+        ["rank", "waiting", len] => waiting(len.parse()?),
         ["rank", case, count] => rank(case, count.parse()?),
         // `cargo test --all-targets` runs benchmarks too.
         _ => Ok(()),
@@ -31,23 +39,76 @@ fn compare() -> Result<()> {
     println!("| case | count | units | time for each | bytes for each |\n|---|---|---|---|---|");
     for (case, is_ranks, usual) in CASES {
         for count in [usual, if is_ranks { 256 } else { 10 * usual }] {
-            let ranks = if is_ranks { count } else { 2 };
-            let mut job = Command::new(env!("CARGO_BIN_EXE_nearwire"));
-            job.args(["run", "-n", &ranks.to_string(), "--"]).arg(env::current_exe()?);
-            ensure!(job.args(["rank", case, &count.to_string()]).status()?.success());
+            launch(if is_ranks { count } else { 2 }, case, count)?;
         }
     }
     Ok(())
 }
 
+fn compare_waiting() -> Result<()> {
+    println!("\n| waiting message | count | bytes for each | after a search | target | result |");
+    println!("|---|---|---|---|---|---|");
+    WAITING.0.into_iter().try_for_each(|len| launch(1 + SENDERS, "waiting", len))
+}
+
+fn launch(ranks: usize, case: &str, number: usize) -> Result<()> {
+    let mut job = Command::new(env!("CARGO_BIN_EXE_nearwire"));
+    job.args(["run", "-n", &ranks.to_string(), "--"]).arg(env::current_exe()?);
+    ensure!(job.args(["rank", case, &number.to_string()]).status()?.success());
+    Ok(())
+}
+
 /// This process's share of the pages that it has touched, without those of its program.
 fn memory() -> Result<f64> {
+    Ok(touched("Pss_Anon:")? + touched("Pss_Shmem:")?)
+}
+
+/// The bytes of one kind of page.
+fn touched(kind: &'static str) -> Result<f64> {
     let text = fs::read_to_string("/proc/self/smaps_rollup")?;
-    let kib = |name| {
-        let line = text.lines().find_map(|line| line.strip_prefix(name)).context(name)?;
-        anyhow::Ok(line.trim_end_matches("kB").trim().parse::<f64>()?)
-    };
-    Ok((kib("Pss_Anon:")? + kib("Pss_Shmem:")?) * 1024.0)
+    let line = text.lines().find_map(|line| line.strip_prefix(kind)).context(kind)?;
+    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
+}
+
+/// Rank 0 holds messages with distinct tags from all the others. Only its private pages count, which
+/// leaves out the rings. It looks again after a probe that misses, since a search may build an index.
+fn waiting(len: usize) -> Result<()> {
+    const LAST: u64 = u64::MAX;
+    // Huge pages would round the growth to 2 MiB.
+    rustix::thread::disable_transparent_huge_pages(true)?;
+    let mut job = Job::from_env()?;
+    let (world, own) = (job.world()?, job.rank());
+    // Well within a sender's 3 MiB of credit, past which the bytes would stay with it.
+    let each = (2 << 20) / (len + 128);
+    let tags = |rank: usize| (rank * each) as u64..((rank + 1) * each) as u64;
+    let mut bytes = vec![0; len];
+    if own != 0 {
+        exchange(&mut job, &[0])?;
+        world.barrier(&mut job)?;
+        let receiver = job.endpoint(0)?;
+        tags(own).chain([LAST]).try_for_each(|tag| job.send(receiver, tag, &bytes))?;
+        return Ok(world.barrier(&mut job)?);
+    }
+
+    let senders = Vec::from_iter(1..job.size());
+    exchange(&mut job, &senders)?;
+    // To reach a sender's last message, the worker must take the others out of the ring.
+    let lasts = Vec::from_iter(senders.iter().map(|_| job.start_recv(LAST, vec![0; len])));
+    let (count, before) = (each * senders.len(), touched("Pss_Anon:")?);
+    let grown = || anyhow::Ok((touched("Pss_Anon:")? - before) / count as f64);
+    world.barrier(&mut job)?;
+    for last in lasts {
+        let sender = job.wait(last).map_err(|it| it.error)?.0.source;
+        let held = job.stats(sender)?.unexpected_bytes;
+        ensure!(held >= (each * len) as u64, "only {held} bytes of a sender's are held");
+    }
+    let arrived = grown()?;
+    ensure!(job.probe(LAST)?.is_none());
+    let (searched, most) = (grown()?, len + WAITING.1);
+    let result = if arrived.max(searched) <= most as f64 { "met" } else { "**missed**" };
+    println!("| {len} B | {count} | {arrived:.0} | {searched:.0} | ≤ {most} | {result} |");
+    senders.into_iter().flat_map(tags).try_for_each(|tag| job.recv(tag, &mut bytes).map(drop))?;
+    Ok(world.barrier(&mut job)?)
 }
 
 fn rank(case: &str, count: usize) -> Result<()> {

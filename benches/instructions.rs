@@ -1,64 +1,166 @@
-//! Counts the instructions of an 8-byte send and receive with callgrind, which no noise affects.
+//! Counts the instructions of short messages with callgrind, which no noise affects.
 //!
-//! It fails if either has grown by a twentieth over `instructions.txt`.
+//! It fails if a count has grown by a twentieth over `instructions.txt`, or is above UCX's. Words
+//! after `--` choose the cases whose names contain them. The profiles are left in `target/bench`.
 
-use std::{env, fs, hint::black_box, process::Command};
+#[allow(dead_code, reason = "`compare` uses the rest")]
+#[path = "compare/process.rs"]
+mod process;
+#[allow(dead_code, reason = "`compare` uses the rest")]
+#[path = "compare/tools.rs"]
+mod tools;
 
-use anyhow::{Context as _, Result, ensure};
-use nearwire::{Context, Endpoint, Worker};
+use std::{
+    cell::LazyCell,
+    collections::BTreeMap,
+    env, fs,
+    hint::black_box,
+    path::{Path, PathBuf},
+};
 
-const MESSAGES: u64 = 100_000;
-/// Messages are sent, and then received, so many at a time.
-const BURST: u64 = 50;
+use anyhow::{Context as _, Result, bail, ensure};
+use nearwire::{Context, Endpoint, Request, Worker};
+
+use crate::{
+    process::{Process, command},
+    tools::{Settings, UCX_SETTINGS},
+};
+
 const KEPT: &str = include_str!("instructions.txt");
 
+const BLOCKING_MESSAGES: usize = 100_000;
+/// Blocking messages are sent, and then received, so many at a time.
+const BURST: usize = 50;
+/// These three are as in `tags.c`.
+const WINDOW: usize = 24;
+const WARM_WINDOWS: usize = 1000;
+const COUNTED_WINDOWS: usize = 4000;
+
+type Buffers = [[u8; 24]; WINDOW];
+
 fn main() -> Result<()> {
-    match env::args().nth(1).as_deref() {
-        Some("--bench") => KEPT.lines().filter(|it| !it.starts_with('#')).try_for_each(compare),
-        Some("traffic") => traffic(),
+    let words = Vec::from_iter(env::args().skip(1));
+    match Vec::from_iter(words.iter().map(String::as_str))[..] {
+        [ref only @ .., "--bench"] => compare(only),
+        ["send" | "recv"] => blocking(),
+        [order @ ("posted" | "early")] => non_blocking(order == "early"),
         // `cargo test --all-targets` runs benchmarks too.
         _ => Ok(()),
     }
 }
 
-fn compare(line: &str) -> Result<()> {
-    let (call, kept) = line.split_once(' ').context("a line is a call and its count")?;
-    let output = tempfile::NamedTempFile::new()?;
-    let status = Command::new("valgrind")
-        .args(["--tool=callgrind", "--quiet", &format!("--toggle-collect=*counted_{call}*")])
-        .arg(format!("--callgrind-out-file={}", output.path().display()))
-        .arg(env::current_exe()?)
-        .arg("traffic")
-        .status()
-        .context("cannot run valgrind; install it")?;
-    ensure!(status.success(), "valgrind has failed");
-    let profile = fs::read_to_string(output.path())?;
-    let total =
-        profile.lines().find_map(|line| line.strip_prefix("totals: ")).context("no total")?;
-    let (count, kept) = (total.parse::<f64>()? / MESSAGES as f64, kept.parse::<f64>()?);
-    println!("{call} of 8 bytes: {count:.0} instructions, against {kept}");
-    ensure!(count > 0.0, "callgrind did not find the call");
-    ensure!(count <= kept * 1.05, "it has grown; if that is meant, change instructions.txt");
+fn compare(only: &[&str]) -> Result<()> {
+    let (out, own) = (tools::output_directory()?, env::current_exe()?);
+    let ucx = LazyCell::new(|| tools::tags_on_ucx(&out));
+    let (mut ucx_counts, mut faults, mut found) = (BTreeMap::new(), Vec::new(), false);
+    println!("| case | instructions | kept | UCX's best | ratio |\n|---|---|---|---|---|");
+    for line in KEPT.lines().filter(|it| !it.starts_with('#')) {
+        let (case, kept) = line.split_once(' ').context("a line is a case and its count")?;
+        if !only.is_empty() && !only.iter().any(|text| case.contains(text)) {
+            continue;
+        }
+        found = true;
+        let (program, argument, function) = match case.split_once('-') {
+            None => (own.clone(), case, case),
+            Some(("rust", order)) => (own.clone(), order, "windows"),
+            Some(("c", order)) => (tools::tags_on_nearwire(&out)?, order, "windows"),
+            Some(_) => bail!("there is no case {case}"),
+        };
+        let ours = count(&program, argument, function, &[], profile(&out, case))?;
+        if ours > kept.parse::<f64>()? * 1.05 {
+            faults.push(format!("{case} has grown; if that is meant, change instructions.txt"));
+        }
+        let mut against = "- | -".into();
+        if function == "windows"
+            && let Some(ucx) = &*ucx
+        {
+            if !ucx_counts.contains_key(argument) {
+                ucx_counts.insert(argument, best_of_ucx(ucx, argument, &out)?);
+            }
+            let (setting, theirs) = ucx_counts[argument];
+            against = format!("{theirs:.0} ({setting}) | {:.2}", ours / theirs);
+            faults.extend((ours > theirs).then(|| format!("{case} takes more than UCX")));
+        }
+        println!("| {case} | {ours:.0} | {kept} | {against} |");
+    }
+    ensure!(found, "no case in instructions.txt has such a name");
+    ensure!(faults.is_empty(), faults.join("\n"));
     Ok(())
 }
 
-/// One thread plays both sides, so that neither ever waits.
-fn traffic() -> Result<()> {
-    let context = Context::new()?;
-    let (mut sender, mut receiver) = (context.worker()?, context.worker()?);
-    let (to, from) = (sender.connect(&receiver.address())?, receiver.connect(&sender.address())?);
-    for _ in 0..2000 {
-        let (send, receive) =
-            (sender.start_send(to, 0, vec![0; 8]), receiver.start_recv(0, vec![0; 8]));
-        while !(sender.is_done(&send) && receiver.is_done(&receive)) {
-            sender.progress();
-            receiver.progress();
+fn best_of_ucx(program: &Path, order: &str, out: &Path) -> Result<(&'static str, f64)> {
+    let mut best = ("", f64::INFINITY);
+    for (name, settings) in UCX_SETTINGS {
+        let name = name.trim_start_matches("UCX ");
+        let profile = profile(out, &format!("ucx-{name}-{order}"));
+        let count = count(program, order, "windows", settings, profile)?;
+        if count < best.1 {
+            best = (name, count);
         }
     }
-    for _ in 0..MESSAGES / BURST {
+    Ok(best)
+}
+
+fn profile(out: &Path, case: &str) -> PathBuf {
+    out.join(format!("callgrind.{case}"))
+}
+
+/// The instructions inside `counted_FUNCTION`, for each message that the program reports.
+fn count(
+    program: &Path,
+    argument: &str,
+    function: &str,
+    settings: Settings,
+    profile: PathBuf,
+) -> Result<f64> {
+    let mut valgrind = command("valgrind");
+    valgrind
+        .args(["--tool=callgrind", "--quiet", &format!("--toggle-collect=*counted_{function}*")])
+        .arg(format!("--callgrind-out-file={}", profile.display()))
+        .args([program.as_os_str(), argument.as_ref()])
+        .envs(settings.iter().copied());
+    let report = Process::start(&mut valgrind).context("install valgrind")?.finish()?;
+    let messages = report.lines().find_map(|line| line.strip_suffix(" messages"));
+    let profile = fs::read_to_string(profile)?;
+    let total = profile.lines().find_map(|line| line.strip_prefix("totals: "));
+    let total: f64 = total.context("no total")?.parse()?;
+    ensure!(total > 0.0, "callgrind did not find counted_{function}");
+    Ok(total / messages.context("no count of messages")?.parse::<f64>()?)
+}
+
+/// One thread plays both sides, so that neither ever waits.
+struct Pair {
+    sender: Worker,
+    receiver: Worker,
+    to: Endpoint,
+    from: Endpoint,
+}
+
+impl Pair {
+    fn new() -> Result<Self> {
+        let context = Context::new()?;
+        let (mut sender, mut receiver) = (context.worker()?, context.worker()?);
+        let to = sender.connect(&receiver.address())?;
+        let from = receiver.connect(&sender.address())?;
+        for _ in 0..2000 {
+            let (send, receive) =
+                (sender.start_send(to, 0, vec![0; 8]), receiver.start_recv(0, vec![0; 8]));
+            while !(sender.is_done(&send) && receiver.is_done(&receive)) {
+                sender.progress();
+                receiver.progress();
+            }
+        }
+        Ok(Self { sender, receiver, to, from })
+    }
+}
+
+fn blocking() -> Result<()> {
+    let Pair { mut sender, mut receiver, to, from } = Pair::new()?;
+    for _ in 0..BLOCKING_MESSAGES / BURST {
         (0..BURST).try_for_each(|_| counted_send(&mut sender, to))?;
         (0..BURST).try_for_each(|_| counted_recv(&mut receiver, from))?;
     }
+    println!("{BLOCKING_MESSAGES} messages");
     Ok(())
 }
 
@@ -70,4 +172,69 @@ fn counted_send(worker: &mut Worker, to: Endpoint) -> Result<()> {
 #[inline(never)]
 fn counted_recv(worker: &mut Worker, from: Endpoint) -> Result<()> {
     Ok(worker.recv((from, 7), black_box(&mut [0; 8][..])).map(drop)?)
+}
+
+fn non_blocking(early: bool) -> Result<()> {
+    // These outlive the workers, as a raw request that fails midway needs.
+    let sent: Buffers = std::array::from_fn(|at| [at as u8 + 1; 24]);
+    let mut received = Buffers::default();
+    let mut pair = Pair::new()?;
+    windows(&mut pair, &sent, &mut received, early, WARM_WINDOWS)?;
+    received = Buffers::default();
+    counted_windows(&mut pair, &sent, &mut received, early)?;
+    ensure!(sent == received, "the bytes that arrived are not those sent");
+    println!("{} messages", COUNTED_WINDOWS * WINDOW);
+    Ok(())
+}
+
+#[inline(never)]
+fn counted_windows(
+    pair: &mut Pair,
+    sent: &Buffers,
+    received: &mut Buffers,
+    early: bool,
+) -> Result<()> {
+    windows(pair, sent, received, early, COUNTED_WINDOWS)
+}
+
+/// The logic of `windows` in `tags.c`. If `early`, messages arrive before their receives.
+#[allow(unsafe_code)]
+#[inline(always)]
+fn windows(
+    Pair { sender, receiver, to, .. }: &mut Pair,
+    sent: &Buffers,
+    received: &mut Buffers,
+    early: bool,
+    count: usize,
+) -> Result<()> {
+    // A runtime's lengths are not constants.
+    let len = black_box(sent[0].len());
+    let mut post = |receiver: &mut Worker, first: u64, receives: &mut Vec<Request<()>>| {
+        for (buffer, tag) in received.iter_mut().zip(first..) {
+            // SAFETY: the buffer outlives the worker, and is left alone until the wait below.
+            receives.push(unsafe { receiver.start_recv_raw(tag, &raw mut buffer[..len]) });
+        }
+    };
+    let (mut sends, mut receives) = (Vec::with_capacity(WINDOW), Vec::with_capacity(WINDOW));
+    for first in (0..).step_by(WINDOW).take(count) {
+        if !early {
+            post(receiver, first, &mut receives);
+        }
+        for (bytes, tag) in sent.iter().zip(first..) {
+            // SAFETY: the bytes outlive the worker, and never change.
+            sends.push(unsafe { sender.start_send_raw(*to, tag, &raw const bytes[..len]) });
+        }
+        sender.progress();
+        while receiver.progress() {}
+        if early {
+            post(receiver, first, &mut receives);
+        }
+        for send in sends.drain(..) {
+            sender.wait(send).map_err(|failed| failed.error)?;
+        }
+        for receive in receives.drain(..) {
+            receiver.wait(receive).map_err(|failed| failed.error)?;
+        }
+    }
+    Ok(())
 }

@@ -3,8 +3,9 @@
  *   usage: mpirun -n 2 mpi SOCKET CPU CPU
  *
  * Each rank reads lines of "TEST SIZE FRESH ITERATIONS" from the Unix socket, and answers with the
- * seconds that a message took. The tests, `tag_lat` and `tag_bw`, have the loops of the OSU
- * benchmarks. With FRESH, each message in flight has its own buffer, and is written and checked. */
+ * seconds that a message took. The tests `tag_lat` and `tag_bw` have the loops of the OSU
+ * benchmarks. With FRESH, each message in flight has its own buffer, and is written and checked.
+ * `wavefront` ignores SIZE and FRESH. */
 #define _GNU_SOURCE
 #include <mpi.h>
 #include <sched.h>
@@ -75,6 +76,36 @@ static long stream(long iterations) {
     return done;
 }
 
+/* A pipelined sweep over a grid, in the manner of the Parallel Research Kernels' p2p. A point needs
+ * its neighbours to the left and above, so rank 0 sends the end of each row to rank 1, which has the
+ * right half of the columns. The last corner, negated, is the next sweep's first, so sweeps cannot
+ * overlap. */
+static long wavefront(long sweeps) {
+    enum { COLUMNS = 200, ROWS = 20000, HALF = COLUMNS / 2 };
+    /* Rank 0 has the fixed edge in column 0. Rank 1 has a copy of rank 0's last column there. */
+    static double grid[ROWS][HALF + 1];
+    const int offset = rank * (HALF - 1), last = HALF - 1 + rank;
+    for (int column = 0; column <= last; column++) grid[0][column] = offset + column;
+    for (int row = 1; rank == 0 && row < ROWS; row++) grid[row][0] = row;
+
+    for (long sweep = 0; sweep < sweeps; sweep++) {
+        /* Each inner point comes to the sum of its coordinates, less the first corner. */
+        const double top = offset + last + (double)sweep * (ROWS + COLUMNS - 2);
+        for (int row = 1; row < ROWS; row++) {
+            double *here = grid[row];
+            const double *above = grid[row - 1];
+            if (rank == 1) MPI_Recv(here, 1, MPI_DOUBLE, 0, row, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            for (int at = 1; at <= last; at++) here[at] = here[at - 1] + above[at] - above[at - 1];
+            if (rank == 0) MPI_Send(&here[last], 1, MPI_DOUBLE, 1, row, MPI_COMM_WORLD);
+            require(here[last] == top + row, "find the right value at the end of a row");
+        }
+        double corner = -grid[ROWS - 1][last];
+        if (rank == 1) MPI_Send(&corner, 1, MPI_DOUBLE, 0, 0, MPI_COMM_WORLD);
+        else MPI_Recv(&grid[0][0], 1, MPI_DOUBLE, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+    return sweeps * (ROWS - 1);
+}
+
 static void allocate(void) {
     window = WINDOW;
     while (fresh && window > 2 && (long)window * size > FRESH_MEMORY) window /= 2;
@@ -110,7 +141,7 @@ int main(int count, char **words) {
     long iterations;
     for (int new_size, new_fresh; fscanf(orders, "%15s %d %d %ld", test, &new_size, &new_fresh, &iterations) == 4;) {
         if (new_size != size || new_fresh != fresh) size = new_size, fresh = new_fresh, allocate();
-        long (*run)(long) = strcmp(test, "tag_lat") == 0 ? ping_pong : stream;
+        long (*run)(long) = strcmp(test, "tag_lat") == 0 ? ping_pong : strcmp(test, "tag_bw") == 0 ? stream : wavefront;
         /* Another job has had the caches. */
         run(iterations / 4 + 1);
         MPI_Barrier(MPI_COMM_WORLD);

@@ -108,7 +108,8 @@ typedef struct nw_message {
   size_t payload_len;
 } nw_message;
 
-// Runs inside the calls that receive, wait or make progress. Calls on its own worker are refused.
+// Runs inside the calls that receive, wait or make progress. It may make any call that does not
+// block, on its own worker too, and so may a placer. A wait needs a timeout of 0, and makes no progress.
 typedef void (*nw_handler)(void *argument, const struct nw_message *message);
 
 // Chooses where a payload of more than 8 KiB lands, or gives NULL to leave that to the library.
@@ -214,7 +215,7 @@ typedef struct nw_recv_options {
   uint32_t flags;
 } nw_recv_options;
 
-// Says whether a wait is over. Calls on the waiting worker are refused.
+// Says whether a wait is over. It may call the waiting worker, but not destroy it.
 typedef bool (*nw_condition)(void *argument);
 
 // No endpoint. As a source, it accepts any.
@@ -304,8 +305,7 @@ enum nw_error nw_start_send_active(struct nw_worker *worker,
                                    size_t payload_len,
                                    nw_request *request);
 
-// Sends an active message to the source, once the handler has returned. It is copied, and never
-// waits.
+// Sends an active message to the source. It is copied, and never waits.
 enum nw_error nw_reply(const struct nw_message *message,
                        uint16_t id,
                        const void *header,
@@ -480,7 +480,7 @@ enum nw_error nw_reduce_scatter(struct nw_worker *worker,
                                 nw_op op);
 
 // Waits for the operation, frees its request and gives its outcome. After NW_ERR_TIMEOUT it goes
-// on. `status` may be NULL.
+// on. In a handler, the timeout counts as 0. `status` may be NULL.
 enum nw_error nw_wait(struct nw_worker *worker,
                       nw_request request,
                       int64_t timeout_ns,

@@ -4,10 +4,10 @@ use core_affinity::CoreId;
 use hwlocality::{bitmap::Bitmap, cpu::binding::CpuBindingFlags};
 
 use super::{
-    Topology,
+    Place, Topology,
     topology::{cpu_set, refused},
 };
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// `core_affinity` has a fixed mask of this many CPUs, and aborts on a higher number.
 const FIXED_MASK: usize = libc::CPU_SETSIZE as usize;
@@ -22,6 +22,13 @@ pub fn allowed_cpus() -> Vec<usize> {
     // The kernel's mask is larger than the fixed one.
     let mask = || Topology::discover().ok()?.hwloc.cpu_binding(CpuBindingFlags::THREAD).ok();
     mask().map(|mask| mask.iter_set().map(usize::from).collect()).unwrap_or_default()
+}
+
+impl Topology {
+    /// What the calling thread's affinity mask lies within.
+    pub fn here(&self) -> Place {
+        self.place_of(&allowed_cpus())
+    }
 }
 
 /// Confines the calling thread to `cpus`.

@@ -12,7 +12,7 @@ use hwlocality::{
 };
 
 use super::{Hca, Place, Topology, hca::gigabits};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const LONGEST_FILE: u64 = 64 << 20;
 /// hwloc's time grows with the square of this.

@@ -13,8 +13,32 @@ use hwlocality::{
 };
 use memmap2::MmapRaw;
 
-use super::{Place, Placement, Topology, topology::refused};
-use crate::{Error, Result, log::Log};
+use super::{Place, Topology, topology::refused};
+use crate::{
+    error::{Error, Result},
+    log::Log,
+};
+
+/// Where rings and buffers go. See [`Config::placement`](crate::Config::placement).
+///
+/// It is a preference: a full node costs speed, not the job. Memory that is meant for the node of
+/// an unbound worker, or for one outside the cpuset, lies where it is first touched. It prints as
+/// `NEARWIRE_PLACEMENT` spells it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, derive_more::Display)]
+#[display(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Placement {
+    /// On the node of the worker that receives.
+    #[default]
+    Receiver,
+    /// On the node of the worker that sends.
+    Sender,
+    /// On this node, by the kernel's number.
+    #[display("node:{_0}")]
+    Node(u32),
+    /// Page by page, on every node that the process may use.
+    Interleaved,
+}
 
 /// What a [`Placement`] comes to, for the memory between two particular workers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -16,14 +16,13 @@ mod described;
 mod hca;
 mod memory;
 mod place;
-mod policy;
 mod sysfs;
 mod topology;
 
 pub use affinity::{allowed_cpus, pin};
 pub use hca::Hca;
+pub use memory::Placement;
 pub(crate) use memory::{Home, Placer};
 pub(crate) use place::Site;
 pub use place::{Distance, Place};
-pub use policy::Placement;
 pub use topology::Topology;

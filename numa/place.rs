@@ -28,21 +28,27 @@ pub(crate) enum Site {
     Remote,
 }
 
-/// The nearest thing that two places are known to share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The nearest thing that two places are known to share. As text, it says where two workers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[non_exhaustive]
 pub enum Distance {
     /// One physical core.
+    #[strum(to_string = "on one core")]
     Core,
     /// A level 3 cache.
+    #[strum(to_string = "within an L3 cache")]
     Cache,
     /// A NUMA node.
+    #[strum(to_string = "within a NUMA node")]
     Node,
     /// A socket.
+    #[strum(to_string = "within a socket")]
     Socket,
     /// Only the machine: they are on different sockets.
+    #[strum(to_string = "across sockets")]
     Machine,
     /// One of them may run on any socket, or its place is unknown.
+    #[strum(to_string = "unbound")]
     Unknown,
 }
 
@@ -55,20 +61,6 @@ impl fmt::Display for Place {
             parts.iter().filter_map(|(name, it)| Some(format!("{name} {}", (*it)?))),
         );
         f.pad(&if known.is_empty() { "no one socket".into() } else { known.join(", ") })
-    }
-}
-
-/// Says where two workers are.
-impl fmt::Display for Distance {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Core => "on one core",
-            Self::Cache => "within an L3 cache",
-            Self::Node => "within a NUMA node",
-            Self::Socket => "within a socket",
-            Self::Machine => "across sockets",
-            Self::Unknown => "unbound",
-        })
     }
 }
 

@@ -9,17 +9,28 @@ use std::{
 
 use super::{Hca, Topology, hca::gigabits};
 
-/// The `class` directory of a sysfs.
-pub(super) struct Sysfs<'a>(pub(super) &'a Path);
+const LIVE: &str = "/sys/class";
 
-impl Sysfs<'static> {
-    pub(super) fn live() -> Self {
-        Self(Path::new("/sys/class"))
+/// The `class` directory of a sysfs.
+struct Sysfs<'a>(&'a Path);
+
+impl Topology {
+    /// The RDMA ports that are up, in order of name. This machine's are read at each call.
+    pub fn hcas(&self) -> Vec<Hca> {
+        let live = || Sysfs(LIVE.as_ref()).active_ports(self);
+        let mut hcas = self.described.clone().unwrap_or_else(live);
+        hcas.sort_by_cached_key(Hca::order);
+        hcas
+    }
+
+    /// A port of this machine that verbs has reported, with its `rate` in bytes a second if known.
+    pub(crate) fn hca(&self, name: &str, port: u8, rate: Option<f64>) -> Hca {
+        Sysfs(LIVE.as_ref()).port(self, name, port, rate)
     }
 }
 
 impl Sysfs<'_> {
-    pub(super) fn active_ports(&self, topology: &Topology) -> Vec<Hca> {
+    fn active_ports(&self, topology: &Topology) -> Vec<Hca> {
         let mut hcas = Vec::new();
         for name in names(&self.0.join("infiniband")) {
             let ports = self.0.join("infiniband").join(&name).join("ports");
@@ -31,7 +42,7 @@ impl Sysfs<'_> {
         hcas
     }
 
-    pub(super) fn port(&self, topology: &Topology, name: &str, port: u8, rate: Option<f64>) -> Hca {
+    fn port(&self, topology: &Topology, name: &str, port: u8, rate: Option<f64>) -> Hca {
         let device = self.0.join("infiniband").join(name);
         let port_dir = device.join(format!("ports/{port}"));
         let own = device.join("device").canonicalize();

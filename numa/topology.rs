@@ -9,8 +9,8 @@ use hwlocality::{
     topology::builder::{BuildFlags, TopologyBuilder},
 };
 
-use super::{Distance, Hca, Place, allowed_cpus, sysfs::Sysfs};
-use crate::{Error, Result};
+use super::{Distance, Hca, Place};
+use crate::error::{Error, Result};
 
 /// The layout of a machine: this one, or one that a file or a line of text describes.
 pub struct Topology {
@@ -32,11 +32,6 @@ impl Topology {
         Ok(Self { hwloc: builder.build().map_err(refused(action))?, described: None })
     }
 
-    /// What the calling thread's affinity mask lies within.
-    pub fn here(&self) -> Place {
-        self.place_of(&allowed_cpus())
-    }
-
     /// Every CPU, in rising order, whether or not this process may use it.
     pub fn cpus(&self) -> Vec<usize> {
         self.hwloc.cpuset().iter_set().map(usize::from).collect()
@@ -51,18 +46,6 @@ impl Topology {
     pub fn node_distance(&self, from: u32, to: u32) -> Option<u64> {
         let matrices = self.hwloc.distances_with_name("NUMALatency").ok()?;
         Some(matrices.first()?.object_pair_distance((self.node(from)?, self.node(to)?))?.0)
-    }
-
-    /// The RDMA ports that are up, in order of name. This machine's are read at each call.
-    pub fn hcas(&self) -> Vec<Hca> {
-        let mut hcas = self.described.clone().unwrap_or_else(|| Sysfs::live().active_ports(self));
-        hcas.sort_by_cached_key(Hca::order);
-        hcas
-    }
-
-    /// A port of this machine that verbs has reported, with its `rate` in bytes a second if known.
-    pub(crate) fn hca(&self, name: &str, port: u8, rate: Option<f64>) -> Hca {
-        Sysfs::live().port(self, name, port, rate)
     }
 
     pub(crate) fn is_live(&self) -> bool {
@@ -172,6 +155,7 @@ pub(super) fn refused<E: fmt::Display>(action: &'static str) -> impl Fn(E) -> Er
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::numa::allowed_cpus;
 
     fn synthetic(description: &str) -> Topology {
         Topology::synthetic(description).unwrap()

@@ -1,4 +1,4 @@
-//! What the network asks of a worker's rails: little more than verbs itself.
+//! The interface between the network transport and a worker's rails: a thin layer over verbs.
 //!
 //! Real devices and the simulator's both stand behind [`Nic`], so connecting, replay and failover
 //! are the same code on both.
@@ -7,13 +7,14 @@
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
+pub(crate) use super::{rail::MOST_RAILS, registry::Span};
 use super::{
     rail::{Path, RailAddress},
     registry::Registry,
 };
 
-pub(crate) const MOST_RAILS: usize = 16;
-/// The room for one frame. The frame starts at [`FRAME_OFFSET`], so its payload starts on a line.
+/// The room for one frame. The frame starts at [`FRAME_OFFSET`], so its payload starts on a cache
+/// line.
 pub(crate) const SLOT: usize = (8 << 10) + 128;
 pub(crate) const FRAME_OFFSET: usize = 8;
 pub(crate) const LONGEST_FRAME: usize = SLOT - FRAME_OFFSET;
@@ -28,7 +29,7 @@ pub(crate) const RETRY_SPAN: Duration = Duration::from_millis(4300);
 #[derive(Clone, Debug)]
 pub(crate) struct Rail {
     /// Such as `mlx5_0:1`.
-    pub(crate) name: Arc<str>,
+    pub(crate) name: String,
     pub(crate) address: RailAddress,
     /// The longest read or write.
     pub(crate) longest: usize,
@@ -48,51 +49,33 @@ pub(crate) struct QueuePair {
     pub(crate) number: u32,
 }
 
-/// Registered bytes of ours.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
-    pub(crate) address: u64,
-    pub(crate) len: u32,
-    pub(crate) key: u32,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Work {
     /// A send, with its number as immediate data.
-    Frame {
-        bytes: Span,
-        number: u32,
-    },
+    Frame(Span, u32),
     /// An empty write, which the peer's hardware acknowledges by itself.
     Probe,
-    Read {
-        to: Span,
-        from: u64,
-        key: u32,
-    },
-    Write {
-        from: Span,
-        to: u64,
-        key: u32,
-    },
+    /// Our bytes, and the peer's.
+    Read(Span, Span),
+    Write(Span, Span),
 }
 
 /// Why a request failed. Its queue pair is then in the error state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 pub(crate) enum Fault {
     /// A key does not cover the bytes.
+    #[display("a key did not cover the bytes")]
     Access,
     /// The link is at fault, or an earlier request failed. It may still have been carried out.
     Link(&'static str),
 }
 
-impl Fault {
-    pub(crate) fn explain(self) -> &'static str {
-        match self {
-            Self::Access => "a key did not cover the bytes",
-            Self::Link(why) => why,
-        }
-    }
+/// A frame in a rail's slot, where it lies until it is [released](Nic::release).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arrived {
+    pub(crate) rail: u8,
+    pub(crate) slot: u32,
+    pub(crate) len: u32,
 }
 
 #[derive(Debug)]
@@ -101,14 +84,12 @@ pub(crate) enum Completion {
         rail: u8,
         bytes: Box<[u8]>,
     },
-    /// A frame lies in `slot` until that is [released](Nic::release).
     Frame {
         on: QueuePair,
-        slot: u32,
-        len: u32,
+        frame: Arrived,
         number: u32,
     },
-    /// The request `id` is over, and so are those before it.
+    /// The request `id` has completed, and so have those before it.
     Done {
         on: QueuePair,
         id: u64,
@@ -125,9 +106,9 @@ pub(crate) trait Nic: Send + fmt::Debug {
     /// Sends a datagram, which may be lost. False if it should be tried again in a moment.
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool;
 
-    /// Makes a queue pair. With `frames`, it also sees that the rail has slots to receive them in.
+    /// Makes a queue pair. With `frames`, it also makes sure that receive buffers are posted.
     fn create(&mut self, rail: u8, frames: bool) -> io::Result<QueuePair>;
-    /// Joins it to the peer's queue pair `theirs`. Both directions start at the packet `first`.
+    /// Moves it to RTS, connected to the peer's queue pair `theirs`. Both initial PSNs are `first`.
     fn connect(&mut self, ours: QueuePair, path: &Path, theirs: u32, first: u32) -> io::Result<()>;
     /// Puts it in the error state: it stops answering its peer, and flushes its requests.
     fn halt(&mut self, pair: QueuePair);
@@ -140,10 +121,11 @@ pub(crate) trait Nic: Send + fmt::Debug {
     /// The span stays registered, and a read's stays ours to write, until the request is over or
     /// the queue pair destroyed.
     unsafe fn post(&mut self, on: QueuePair, id: u64, signal: bool, work: Work) -> io::Result<()>;
-    /// Appends some of a rail's completions. False if there were none, even of the rail's own.
+    /// Appends some of a rail's completions. False if there were none, not even internal ones.
     fn poll(&mut self, rail: u8, into: &mut Vec<Completion>) -> bool;
-    fn frame(&self, rail: u8, slot: u32, len: u32) -> &[u8];
-    fn release(&mut self, rail: u8, slot: u32);
-    /// Has the next completion on any rail wake the worker. Earlier ones do not, so poll afterwards.
+    fn frame(&self, frame: Arrived) -> &[u8];
+    fn release(&mut self, frame: Arrived);
+    /// Requests an event for the next completion on any rail. Earlier ones raise none, so poll
+    /// afterwards.
     fn arm(&mut self);
 }

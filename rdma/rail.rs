@@ -1,14 +1,15 @@
 //! How a rail is named to a peer, and which rails of two workers go together.
 
-use std::{
-    fmt,
-    net::{IpAddr, Ipv6Addr},
-};
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::codec::take;
+
+pub(crate) const MOST_RAILS: usize = 16;
 
 /// The GIDs that one rail may offer. An address must fit in a datagram.
 #[cfg(any(feature = "rdma", test))]
 pub(crate) const fn most_gids(rails: usize) -> usize {
-    if rails <= super::nic::MOST_RAILS / 2 { 4 } else { 2 }
+    if rails <= MOST_RAILS / 2 { 4 } else { 2 }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,13 +19,14 @@ pub(crate) struct Gid {
     pub(crate) prefix: u8,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{}", Vec::from_iter(gids.iter().map(|gid| gid.ip().to_string())).join("/"))]
 pub(crate) struct RailAddress {
     /// At least one. On RoCE these are IP addresses.
     pub(crate) gids: Vec<Gid>,
     /// Zero on RoCE.
     pub(crate) lid: u16,
-    /// The number of the queue pair that takes calls.
+    /// The number of the UD queue pair that receives connection requests.
     pub(crate) datagrams: u32,
     /// The longest packet is 128 bytes times two to this power.
     pub(crate) mtu: u8,
@@ -32,7 +34,7 @@ pub(crate) struct RailAddress {
     pub(crate) reads: u8,
     /// How many of its worker's rails are nearer to that worker.
     pub(crate) farness: u8,
-    /// Packets must have a global header, even within an InfiniBand subnet.
+    /// Packets must have a GRH, even within an InfiniBand subnet.
     pub(crate) global: bool,
 }
 
@@ -85,8 +87,9 @@ impl Gid {
 }
 
 impl RailAddress {
-    /// The farness of the only rail of a brief address, which stands for all that the worker has.
-    pub(crate) const DOOR: u8 = u8::MAX;
+    /// The `farness` that marks a brief address, whose one rail is only for requesting the full
+    /// one.
+    pub(crate) const BRIEF: u8 = u8::MAX;
 
     fn best_gids(&self, other: &Self) -> Option<(Fit, Gid, Gid)> {
         let infiniband = self.lid != 0;
@@ -121,17 +124,6 @@ impl RailAddress {
         let gids = (0..count).map(gid).collect::<Option<_>>()?;
         Some(Self { gids, lid, datagrams, mtu, reads, farness, global: global != 0 })
     }
-}
-
-impl fmt::Display for RailAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&Vec::from_iter(self.gids.iter().map(|gid| gid.ip().to_string())).join("/"))
-    }
-}
-
-/// Splits a field from the front of `bytes`.
-pub(crate) fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    bytes.split_off(..N)?.try_into().ok()
 }
 
 /// Pairs two workers' rails one to one, nearest first. Both get the same pairs in the same order,

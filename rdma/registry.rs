@@ -1,7 +1,7 @@
 //! Registered memory.
 //!
-//! A registration belongs to a value, a heap buffer or a registered slice, and ends with it. The
-//! table only finds the living value that holds an address, so it cannot go stale.
+//! A registration is owned by a heap buffer or a registered slice, and ends with it. The table only
+//! maps an address to its living owner, so unlike a registration cache it cannot go stale.
 
 use std::{
     collections::BTreeMap,
@@ -14,12 +14,10 @@ use std::{
 
 use rustix::process::{Resource, getrlimit};
 
-use super::{
-    nic::{MOST_RAILS, Span},
-    rail::take,
-};
+use super::rail::MOST_RAILS;
+use crate::codec::take;
 
-/// Above a process's own addresses.
+/// The first IOVA given to a window. It is above the process's own addresses.
 const FIRST_WINDOW: u64 = 1 << 48;
 /// A shift is a multiple of this, so that a device can still use huge pages.
 const HUGE_PAGE: u64 = 2 << 20;
@@ -27,26 +25,35 @@ const HUGE_PAGE: u64 = 2 << 20;
 /// What devices may do with registered bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
-    /// Ours and peers' may read them.
+    /// Local and remote reads.
     Source,
-    /// Ours may read and write them.
+    /// Local reads and writes.
     Target,
-    /// Both of those.
+    /// Local reads and writes, and remote reads.
     Buffer,
-    /// Peers' may write them too.
+    /// Local and remote reads and writes.
     Window,
 }
 
 /// Registers bytes with all the rails of a context.
 pub(crate) trait Pinner: Send + Sync + fmt::Debug {
-    /// Devices know the bytes by their address plus `shift`.
+    /// The IOVA of the bytes is their address plus `shift`.
     fn pin(&self, address: usize, len: usize, access: Access, shift: u64) -> io::Result<Pinned>;
+}
+
+/// Registered bytes: ours with their lkey, or a peer's with their rkey.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only a device reads it"))]
+pub(crate) struct Span {
+    pub(crate) address: u64,
+    pub(crate) len: u32,
+    pub(crate) key: u32,
 }
 
 /// Bytes that stay registered until this is dropped.
 #[derive(Debug)]
 pub(crate) struct Pinned {
-    /// By rail: the local key and the remote key.
+    /// By rail: the lkey and the rkey.
     pub(crate) keys: Vec<(u32, u32)>,
     pub(crate) shift: u64,
     pub(crate) _regions: Box<dyn fmt::Debug + Send + Sync>,
@@ -62,11 +69,8 @@ impl Pinned {
     pub(crate) fn keys(&self, address: usize) -> Keys {
         let mut by_rail = [0; MOST_RAILS];
         by_rail.iter_mut().zip(&self.keys).for_each(|(key, (_, remote))| *key = *remote);
-        Keys {
-            address: self.shift.wrapping_add(address as u64),
-            by_rail,
-            rails: self.keys.len() as u8,
-        }
+        let address = self.shift.wrapping_add(address as u64);
+        Keys { address, by_rail, rails: self.keys.len() as u8 }
     }
 }
 
@@ -97,7 +101,7 @@ impl Keys {
 }
 
 #[derive(Debug)]
-struct Value {
+struct Entry {
     start: usize,
     len: usize,
     access: Access,
@@ -108,7 +112,7 @@ struct Value {
 pub(crate) struct Registry {
     pinner: Box<dyn Pinner>,
     /// By start. They do not overlap, since each has its bytes to itself.
-    values: RwLock<BTreeMap<usize, Arc<Value>>>,
+    entries: RwLock<BTreeMap<usize, Arc<Entry>>>,
     /// Relaxed: it only hands out numbers.
     next_window: AtomicU64,
 }
@@ -117,7 +121,7 @@ impl Registry {
     #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     pub(crate) fn new(pinner: impl Pinner + 'static) -> Arc<Self> {
         let next_window = FIRST_WINDOW.into();
-        Arc::new(Self { pinner: Box::new(pinner), values: RwLock::default(), next_window })
+        Arc::new(Self { pinner: Box::new(pinner), entries: RwLock::default(), next_window })
     }
 
     /// Registers bytes for as long as the result is held. An error names the limit, if that is why.
@@ -131,58 +135,56 @@ impl Registry {
         self.pinner.pin(address, len, access, shift).map(Arc::new).map_err(name_limit)
     }
 
-    /// mlx5 hands a freed key out again at once. So no two windows have the same addresses on the
-    /// wire, and a stale key still misses.
+    /// mlx5 reuses a freed rkey at once. So every window gets IOVAs that no other has had, and an
+    /// access with a stale rkey still fails.
     fn window_shift(&self, address: usize, len: usize) -> u64 {
         let span = (len as u64).next_multiple_of(HUGE_PAGE) + HUGE_PAGE;
         let first_page = address as u64 / HUGE_PAGE * HUGE_PAGE;
         self.next_window.fetch_add(span, Relaxed).wrapping_sub(first_page)
     }
 
-    /// Notes a value's bytes, which are registered when they are first wanted.
-    pub(crate) fn enrol(self: &Arc<Self>, start: usize, len: usize) -> Enrolment {
-        let value = Arc::new(Value { start, len, access: Access::Buffer, pinned: OnceLock::new() });
-        self.values.write().unwrap_or_else(PoisonError::into_inner).insert(start, value);
-        Enrolment { registry: Arc::clone(self), start }
+    /// Adds a buffer to the table. It is registered with the devices on first use.
+    pub(crate) fn register(self: &Arc<Self>, start: usize, len: usize) -> Registration {
+        let entry = Arc::new(Entry { start, len, access: Access::Buffer, pinned: OnceLock::new() });
+        self.entries.write().unwrap_or_else(PoisonError::into_inner).insert(start, entry);
+        Registration { registry: Arc::clone(self), start }
     }
 
     /// The same for bytes that are only borrowed, unless some are in the table already.
-    pub(crate) fn enrol_borrowed(
+    pub(crate) fn register_borrowed(
         self: &Arc<Self>,
         bytes: *const [u8],
         access: Access,
-    ) -> Option<Enrolment> {
+    ) -> Option<Registration> {
         let (start, len) = (bytes.expose_provenance(), bytes.len());
-        let mut values = self.values.write().unwrap_or_else(PoisonError::into_inner);
-        let last = values.range(..start + len).next_back();
-        last.is_none_or(|(_, value)| value.start + value.len <= start).then(|| {
-            values.insert(start, Arc::new(Value { start, len, access, pinned: OnceLock::new() }));
-            Enrolment { registry: Arc::clone(self), start }
+        let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
+        let last = entries.range(..start + len).next_back();
+        last.is_none_or(|(_, entry)| entry.start + entry.len <= start).then(|| {
+            entries.insert(start, Arc::new(Entry { start, len, access, pinned: OnceLock::new() }));
+            Registration { registry: Arc::clone(self), start }
         })
     }
 
-    pub(crate) fn is_enrolled(&self, address: usize, len: usize) -> bool {
-        self.value(address, len).is_some()
+    pub(crate) fn is_registered(&self, address: usize, len: usize) -> bool {
+        self.entry(address, len).is_some()
     }
 
-    /// The registration of the value that holds these bytes, if it has been made.
+    /// The registration of the buffer that holds these bytes, if it has been made.
     pub(crate) fn existing(&self, address: usize, len: usize) -> Option<Arc<Pinned>> {
-        self.value(address, len)?.pinned.get().cloned()
+        self.entry(address, len)?.pinned.get().cloned()
     }
 
-    /// The same, and makes it if need be. `None` if no value holds them.
+    /// The same, and makes it if need be. `None` if no buffer in the table holds them.
     pub(crate) fn lasting(&self, address: usize, len: usize) -> Option<io::Result<Arc<Pinned>>> {
-        let value = self.value(address, len)?;
-        Some(value.pinned.get().cloned().map_or_else(
-            || {
-                let pinned = self.pin(value.start, value.len, value.access)?;
-                Ok(Arc::clone(value.pinned.get_or_init(|| pinned)))
-            },
-            Ok,
-        ))
+        let entry = self.entry(address, len)?;
+        if let Some(pinned) = entry.pinned.get() {
+            return Some(Ok(Arc::clone(pinned)));
+        }
+        let pinned = self.pin(entry.start, entry.len, entry.access);
+        Some(pinned.map(|pinned| Arc::clone(entry.pinned.get_or_init(|| pinned))))
     }
 
-    /// The value's registration if that can be had, and otherwise one for these bytes alone.
+    /// The buffer's registration if that can be had, and otherwise one for these bytes alone.
     pub(crate) fn cover(
         &self,
         address: usize,
@@ -194,27 +196,27 @@ impl Registry {
             .map_or_else(|| self.pin(address, len, access), Ok)
     }
 
-    fn value(&self, address: usize, len: usize) -> Option<Arc<Value>> {
-        let values = self.values.read().unwrap_or_else(PoisonError::into_inner);
-        let (_, value) = values.range(..=address).next_back()?;
-        (address + len <= value.start + value.len).then(|| Arc::clone(value))
+    fn entry(&self, address: usize, len: usize) -> Option<Arc<Entry>> {
+        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        let (_, entry) = entries.range(..=address).next_back()?;
+        (address + len <= entry.start + entry.len).then(|| Arc::clone(entry))
     }
 }
 
-/// Keeps a value in the table. It must be dropped before the bytes are.
+/// Keeps a buffer in the table. It must be dropped before the bytes are.
 #[derive(Debug)]
-pub(crate) struct Enrolment {
+pub(crate) struct Registration {
     registry: Arc<Registry>,
     start: usize,
 }
 
-impl Drop for Enrolment {
+impl Drop for Registration {
     fn drop(&mut self) {
-        let mut values = self.registry.values.write().unwrap_or_else(PoisonError::into_inner);
-        let value = values.remove(&self.start);
+        let mut entries = self.registry.entries.write().unwrap_or_else(PoisonError::into_inner);
+        let entry = entries.remove(&self.start);
         // Deregistering is slow, so it is done outside the lock.
-        drop(values);
-        drop(value);
+        drop(entries);
+        drop(entry);
     }
 }
 

@@ -42,8 +42,8 @@ impl Wakeup {
         Ok(Self { pending: AtomicBool::new(false), event: poller.map(open).transpose()? })
     }
 
-    /// Whether there has been a wake-up since the last call. Ask after the last look at the poller
-    /// that does not block, since such a look swallows the interruption.
+    /// Whether there has been a wake-up since the last call. Call it after the last non-blocking
+    /// poll, since that poll consumes the edge-triggered event.
     pub(crate) fn take(&self) -> bool {
         // Acquire: pairs with the swap in `wake_by_ref`. Relaxed: a `false` that is out of date is
         // followed by an interruption.

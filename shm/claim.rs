@@ -12,8 +12,8 @@ const INDEX_BITS: u32 = 19;
 /// The most chunks into which a message may be cut.
 pub(crate) const MAX_CHUNKS: u32 = (1 << INDEX_BITS) - 1;
 
-/// Tells one use of a word from the next, so that a late helper cannot claim in the wrong message.
-/// It wraps, but far more slowly than the lane that carries the helper's invitations fills.
+/// Distinguishes successive uses of a word, so that a late helper cannot claim a chunk of the wrong
+/// message. It wraps, but the lane cannot hold nearly that many help requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Generation(u32);
 
@@ -24,7 +24,7 @@ impl Generation {
 }
 
 #[derive(Clone, Copy)]
-struct State {
+struct Fields {
     generation: Generation,
     /// The helper may claim no more.
     closed: bool,
@@ -35,7 +35,7 @@ struct State {
     back: u32,
 }
 
-impl State {
+impl Fields {
     fn unpack(word: u64) -> Self {
         Self {
             generation: Generation((word >> 40) as u32),
@@ -62,7 +62,7 @@ pub(crate) struct ClaimWord<'a>(pub(crate) &'a Word);
 impl ClaimWord<'_> {
     /// Offers the chunks `kept..count`. The word's last use must have settled.
     pub(crate) fn open(self, generation: Generation, kept: u32, count: u32) {
-        let state = State { generation, closed: false, held: false, front: kept, back: count };
+        let state = Fields { generation, closed: false, held: false, front: kept, back: count };
         // Relaxed: the helper learns the generation from a frame, whose mark is a later release.
         self.0.store(state.pack(), Relaxed);
     }
@@ -71,21 +71,22 @@ impl ClaimWord<'_> {
     pub(crate) fn claim_front(self) -> bool {
         // Acquire: pairs with the release in `let_go`. The chunk may be one that the helper has
         // given back half written, and those writes must come before ours.
-        self.update(Acquire, |s| (s.front < s.back).then_some(State { front: s.front + 1, ..s }))
+        self.update(Acquire, |s| (s.front < s.back).then_some(Fields { front: s.front + 1, ..s }))
             .is_some()
     }
 
     /// Lets the helper claim no more.
     pub(crate) fn close(self) {
         // Relaxed: `settled` does the acquiring.
-        self.update(Relaxed, |s| Some(State { closed: true, ..s }));
+        self.update(Relaxed, |s| Some(Fields { closed: true, ..s }));
     }
 
-    /// Unless the helper holds a chunk: the first of those that it has copied. If the word is
-    /// closed, or nothing below that is unclaimed, the helper will never touch the buffer again.
+    /// The index of the first chunk that the helper has copied, or `None` while it holds one. If
+    /// the word is closed, or nothing below that is unclaimed, the helper will never touch the
+    /// buffer again.
     pub(crate) fn settled(self) -> Option<u32> {
         // Acquire: pairs with the release in `let_go`.
-        let state = State::unpack(self.0.load(Acquire));
+        let state = Fields::unpack(self.0.load(Acquire));
         (!state.held).then_some(state.back)
     }
 }
@@ -97,7 +98,7 @@ impl ClaimWord<'_> {
         // Relaxed: the invitation has already ordered the receiver's use of its buffer before ours.
         let before = self.update(Relaxed, |s| {
             let available = s.generation == generation && !s.closed && s.front < s.back;
-            available.then(|| State { held: true, back: s.back - 1, ..s })
+            available.then(|| Fields { held: true, back: s.back - 1, ..s })
         })?;
         Some(before.back - 1)
     }
@@ -106,16 +107,16 @@ impl ClaimWord<'_> {
     pub(crate) fn let_go(self, copied: bool) {
         // Release: pairs with the acquires in `settled` and `claim_front`, and publishes the bytes.
         self.update(Release, |s| {
-            Some(State { held: false, back: s.back + u32::from(!copied), ..s })
+            Some(Fields { held: false, back: s.back + u32::from(!copied), ..s })
         });
     }
 
     fn update(
         self,
         order: std::sync::atomic::Ordering,
-        change: impl Fn(State) -> Option<State>,
-    ) -> Option<State> {
-        let change = |word| change(State::unpack(word)).map(State::pack);
-        self.0.fetch_update(order, Relaxed, change).ok().map(State::unpack)
+        change: impl Fn(Fields) -> Option<Fields>,
+    ) -> Option<Fields> {
+        let change = |word| change(Fields::unpack(word)).map(Fields::pack);
+        self.0.fetch_update(order, Relaxed, change).ok().map(Fields::unpack)
     }
 }

@@ -7,6 +7,8 @@
 
 use std::ptr;
 
+use super::{LINE, racy};
+
 /// Below this length the C library's copy is a few vector moves, and cannot be beaten.
 const SHORT: usize = 512;
 
@@ -39,13 +41,81 @@ pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
     // SAFETY: each branch stays within `len` bytes of both pointers.
     unsafe {
-        if (8..=16).contains(&len) {
-            ptr::copy_nonoverlapping(from, to, 8);
-            ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
-        } else if len < SHORT {
-            ptr::copy_nonoverlapping(from, to, len);
+        let ends = |size: usize| {
+            ptr::copy_nonoverlapping(from, to, size);
+            ptr::copy_nonoverlapping(from.add(len - size), to.add(len - size), size);
+        };
+        // What fits in a frame's first line takes no call, and so spills no registers.
+        match len {
+            SHORT.. => tuned::copy::<false>(from, to, len, stores),
+            33.. => ptr::copy_nonoverlapping(from, to, len),
+            16.. => ends(16),
+            8.. => ends(8),
+            4.. => ends(4),
+            1.. => [0, len / 2, len - 1]
+                .into_iter()
+                .for_each(|at| to.add(at).write(from.add(at).read())),
+            0 => {}
+        }
+    }
+}
+
+/// A copy to or from memory that other threads may be using. See [`racy`].
+///
+/// # Safety
+/// Both pointers are valid for `len` bytes, which do not overlap.
+#[inline(always)]
+pub(crate) unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
+    #[inline(never)]
+    unsafe fn other(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
+        // SAFETY: the caller's promise, and no unit is longer than `len`.
+        unsafe {
+            match len {
+                SHORT.. => tuned::copy::<true>(from, to, len, stores),
+                LINE.. => racy::copy_by::<LINE>(from, to, len),
+                16.. => racy::copy_by::<16>(from, to, len),
+                4.. => racy::copy_by::<4>(from, to, len),
+                1.. => racy::copy_by::<1>(from, to, len),
+                0 => {}
+            }
+        }
+    }
+    // SAFETY: as above.
+    unsafe {
+        match len {
+            8..=16 => racy::copy_by::<8>(from, to, len),
+            _ => other(from, to, len, stores),
+        }
+    }
+}
+
+/// Like [`copy_racy`], but the bytes may overlap.
+///
+/// # Safety
+/// Both pointers are valid for `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn move_racy(from: *const u8, to: *mut u8, len: usize) {
+    #[cold]
+    unsafe fn overlapping(from: *const u8, to: *mut u8, len: usize) {
+        const PIECE: usize = 4096;
+        let mut bounce = [0; PIECE];
+        for done in (0..len).step_by(PIECE) {
+            let piece = PIECE.min(len - done);
+            // The order is such that each byte is read before it is overwritten.
+            let at = if to.addr() < from.addr() { done } else { len - done - piece };
+            // SAFETY: the piece lies within `len` bytes, and fits in the bounce buffer.
+            unsafe {
+                copy_racy(from.add(at), bounce.as_mut_ptr(), piece, Stores::Cached);
+                copy_racy(bounce.as_ptr(), to.add(at), piece, Stores::Cached);
+            }
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if from.addr().abs_diff(to.addr()) < len {
+            overlapping(from, to, len);
         } else {
-            tuned::copy(from, to, len, stores);
+            copy_racy(from, to, len, Stores::for_message(len));
         }
     }
 }
@@ -54,10 +124,13 @@ pub(crate) use tuned::{prefetch, prefetch_for_write};
 
 #[cfg(target_arch = "x86_64")]
 mod tuned {
-    use std::{arch::x86_64::*, ptr, sync::LazyLock};
+    use std::{
+        arch::{asm, x86_64::*},
+        ptr,
+        sync::LazyLock,
+    };
 
-    use super::Stores;
-    use crate::shm::LINE;
+    use super::{LINE, Stores, racy};
 
     /// How far ahead of the loads to ask for lines.
     const AHEAD: usize = 1024;
@@ -83,50 +156,68 @@ mod tuned {
         // The intrinsic becomes a plain prefetch unless the whole crate is built for this.
         // SAFETY: as above. The few processors that lack the instruction treat it as a no-op.
         unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+            asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
         }
     }
 
     /// # Safety
-    /// As for [`ptr::copy_nonoverlapping`], and `len` is a line or more.
-    pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stores: Stores) {
+    /// As for [`copy`](super::copy), or with `RACY` for [`copy_racy`](super::copy_racy). `len` is a
+    /// line or more.
+    pub(super) unsafe fn copy<const RACY: bool>(
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+        stores: Stores,
+    ) {
+        let by_string = stores == Stores::Cached && len >= *MEMCPY_FROM;
         // SAFETY: the caller's promise, and AVX2 is used only where it was found.
         unsafe {
-            match (is_x86_feature_detected!("avx2"), stores) {
-                (_, Stores::Cached) if len >= *MEMCPY_FROM => {
-                    ptr::copy_nonoverlapping(from, to, len)
-                }
+            match (!by_string && is_x86_feature_detected!("avx2"), stores) {
                 (true, Stores::Cached) => copy_avx2::<false>(from, to, len),
                 (true, Stores::Streaming) => copy_avx2::<true>(from, to, len),
-                (false, _) => ptr::copy_nonoverlapping(from, to, len),
+                _ if !RACY => ptr::copy_nonoverlapping(from, to, len),
+                // What `memcpy` would do, including the alignment of the stores.
+                _ => {
+                    racy::copy_unit::<LINE>(from, to);
+                    let at = to.addr().wrapping_neg() % LINE;
+                    asm!("rep movsb", inout("rsi") from.add(at) => _, inout("rdi") to.add(at) => _,
+                        inout("rcx") len - at => _, options(nostack, preserves_flags));
+                }
             }
         }
     }
 
+    /// Every access is assembly, so it may race, and the compiler cannot turn it into `memcpy`.
     #[target_feature(enable = "avx2")]
     unsafe fn copy_avx2<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
         // Prefetching goes on past the end, where a ring has its next frame. It stops with the page,
         // since the next may be unmapped, and each try would then walk the page tables.
         let reach = ((from.addr() + len - 1) | (PAGE - 1)) - from.addr();
         let mut at = to.addr().wrapping_neg() % LINE;
-        // SAFETY: every access is of one line that ends at or before `len`, and the aligned stores
+        macro_rules! copy_line {
+            ($store:literal, $at:expr) => {
+                asm!(
+                    "vmovdqu {low}, [{from} + {at}]",
+                    "vmovdqu {high}, [{from} + {at} + 32]",
+                    concat!($store, " [{to} + {at}], {low}"),
+                    concat!($store, " [{to} + {at} + 32], {high}"),
+                    from = in(reg) from, to = in(reg) to, at = in(reg) $at,
+                    low = out(ymm_reg) _, high = out(ymm_reg) _, options(nostack, preserves_flags),
+                )
+            };
+        }
+        // SAFETY: every access is of one line that ends at or before `len`, and the streaming stores
         // are at multiples of a line.
         unsafe {
             if at != 0 {
-                ptr::copy_nonoverlapping(from, to, LINE);
+                copy_line!("vmovdqu", 0usize);
             }
             while at + LINE <= len {
                 prefetch(from.wrapping_add((at + AHEAD).min(reach)));
-                let (source, target) =
-                    (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
-                let (low, high) = (_mm256_loadu_si256(source), _mm256_loadu_si256(source.add(1)));
                 if STREAM {
-                    _mm256_stream_si256(target, low);
-                    _mm256_stream_si256(target.add(1), high);
+                    copy_line!("vmovntdq", at)
                 } else {
-                    // Volatile, or the compiler turns the loop back into `memcpy`.
-                    target.write_volatile(low);
-                    target.add(1).write_volatile(high);
+                    copy_line!("vmovdqu", at)
                 }
                 at += LINE;
             }
@@ -135,7 +226,7 @@ mod tuned {
                 _mm_sfence();
             }
             if at != len {
-                ptr::copy_nonoverlapping(from.add(len - LINE), to.add(len - LINE), LINE);
+                copy_line!("vmovdqu", len - LINE);
             }
         }
     }
@@ -148,10 +239,22 @@ mod tuned {
     pub(crate) fn prefetch_for_write(_address: *const u8) {}
 
     /// # Safety
-    /// As for [`std::ptr::copy_nonoverlapping`].
-    pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, _: super::Stores) {
+    /// As for [`copy`](super::copy), or with `RACY` for [`copy_racy`](super::copy_racy). `len` is a
+    /// line or more.
+    pub(super) unsafe fn copy<const RACY: bool>(
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+        _: super::Stores,
+    ) {
         // SAFETY: the caller's promise.
-        unsafe { std::ptr::copy_nonoverlapping(from, to, len) }
+        unsafe {
+            if RACY {
+                super::racy::copy_by::<{ super::LINE }>(from, to, len);
+            } else {
+                std::ptr::copy_nonoverlapping(from, to, len);
+            }
+        }
     }
 }
 
@@ -159,11 +262,18 @@ mod tuned {
 mod tests {
     use super::*;
 
+    fn pattern() -> Vec<u8> {
+        (0..20_000).map(|i| (i % 251) as u8 + 1).collect()
+    }
+
     #[test]
     fn every_length_and_alignment_copies_its_bytes_and_no_others() {
-        let source: Vec<u8> = (0..2000).map(|i| (i % 251) as u8 + 1).collect();
-        for stores in [Stores::Cached, Stores::Streaming] {
-            for len in (0..40).chain(SHORT - 2..SHORT + 130) {
+        let source = pattern();
+        let copies: [unsafe fn(_, _, _, _); 2] = [copy, copy_racy];
+        for (copy, stores) in
+            copies.into_iter().flat_map(|it| [(it, Stores::Cached), (it, Stores::Streaming)])
+        {
+            for len in (0..SHORT + 130).chain([17_001]) {
                 for shift in 0..64 {
                     let mut target = vec![0; len + 128];
                     // SAFETY: both vectors hold `len` bytes from these offsets.
@@ -174,6 +284,18 @@ mod tests {
                     assert!(target[..shift].iter().chain(&target[shift + len..]).all(|&b| b == 0));
                 }
             }
+        }
+    }
+
+    #[test]
+    fn overlapping_bytes_move_either_way() {
+        for (from, to, len) in [(0, 1, 9), (1, 0, 9000), (0, 1, 9000), (5, 5000, 9000), (7, 7, 7)] {
+            let (mut bytes, mut expected) = (pattern(), pattern());
+            expected.copy_within(from..from + len, to);
+            let start = bytes.as_mut_ptr();
+            // SAFETY: both ranges lie in the vector.
+            unsafe { move_racy(start.add(from), start.add(to), len) };
+            assert_eq!(bytes, expected);
         }
     }
 }

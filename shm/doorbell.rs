@@ -1,4 +1,4 @@
-//! How a worker learns which of its quiet lanes have news, and how it falls asleep.
+//! How a worker learns which of the lanes that it does not poll have frames, and how it sleeps.
 //!
 //! One page per worker, mapped by all its peers: a bit for each lane, under a summary word with a
 //! bit for each 64 lanes. The summary also holds the `ASLEEP` bit, so that ringing and falling

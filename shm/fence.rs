@@ -17,6 +17,9 @@ pub(crate) struct Fences {
 }
 
 impl Fences {
+    /// For a process that leaves the kernel out of it: every fence is a full one.
+    pub(crate) const FULL: Self = Self { registered: false };
+
     pub(crate) fn register() -> Self {
         Self { registered: membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok() }
     }

@@ -3,14 +3,19 @@
 //!
 //! A gate lies in its owner's heap. It may serve one window after another, but is never anything
 //! else, since a peer with an old key may look at it at any time.
+//!
+//! Safe code can forge a key, so a peer trusts nothing in it. Gates come in blocks, which the owner
+//! lists in a directory at the start of its heap, where no buffer or window can lie. A peer checks
+//! the key's gate against the directory, and the rest of the key against the gate.
 #![allow(unsafe_code)]
 
 use std::{
     mem::MaybeUninit,
+    num::NonZeroU64,
     ptr::NonNull,
     sync::atomic::{
         AtomicU64,
-        Ordering::{Acquire, Relaxed, SeqCst},
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
         fence,
     },
 };
@@ -20,14 +25,60 @@ use libc::pthread_mutex_t;
 use super::LINE;
 
 /// Names the window while it is open, and is zero otherwise.
-const SEAL: usize = 0;
+const ID: usize = 0;
 /// Set by an owner that is about to sleep.
 const WATCHED: usize = 8;
+/// The open window's [`Seal::layout`].
+const LAYOUT: [usize; 3] = [16, 24, 32];
 /// Two lines on, because cores fetch lines in pairs.
 const LOCKS: usize = 2 * LINE;
 /// How many peers may be inside at once.
 const LOCK_COUNT: usize = 30;
 const _: () = assert!(size_of::<pthread_mutex_t>() <= LINE);
+
+/// The directory has a word for each block of gates: its offset in the heap, or zero if there is
+/// no such block yet.
+const DIRECTORY_ENTRIES: u8 = 32;
+
+/// Where a gate lies, or where a key claims that one does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GateSite {
+    /// An index into the directory.
+    block: u8,
+    /// In the heap. It is a multiple of [`Gate::LEN`], as is each block's.
+    offset: u64,
+}
+
+impl GateSite {
+    /// `None` if no heap could have a gate there.
+    pub(crate) fn new(block: u8, offset: u64) -> Option<Self> {
+        let possible = block < DIRECTORY_ENTRIES && offset.is_multiple_of(Gate::LEN as u64);
+        possible.then_some(Self { block, offset })
+    }
+
+    pub(crate) fn block(self) -> u8 {
+        self.block
+    }
+
+    pub(crate) fn offset(self) -> u64 {
+        self.offset
+    }
+}
+
+/// The bytes in a block of gates. The first is a page, and each is twice as long as the last.
+#[inline(always)]
+pub(super) fn block_len(block: u8) -> u64 {
+    (2 * Gate::LEN as u64) << block
+}
+
+/// What a gate holds while a window is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Seal {
+    /// No two windows of a heap ever have the same.
+    pub(crate) id: NonZeroU64,
+    /// All that a peer relies on when it touches the window.
+    pub(crate) layout: [u64; 3],
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gate(NonNull<u8>);
@@ -54,16 +105,37 @@ impl Gate {
     /// # Safety
     /// `start` is aligned to 8, and its [`LEN`](Self::LEN) bytes stay mapped while the gate or a
     /// pass is used.
-    #[inline(always)]
-    pub(crate) unsafe fn at(start: NonNull<u8>) -> Self {
+    pub(super) unsafe fn at(start: NonNull<u8>) -> Self {
         Self(start)
+    }
+
+    /// For a peer: the gate at `site`, if there is one and it is open with exactly this seal.
+    ///
+    /// # Safety
+    /// `heap` is the start of a heap. It stays mapped as far as the end of the directory, and of a
+    /// gate at `site`, while the gate or a pass is used.
+    #[inline(always)]
+    pub(crate) unsafe fn find(heap: *mut u8, site: GateSite, seal: &Seal) -> Option<Self> {
+        // SAFETY: the entry is in the directory, which is aligned and only accessed atomically.
+        let entry = unsafe { AtomicU64::from_ptr(heap.cast::<u64>().add(site.block.into())) };
+        // Acquire: pairs with the release in `Heap::add_gates`, so the block holds only gates.
+        let start = entry.load(Acquire);
+        (start != 0 && site.offset.wrapping_sub(start) < block_len(site.block)).then_some(())?;
+        // SAFETY: the site is one of the block's gates, and the caller has mapped it.
+        let gate = unsafe { Self::at(NonNull::new_unchecked(heap.add(site.offset as usize))) };
+        // This is the reader of a seqlock, since the gate may pass to another window meanwhile.
+        // Acquire: pairs with the release of the id in `open`, so no earlier layout is read.
+        (gate.word(ID).load(Acquire) == seal.id.get()).then_some(())?;
+        // Relaxed: if one of these is a later window's, then `was_open` fails.
+        let matches = |n: usize| gate.word(LAYOUT[n]).load(Relaxed) == seal.layout[n];
+        (matches(0) && matches(1) && matches(2) && gate.was_open(seal)).then_some(gate)
     }
 
     /// Makes the locks. They are robust, so the kernel frees those of a peer that dies inside.
     ///
     /// # Safety
     /// The bytes are zero, and nobody else knows of them yet.
-    pub(crate) unsafe fn initialise(self) {
+    pub(super) unsafe fn initialise(self) {
         let mut attributes = MaybeUninit::uninit();
         let attributes = attributes.as_mut_ptr();
         // SAFETY: the attributes are initialised first, and the locks are ours alone.
@@ -76,16 +148,21 @@ impl Gate {
         }
     }
 
-    /// For the owner. `seal` is not zero, and has never been used.
-    pub(crate) fn open(self, seal: u64) {
-        // Relaxed: a peer comes only with the key, whose delivery orders it after these.
+    /// For the owner, while the gate is closed.
+    pub(crate) fn open(self, seal: &Seal) {
+        // Relaxed: the release of the id covers it.
         self.word(WATCHED).store(0, Relaxed);
-        self.word(SEAL).store(seal, Relaxed);
+        for (offset, word) in LAYOUT.into_iter().zip(seal.layout) {
+            // Release: pairs with the fence in `was_open`, so whoever reads this sees the last close.
+            self.word(offset).store(word, Release);
+        }
+        // Release: pairs with the acquire of the id in `find`.
+        self.word(ID).store(seal.id.get(), Release);
     }
 
     /// For the owner, who may then wipe the window.
     pub(crate) fn close(self) {
-        self.word(SEAL).store(0, Relaxed);
+        self.word(ID).store(0, Relaxed);
         // Pairs with the fence in `was_open`. SeqCst, so that giving pages back cannot come first.
         fence(SeqCst);
     }
@@ -99,26 +176,26 @@ impl Gate {
     }
 
     #[inline(always)]
-    pub(crate) fn is_open(self, seal: u64) -> bool {
+    fn is_open(self, seal: &Seal) -> bool {
         // Relaxed: a peer that has heard of the closing is ordered after it by that news, and one
         // with a pass by the lock.
-        self.word(SEAL).load(Relaxed) == seal
+        self.word(ID).load(Relaxed) == seal.id.get()
     }
 
     /// True vouches for all that has been read from the window so far.
     #[inline(always)]
-    pub(crate) fn was_open(self, seal: u64) -> bool {
-        // Pairs with the fence in `close`, as the reader of a seqlock does.
+    pub(crate) fn was_open(self, seal: &Seal) -> bool {
+        // Pairs with the fence in `close` and the releases in `open`, as the reader of a seqlock does.
         fence(Acquire);
         self.is_open(seal)
     }
 
     /// For a peer that is to touch memory which the owner will reuse. It never waits.
-    pub(crate) fn enter(self, seal: u64) -> Result<Pass, Shut> {
+    pub(crate) fn enter(self, seal: &Seal) -> Result<Pass, Shut> {
         let check = || self.is_open(seal).then_some(()).ok_or(Shut::Closed);
         // First, so that a stream of stale accesses cannot keep the owner from a lock.
         check()?;
-        // SAFETY: the seal shows that this is a gate, whose locks are initialised.
+        // SAFETY: a gate's locks are initialised before anybody can find it.
         let take = |lock| Pass::new(lock, unsafe { libc::pthread_mutex_trylock(lock) });
         let pass = self.locks().find_map(take).ok_or(Shut::Crowded)?;
         check().map(|()| pass)
@@ -173,20 +250,24 @@ mod tests {
 
     use super::*;
 
+    fn seal(id: u64) -> Seal {
+        Seal { id: id.try_into().unwrap(), layout: [0; 3] }
+    }
+
     fn with_open_gate(test: impl FnOnce(Gate)) {
         let mut words = vec![0u64; Gate::LEN / 8];
         // SAFETY: the words are zero, ours, and outlive the test.
         let gate = unsafe { Gate::at(NonNull::from(&mut words[..]).cast()) };
         // SAFETY: as above.
         unsafe { gate.initialise() };
-        gate.open(7);
+        gate.open(&seal(7));
         test(gate);
     }
 
     #[test]
     fn draining_waits_for_a_peer_inside_and_then_admits_nobody() {
         with_open_gate(|gate| {
-            let pass = gate.enter(7).unwrap();
+            let pass = gate.enter(&seal(7)).unwrap();
             let (drained, hear) = mpsc::channel();
             let owner = thread::spawn(move || {
                 gate.close();
@@ -196,7 +277,7 @@ mod tests {
             assert!(hear.recv_timeout(Duration::from_millis(30)).is_err());
             drop(pass);
             owner.join().unwrap();
-            assert_eq!(gate.enter(7).unwrap_err(), Shut::Closed);
+            assert_eq!(gate.enter(&seal(7)).unwrap_err(), Shut::Closed);
         });
     }
 
@@ -204,15 +285,15 @@ mod tests {
     fn peers_that_die_inside_hold_nothing_up() {
         with_open_gate(|gate| {
             let die_inside = move || {
-                (0..LOCK_COUNT).for_each(|_| std::mem::forget(gate.enter(7).unwrap()));
-                assert_eq!(gate.enter(7).unwrap_err(), Shut::Crowded);
+                (0..LOCK_COUNT).for_each(|_| std::mem::forget(gate.enter(&seal(7)).unwrap()));
+                assert_eq!(gate.enter(&seal(7)).unwrap_err(), Shut::Crowded);
             };
             thread::spawn(die_inside).join().unwrap();
             gate.close();
             gate.drain();
-            gate.open(9);
-            assert_eq!(gate.enter(7).unwrap_err(), Shut::Closed);
-            let passes: Result<Vec<_>, _> = (0..LOCK_COUNT).map(|_| gate.enter(9)).collect();
+            gate.open(&seal(9));
+            assert_eq!(gate.enter(&seal(7)).unwrap_err(), Shut::Closed);
+            let passes: Result<Vec<_>, _> = (0..LOCK_COUNT).map(|_| gate.enter(&seal(9))).collect();
             assert!(passes.is_ok());
         });
     }

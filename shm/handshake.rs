@@ -1,8 +1,9 @@
-//! What two local workers say over a Unix socket.
+//! The messages that two local workers exchange over a Unix socket.
 //!
-//! The dialler sends `Hello`, the listener `Welcome`, and the dialler `Ready`. Each greeting carries
-//! its sender's inbound ring, doorbell, heap and pidfd. Neither side writes a frame before the other
-//! has said that it holds them all. After that the socket carries only wake-ups and its own end.
+//! The dialler sends `Hello`, the listener `Welcome`, and the dialler `Ready`. Each greeting
+//! carries its sender's inbound ring, doorbell, heap and pidfd. Neither side writes a frame before
+//! the other has said that it holds them all. After that the socket carries only wake-ups, and its
+//! EOF signals disconnection.
 
 use super::cma::Guard;
 use crate::numa::Place;
@@ -34,7 +35,7 @@ pub(crate) enum Message {
     Welcome(Greeting),
     Ready,
     Wake,
-    /// The last word, and why.
+    /// The sender is closing the connection, for this reason.
     Refusal(String),
 }
 
@@ -94,14 +95,8 @@ mod tests {
     #[test]
     fn messages_survive_the_trip_and_cut_ones_do_not() {
         let place = Place { core: None, l3: Some(3), node: Some(0), socket: Some(8) };
-        let greeting = Greeting {
-            from: 1,
-            to: 2,
-            lane: 3,
-            guard: Guard { address: 4, value: 5 },
-            xpmem: 6,
-            place,
-        };
+        let guard = Guard { address: 4, value: 5 };
+        let greeting = Greeting { from: 1, to: 2, lane: 3, guard, xpmem: 6, place };
         for message in
             [Message::Hello(greeting), Message::Welcome(greeting), Message::Ready, Message::Wake]
         {

@@ -5,6 +5,8 @@
 //! it stretches as far as the offsets that it is sent.
 //!
 //! Each arena has one home among the NUMA nodes, so a page that is used again need never move.
+//!
+//! The first page is never allocated. It is the directory through which peers find gates.
 #![allow(unsafe_code)]
 
 use std::{
@@ -12,7 +14,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::NonNull,
     slice,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::Ordering::Release},
 };
 
 use rustc_hash::FxHashMap;
@@ -21,6 +23,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use super::{
     LINE,
     free_list::FreeList,
+    gate::{self, Gate, GateSite},
     segment::{self, Segment},
 };
 use crate::numa::{Home, Place, Placer};
@@ -44,6 +47,13 @@ struct Arena {
     home: Home,
 }
 
+#[derive(Debug, Default)]
+struct Gates {
+    /// How many blocks the directory lists.
+    blocks: u8,
+    unused: Vec<(Gate, GateSite)>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Heap {
     file: OwnedFd,
@@ -51,11 +61,12 @@ pub(crate) struct Heap {
     /// Filled in order, under the lock, and read without it.
     arenas: [OnceLock<Arena>; ARENAS],
     free: Mutex<FxHashMap<Home, FreeList>>,
+    gates: Mutex<Gates>,
     placer: Option<Arc<Placer>>,
 }
 
 impl Heap {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new(placer: Option<Arc<Placer>>) -> io::Result<Self> {
         let capacity = CAPACITY.min(segment::largest_file()).max(PAGE);
         let file = segment::create_file("nearwire-heap", capacity)?;
         Ok(Self {
@@ -63,13 +74,9 @@ impl Heap {
             capacity,
             arenas: std::array::from_fn(|_| OnceLock::new()),
             free: Mutex::default(),
-            placer: None,
+            gates: Mutex::default(),
+            placer,
         })
-    }
-
-    pub(crate) fn placed_by(mut self, placer: Arc<Placer>) -> Self {
-        self.placer = Some(placer);
-        self
     }
 
     /// Where a buffer for messages between these two belongs.
@@ -89,17 +96,18 @@ impl Heap {
         })
     }
 
-    #[cfg(test)]
-    fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
-        self.allocate_at(len, Home::FirstTouch)
+    pub(crate) fn allocate_at(self: &Arc<Self>, len: usize, home: Home) -> io::Result<Block> {
+        let (start, offset, size) = self.take(len, home)?;
+        Ok(Block { heap: Arc::clone(self), start, len, offset, size, home, reusable: true })
     }
 
-    /// Takes `len` bytes and zeroes them, which is the first touch of any new pages.
-    pub(crate) fn allocate_at(self: &Arc<Self>, len: usize, home: Home) -> io::Result<Block> {
+    /// Takes `len` bytes and zeroes them, which is the first touch of any new pages. Returns their
+    /// address, their offset, and how many were taken with padding.
+    fn take(&self, len: usize, home: Home) -> io::Result<(NonNull<u8>, u64, u64)> {
         check_fits_in_memory(len)?;
         let align = if len as u64 >= PAGE { PAGE } else { LINE as u64 };
         let size = (len as u64).max(1).next_multiple_of(align);
-        let mut lists = self.free_lists();
+        let mut lists = lock(&self.free);
         let free = lists.entry(home).or_default();
         let offset = loop {
             match free.take(size, align) {
@@ -112,10 +120,9 @@ impl Heap {
         let arena = self.arenas().filter(|arena| arena.offset <= offset).last();
         let start = arena.map(|arena| arena.segment.at((offset - arena.offset) as usize, len));
         let start = start.and_then(NonNull::new).expect("every free run lies in an arena");
-        let mut block =
-            Block { heap: Arc::clone(self), start, len, offset, size, home, reusable: true };
-        block.bytes_mut().fill(0);
-        Ok(block)
+        // SAFETY: the bytes are mapped, and have just left the free list.
+        unsafe { start.write_bytes(0, len) };
+        Ok((start, offset, size))
     }
 
     /// Takes whole pages that hold `len` bytes, and that nothing will ever get again.
@@ -125,9 +132,44 @@ impl Heap {
         Ok(block)
     }
 
+    /// Takes a closed gate, which is valid for as long as the heap lives.
+    pub(crate) fn take_gate(&self, home: Home) -> io::Result<(Gate, GateSite)> {
+        let mut gates = lock(&self.gates);
+        if gates.unused.is_empty() {
+            self.add_gates(&mut gates, home)?;
+        }
+        Ok(gates.unused.pop().expect("a new block has gates"))
+    }
+
+    /// Takes back a gate that has been closed.
+    pub(crate) fn return_gate(&self, gate: Gate, site: GateSite) {
+        lock(&self.gates).unused.push((gate, site));
+    }
+
+    /// Adds a block of gates, which is never freed.
+    fn add_gates(&self, gates: &mut Gates, home: Home) -> io::Result<()> {
+        let (block, len) = (gates.blocks, gate::block_len(gates.blocks) as usize);
+        let (start, offset, _) = self.take(len, home)?;
+        for within in (0..len).step_by(Gate::LEN) {
+            let site = GateSite::new(block, offset + within as u64);
+            // SAFETY: the bytes are zero, aligned and part of the block, which no peer knows of yet.
+            let gate = unsafe { Gate::at(start.add(within)) };
+            // SAFETY: as above.
+            unsafe { gate.initialise() };
+            gates.unused.push((gate, site.expect("the heap fills up before the directory does")));
+        }
+        let first = self.arenas().next().expect("the block lies in an arena");
+        // Release: pairs with the acquire of the entry in `Gate::find`.
+        first.segment.word(usize::from(block) * 8).store(offset, Release);
+        gates.blocks += 1;
+        Ok(())
+    }
+
     fn add_arena(&self, at_least: u64, home: Home, free: &mut FreeList) -> io::Result<()> {
         let end = self.arenas().last().map(|arena| arena.offset + arena.segment.len() as u64);
         let offset = end.map_or(0, |end| (end + 1).next_multiple_of(ARENA_ALIGN));
+        let directory = if offset == 0 { PAGE } else { 0 };
+        let at_least = at_least + directory;
         let before = self.arenas().filter(|it| it.home == home).map(|it| it.segment.len() as u64);
         let wanted = at_least.max(before.sum()).max(FIRST_ARENA).next_multiple_of(ARENA_ALIGN);
         let len = wanted.min(self.capacity.saturating_sub(offset));
@@ -141,17 +183,17 @@ impl Heap {
             placer.place(segment.mapping(), home);
         }
         slot.get_or_init(|| Arena { offset, segment, home });
-        free.give(offset, len);
+        free.give(offset + directory, len - directory);
         Ok(())
     }
 
     fn arenas(&self) -> impl Iterator<Item = &Arena> {
         self.arenas.iter().map_while(OnceLock::get)
     }
+}
 
-    fn free_lists(&self) -> MutexGuard<'_, FxHashMap<Home, FreeList>> {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The kernel does not count shared pages until they are touched, and then kills the process.
@@ -187,10 +229,6 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    pub(crate) fn offset(&self) -> u64 {
-        self.offset
-    }
-
     /// For bytes that a peer may touch after the drop. Whole pages still go back to the system.
     pub(crate) fn never_reuse(&mut self) {
         self.reusable = false;
@@ -222,7 +260,7 @@ impl Drop for Block {
             let _ = fallocate(&self.heap.file, punch, self.offset, self.size);
         }
         if self.reusable {
-            self.heap.free_lists().entry(self.home).or_default().give(self.offset, self.size);
+            lock(&self.heap.free).entry(self.home).or_default().give(self.offset, self.size);
         }
     }
 }
@@ -253,11 +291,11 @@ mod tests {
 
     #[test]
     fn a_view_sees_blocks_of_every_arena() {
-        let heap = Arc::new(Heap::new().unwrap());
+        let heap = Arc::new(Heap::new(None).unwrap());
         let mut view = HeapView::attach(heap.file()).unwrap();
         let mut blocks = Vec::new();
         for len in [1, 5000, 15 << 20, 3 << 20, 40 << 20] {
-            let mut block = heap.allocate(len).unwrap();
+            let mut block = heap.allocate_at(len, Home::FirstTouch).unwrap();
             block.bytes_mut()[len - 1] = 7;
             let offset = heap.offset_of(block.bytes().as_ptr().addr(), len).unwrap();
             // SAFETY: `reach` has just mapped these bytes.
@@ -271,19 +309,40 @@ mod tests {
 
     #[test]
     fn reused_memory_is_zero_and_large_blocks_go_back_to_the_system() {
-        let heap = Arc::new(Heap::new().unwrap());
+        let heap = Arc::new(Heap::new(None).unwrap());
         let used = || rustix::fs::fstat(heap.file()).unwrap().st_blocks * 512;
-        heap.allocate(100).unwrap().bytes_mut().fill(9);
-        assert_eq!(heap.allocate(100).unwrap().bytes(), [0; 100]);
-        let large = heap.allocate(RETURN_FROM as usize).unwrap();
+        heap.allocate_at(100, Home::FirstTouch).unwrap().bytes_mut().fill(9);
+        assert_eq!(heap.allocate_at(100, Home::FirstTouch).unwrap().bytes(), [0; 100]);
+        let large = heap.allocate_at(RETURN_FROM as usize, Home::FirstTouch).unwrap();
         assert!(used() >= RETURN_FROM as i64);
         drop(large);
         assert!(used() <= 4 << 20);
     }
 
     #[test]
+    fn a_peer_finds_each_open_gate_and_no_closed_one() {
+        let heap = Arc::new(Heap::new(None).unwrap());
+        let buffer = heap.allocate_at(PAGE as usize, Home::FirstTouch).unwrap();
+        assert_eq!(buffer.offset, PAGE, "the directory comes first");
+        let mut view = HeapView::attach(heap.file()).unwrap();
+        let start = view.reach(0, FIRST_ARENA as usize).unwrap();
+        for id in 1..100 {
+            let (gate, site) = heap.take_gate(Home::FirstTouch).unwrap();
+            let seal = gate::Seal { id: id.try_into().unwrap(), layout: [id; 3] };
+            // SAFETY: the view maps the first arena, which holds all these gates.
+            let is_found = || unsafe { Gate::find(start, site, &seal) }.is_some();
+            gate.open(&seal);
+            assert!(is_found());
+            gate.close();
+            assert!(!is_found());
+        }
+    }
+
+    #[test]
     fn more_than_the_machine_has_is_refused() {
-        let error = Arc::new(Heap::new().unwrap()).allocate(usize::MAX).unwrap_err();
+        let error = Arc::new(Heap::new(None).unwrap())
+            .allocate_at(usize::MAX, Home::FirstTouch)
+            .unwrap_err();
         assert!(error.to_string().contains("more than this machine's memory"));
     }
 }

@@ -19,10 +19,10 @@ use super::{
 const POLLED: usize = ring::SPARE;
 /// Set by a sender that wants to be woken when the ring has room.
 const WANTS_ROOM: usize = POLLED + 2 * LINE;
-/// Set by the sender to its [`Farewell`].
-const FAREWELL: usize = WANTS_ROOM + 2 * LINE;
+/// Set by the sender to its [`CloseReason`].
+const CLOSE_REASON: usize = WANTS_ROOM + 2 * LINE;
 /// The receiver's claim words, a line each.
-const CLAIMS: usize = FAREWELL + 2 * LINE;
+const CLAIMS: usize = CLOSE_REASON + 2 * LINE;
 
 pub(crate) const CLAIM_SLOTS: u32 = 48;
 const _: () = assert!(CLAIMS + CLAIM_SLOTS as usize * LINE <= ring::FRAMES);
@@ -33,26 +33,26 @@ pub(crate) trait Alarm {
 }
 
 /// Why a living worker left a lane. From then on, the buffers that it offered are not to be trusted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Farewell {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+pub(crate) enum CloseReason {
     Closed = 1,
     Failed = 2,
     /// Its thread was unwinding, so the peer takes it for dead.
     Panicked = 3,
 }
 
-/// The way to the peer's attention.
+/// What is needed to notify the peer, and to wake it if it sleeps.
 #[derive(Debug)]
-pub(crate) struct Bellpull<A> {
+pub(crate) struct DoorbellHandle<A> {
     pub(crate) doorbell: Doorbell,
     /// The number by which the peer knows this lane.
     pub(crate) lane: usize,
     pub(crate) alarm: A,
 }
 
-impl<A: Alarm> Bellpull<A> {
-    #[inline(never)]
-    fn pull(&self) {
+impl<A: Alarm> DoorbellHandle<A> {
+    #[cold]
+    fn ring(&self) {
         if self.doorbell.ring(self.lane) {
             self.alarm.wake();
         }
@@ -63,7 +63,7 @@ impl<A: Alarm> Bellpull<A> {
 pub(crate) struct Lane<A> {
     pub(crate) outbound: Producer,
     pub(crate) inbound: Consumer,
-    pub(crate) bellpull: Bellpull<A>,
+    pub(crate) doorbell: DoorbellHandle<A>,
     pub(crate) fences: Fences,
 }
 
@@ -88,7 +88,7 @@ impl<A: Alarm> Lane<A> {
         // Pairs with the heavy fence after `set_polled(false)`, which orders the relaxed flag.
         self.fences.light();
         if self.outbound.segment().word(POLLED).load(Relaxed) == 0 {
-            self.bellpull.pull();
+            self.doorbell.ring();
         }
     }
 
@@ -101,10 +101,13 @@ impl<A: Alarm> Lane<A> {
             self.fences.light();
             let wants_room = header.word(WANTS_ROOM);
             if wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0 {
-                self.bellpull.pull();
+                self.doorbell.ring();
             }
         })?;
-        Ok(frame.inspect(|_| found(&self.outbound)))
+        if frame.is_some() {
+            found(&self.outbound);
+        }
+        Ok(frame)
     }
 
     /// After `false`, run a heavy fence and [`look`](Self::look) before relying on the doorbell.
@@ -118,22 +121,23 @@ impl<A: Alarm> Lane<A> {
     }
 
     /// Takes back every buffer on offer to the peer. The caller may then change or free them.
-    pub(crate) fn leave(&self, farewell: Farewell) {
-        self.outbound.segment().word(FAREWELL).store(farewell as u64, Relaxed);
-        // Pairs with the fence in `farewell`: a peer that read a changed buffer sees the farewell.
-        // SeqCst rather than `Release`, so that unmapping the buffer cannot come first either.
+    pub(crate) fn leave(&self, reason: CloseReason) {
+        self.outbound.segment().word(CLOSE_REASON).store(reason as u64, Relaxed);
+        // Pairs with the fence in `close_reason`: a peer that read a changed buffer sees the
+        // reason. SeqCst rather than `Release`, so that unmapping the buffer cannot come first
+        // either.
         fence(SeqCst);
     }
 
-    /// `None` vouches for all that has been copied out of the peer's buffers so far.
-    pub(crate) fn farewell(&self) -> Option<Farewell> {
+    /// `None` means that all that has been copied out of the peer's buffers so far is valid.
+    pub(crate) fn close_reason(&self) -> Option<CloseReason> {
         // Pairs with the fence in `leave`, as the reader of a seqlock does.
         fence(Acquire);
-        match self.inbound.segment().word(FAREWELL).load(Relaxed) {
+        match self.inbound.segment().word(CLOSE_REASON).load(Relaxed) {
             0 => None,
-            1 => Some(Farewell::Closed),
-            3 => Some(Farewell::Panicked),
-            _ => Some(Farewell::Failed),
+            1 => Some(CloseReason::Closed),
+            3 => Some(CloseReason::Panicked),
+            _ => Some(CloseReason::Failed),
         }
     }
 

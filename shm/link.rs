@@ -11,55 +11,12 @@ use super::{
     fence::Fences,
     handshake::Greeting,
     heap::HeapView,
-    lane::{Bellpull, Lane},
+    lane::{DoorbellHandle, Lane},
     poller::{Poller, Watched},
     ring::{Consumer, Producer},
     socket::Socket,
     xpmem,
 };
-
-/// The parts of a link that come from the peer's greeting.
-#[derive(Debug)]
-pub(crate) struct Offered {
-    outbound: Producer,
-    doorbell: Doorbell,
-    lane: usize,
-    heap: HeapView,
-    cma: Cma,
-    xpmem: xpmem::View,
-    process: Option<Watched>,
-}
-
-impl Offered {
-    /// Maps the peer's `files`, and has `poller` report `exit_token` when its process ends.
-    pub(crate) fn take(
-        greeting: &Greeting,
-        files: Vec<OwnedFd>,
-        socket: &Socket,
-        poller: &Poller,
-        exit_token: u64,
-    ) -> io::Result<Self> {
-        let pid = socket.peer_pid()?;
-        let mut files = files.into_iter();
-        let mut next =
-            || files.next().ok_or_else(|| io::Error::other("the greeting lacks a descriptor"));
-        Ok(Self {
-            outbound: Producer::attach_private(next()?.as_fd())?,
-            doorbell: Doorbell::attach(next()?.as_fd())?,
-            heap: HeapView::attach(next()?.as_fd())?,
-            process: next().ok().map(|pidfd| poller.watch(pidfd, exit_token)).transpose()?,
-            lane: greeting.lane as usize,
-            cma: Cma::new(pid, greeting.guard),
-            xpmem: xpmem::View::new(greeting.xpmem),
-        })
-    }
-
-    pub(crate) fn into_link(self, inbound: Consumer, socket: Socket, fences: Fences) -> Link {
-        let Self { outbound, doorbell, lane, heap, cma, xpmem, process } = self;
-        let bellpull = Bellpull { doorbell, lane, alarm: socket };
-        Link { lane: Lane { outbound, inbound, bellpull, fences }, heap, cma, xpmem, process }
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Link {
@@ -72,11 +29,35 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn socket(&self) -> &Socket {
-        &self.lane.bellpull.alarm
+    /// Maps the peer's `files`, and has `poller` report `exit_token` when its process ends. Returns
+    /// the function that completes the link. Until then the caller keeps the socket, to refuse on.
+    pub(crate) fn attach(
+        greeting: &Greeting,
+        files: Vec<OwnedFd>,
+        socket: &Socket,
+        poller: &Poller,
+        exit_token: u64,
+    ) -> io::Result<impl FnOnce(Consumer, Socket, Fences) -> Self + use<>> {
+        let cma = Cma::new(socket.peer_pid()?, greeting.guard);
+        let mut files = files.into_iter();
+        let mut next =
+            || files.next().ok_or_else(|| io::Error::other("the greeting lacks a descriptor"));
+        let outbound = Producer::attach_private(next()?.as_fd())?;
+        let doorbell = Doorbell::attach(next()?.as_fd())?;
+        let heap = HeapView::attach(next()?.as_fd())?;
+        let process = next().ok().map(|pidfd| poller.watch(pidfd, exit_token)).transpose()?;
+        let (lane, xpmem) = (greeting.lane as usize, xpmem::View::new(greeting.xpmem));
+        Ok(move |inbound, alarm, fences| {
+            let doorbell = DoorbellHandle { doorbell, lane, alarm };
+            Self { lane: Lane { outbound, inbound, doorbell, fences }, heap, cma, xpmem, process }
+        })
     }
 
-    /// Stops the reports of an end that has been noted.
+    pub(crate) fn socket(&self) -> &Socket {
+        &self.lane.doorbell.alarm
+    }
+
+    /// Removes the peer's socket and pidfd from epoll, once its disconnection has been handled.
     pub(crate) fn unwatch(&mut self) {
         self.socket().0.unwatch();
         self.process = None;

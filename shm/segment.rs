@@ -101,8 +101,16 @@ impl Segment {
             offset.is_multiple_of(size_of::<Word>())
                 && offset | (size_of::<Word>() - 1) < self.len()
         );
-        // SAFETY: the word is aligned and mapped while `self` lives. Callers of `bytes` and `fill`
-        // promise not to race with it.
+        // SAFETY: that has just been checked.
+        unsafe { self.word_unchecked(offset) }
+    }
+
+    /// # Safety
+    /// The word is aligned, and inside the mapping.
+    #[inline(always)]
+    pub(crate) unsafe fn word_unchecked(&self, offset: usize) -> &Word {
+        // SAFETY: the word is mapped while `self` lives. Callers of `bytes` and `fill` promise not to race
+        // with it.
         unsafe { Word::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
@@ -111,8 +119,13 @@ impl Segment {
     #[inline(always)]
     pub(crate) unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8] {
         debug_assert!(offset + len <= self.len());
-        // SAFETY: the caller's promise, and mapped bytes are initialised.
-        unsafe { slice::from_raw_parts(self.map.as_ptr().add(offset), len) }
+        // SAFETY: the caller's promise, and mapped bytes are initialised. They are not at null, which
+        // spares each caller that puts them in an `Option` a test.
+        unsafe {
+            let start = self.map.as_ptr().add(offset);
+            std::hint::assert_unchecked(!start.is_null());
+            slice::from_raw_parts(start, len)
+        }
     }
 
     /// # Safety

@@ -24,7 +24,7 @@ use super::{
 const MAX_FILES: usize = 4;
 
 #[derive(Debug)]
-pub(crate) enum Heard {
+pub(crate) enum Received {
     Nothing,
     /// With its descriptors, or the reason why they did not all arrive.
     Message(Message, io::Result<Vec<OwnedFd>>),
@@ -37,41 +37,33 @@ pub(crate) struct Socket(pub(crate) Watched);
 
 impl Socket {
     /// False if the kernel has no room just now, for the message or for its descriptors.
-    pub(crate) fn say(&self, message: &Message, files: &[BorrowedFd<'_>]) -> io::Result<bool> {
+    pub(crate) fn send(&self, message: &Message, files: &[BorrowedFd<'_>]) -> io::Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !files.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(files));
         }
-        match sendmsg(
-            &self.0,
-            &[IoSlice::new(&message.encode())],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        ) {
-            // A peer that has gone is noticed by `hear`, which also gets its last word.
+        let bytes = message.encode();
+        match sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL) {
+            // A peer that has gone is noticed by `receive`, which also gets its `Refusal`.
             Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(true),
             Err(Errno::AGAIN | Errno::TOOMANYREFS) => Ok(false),
             Err(error) => Err(error.into()),
         }
     }
 
-    pub(crate) fn hear(&self) -> Heard {
+    pub(crate) fn receive(&self) -> Received {
         let mut bytes = [0; MAX_LEN];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let got = loop {
-            match recvmsg(
-                &self.0,
-                &mut [IoSliceMut::new(&mut bytes)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            ) {
+            let into = &mut [IoSliceMut::new(&mut bytes)];
+            match recvmsg(&self.0, into, &mut control, RecvFlags::CMSG_CLOEXEC) {
                 Ok(got) if got.bytes != 0 => break got,
-                Err(Errno::AGAIN) => return Heard::Nothing,
+                Err(Errno::AGAIN) => return Received::Nothing,
                 // A reset is reported once, ahead of messages that are still queued.
                 Err(Errno::CONNRESET | Errno::INTR) => {}
-                Ok(_) | Err(_) => return Heard::End,
+                Ok(_) | Err(_) => return Received::End,
             }
         };
         let mut files = Vec::new();
@@ -86,12 +78,7 @@ impl Socket {
             Ok(files)
         };
         Message::decode(&bytes[..got.bytes])
-            .map_or_else(Heard::Garbage, |message| Heard::Message(message, files))
-    }
-
-    /// Tells the peer why, if it still listens.
-    pub(crate) fn refuse(&self, why: &str) {
-        let _ = self.say(&Message::Refusal(why.into()), &[]);
+            .map_or_else(Received::Garbage, |message| Received::Message(message, files))
     }
 
     /// The peer's pid in our namespace, or zero. An error unless it runs as our user.
@@ -116,7 +103,7 @@ impl Socket {
         Ok(peer.pid)
     }
 
-    /// Lets the peer hear the end, even if a forked child of ours holds the socket open.
+    /// Gives the peer EOF, even if a forked child of ours holds the socket open.
     pub(crate) fn finish(&self) {
         // It fails only if the peer has gone.
         let _ = shutdown(&self.0, Shutdown::Write);
@@ -125,8 +112,8 @@ impl Socket {
 
 impl Alarm for Socket {
     fn wake(&self) {
-        // With no room, earlier wake-ups are still waiting to be heard.
-        let _ = self.say(&Message::Wake, &[]);
+        // With no room, earlier wake-ups are still waiting to be read.
+        let _ = self.send(&Message::Wake, &[]);
     }
 }
 

@@ -29,24 +29,24 @@ const WINDOW: usize = 32 << 20;
 const MOST_WINDOWS: usize = 32;
 
 #[repr(C)]
-struct Place {
+struct XpmemAddr {
     permit: i64,
     offset: libc::off_t,
 }
 
 /// The functions of `xpmem.h`. Each returns -1 and sets `errno` on failure.
 #[derive(Debug)]
-struct Calls {
+struct Functions {
     make: unsafe extern "C" fn(*mut c_void, usize, c_int, *mut c_void) -> i64,
     get: unsafe extern "C" fn(i64, c_int, c_int, *mut c_void) -> i64,
     release: unsafe extern "C" fn(i64) -> c_int,
-    attach: unsafe extern "C" fn(Place, usize, *mut c_void) -> *mut c_void,
+    attach: unsafe extern "C" fn(XpmemAddr, usize, *mut c_void) -> *mut c_void,
     detach: unsafe extern "C" fn(*mut c_void) -> c_int,
     _library: Library,
 }
 
-fn calls() -> Result<&'static Calls, String> {
-    static CALLS: OnceLock<Result<Calls, String>> = OnceLock::new();
+fn functions() -> Result<&'static Functions, String> {
+    static FUNCTIONS: OnceLock<Result<Functions, String>> = OnceLock::new();
     // Only libxpmem may open it: closing any descriptor of the device ends the process's segments.
     rustix::fs::access(DEVICE, Access::READ_OK | Access::WRITE_OK).map_err(
         |error| match error {
@@ -57,7 +57,7 @@ fn calls() -> Result<&'static Calls, String> {
     // SAFETY: libxpmem runs no code as it loads, and the types are those of its header.
     let load = || unsafe {
         let library = Library::new(LIBRARY)?;
-        Ok(Calls {
+        Ok(Functions {
             make: *library.get(b"xpmem_make")?,
             get: *library.get(b"xpmem_get")?,
             release: *library.get(b"xpmem_release")?,
@@ -69,19 +69,19 @@ fn calls() -> Result<&'static Calls, String> {
     let explain = |error: libloading::Error| {
         format!("{error}; install libxpmem, or add its directory to LD_LIBRARY_PATH")
     };
-    CALLS.get_or_init(|| load().map_err(explain)).as_ref().map_err(String::clone)
+    FUNCTIONS.get_or_init(|| load().map_err(explain)).as_ref().map_err(String::clone)
 }
 
 /// Checks that the module and its library are there. An error says how to get them.
 pub(crate) fn probe() -> Result<(), String> {
-    calls().map(drop)
+    functions().map(drop)
 }
 
 /// Offers this process's memory to the other processes of its user, and returns the segment's id.
 /// It is never taken back, since that would raise SIGBUS in a peer that is copying.
 pub(crate) fn expose() -> Result<u64, String> {
     static SEGMENT: Mutex<Option<(Origin, u64)>> = Mutex::new(None);
-    let calls = calls()?;
+    let functions = functions()?;
     let mut segment = SEGMENT.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, id)) = segment.filter(|(origin, _)| !origin.is_ancestor()) {
         return Ok(id);
@@ -90,7 +90,7 @@ pub(crate) fn expose() -> Result<u64, String> {
     let origin = Origin::here().map_err(refused)?;
     let mode = ptr::without_provenance_mut(OWNER_ONLY);
     // SAFETY: this only records a range with the kernel. The greatest size stands for all memory.
-    let id = unsafe { (calls.make)(ptr::null_mut(), usize::MAX, PERMIT_MODE, mode) };
+    let id = unsafe { (functions.make)(ptr::null_mut(), usize::MAX, PERMIT_MODE, mode) };
     let id = u64::try_from(id).map_err(|_| refused(io::Error::last_os_error()))?;
     *segment = Some((origin, id));
     Ok(id)
@@ -106,7 +106,7 @@ pub(crate) struct View {
 
 #[derive(Debug)]
 struct Permit {
-    calls: &'static Calls,
+    functions: &'static Functions,
     id: i64,
     origin: Origin,
     /// Where each starts in the peer, and here. The last was used last.
@@ -132,14 +132,14 @@ impl View {
 
 impl Permit {
     fn get(segment: u64) -> io::Result<Self> {
-        let (calls, origin) = (calls().map_err(io::Error::other)?, Origin::here()?);
+        let (functions, origin) = (functions().map_err(io::Error::other)?, Origin::here()?);
         if segment == 0 {
             return Err(io::Error::other("the peer has no xpmem; put it in its NEARWIRE_MOVERS"));
         }
         // SAFETY: the kernel checks every argument, and touches no memory.
-        match unsafe { (calls.get)(segment as i64, READ_WRITE, PERMIT_MODE, ptr::null_mut()) } {
+        match unsafe { (functions.get)(segment as i64, READ_WRITE, PERMIT_MODE, ptr::null_mut()) } {
             -1 => Err(io::Error::last_os_error()),
-            id => Ok(Self { calls, id, origin, windows: Vec::new() }),
+            id => Ok(Self { functions, id, origin, windows: Vec::new() }),
         }
     }
 
@@ -150,7 +150,7 @@ impl Permit {
                 if self.windows.len() == MOST_WINDOWS {
                     let oldest = ptr::with_exposed_provenance_mut(self.windows.remove(0).1);
                     // SAFETY: we attached it, and what `reach` returned for it has expired.
-                    unsafe { (self.calls.detach)(oldest) };
+                    unsafe { (self.functions.detach)(oldest) };
                 }
                 // On x86-64 the last window, which may hold the stack, lacks its last page.
                 let shorter = WINDOW - rustix::param::page_size();
@@ -165,9 +165,9 @@ impl Permit {
     }
 
     fn attach(&self, start: u64, len: usize) -> io::Result<usize> {
-        let place = Place { permit: self.id, offset: start as libc::off_t };
+        let place = XpmemAddr { permit: self.id, offset: start as libc::off_t };
         // SAFETY: the kernel picks a free address, so no mapping is replaced.
-        match unsafe { (self.calls.attach)(place, len, ptr::null_mut()) }.expose_provenance() {
+        match unsafe { (self.functions.attach)(place, len, ptr::null_mut()) }.expose_provenance() {
             usize::MAX => Err(io::Error::last_os_error()),
             here => Ok(here),
         }
@@ -179,7 +179,7 @@ impl Drop for Permit {
         // A forked child has neither the permit nor its windows.
         if !self.origin.is_ancestor() {
             // SAFETY: this detaches the windows, and what `reach` returned has expired.
-            unsafe { (self.calls.release)(self.id) };
+            unsafe { (self.functions.release)(self.id) };
         }
     }
 }

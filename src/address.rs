@@ -1,20 +1,17 @@
 //! How one worker is named to another.
 
-use std::{fmt, str::FromStr};
-
 use crate::{
+    codec::{as_hex, checksummed, take, verified},
     error::{Error, Result},
-    rdma::{
-        nic::MOST_RAILS,
-        rail::{RailAddress, take},
-    },
+    rdma::rail::{MOST_RAILS, RailAddress},
 };
 
 const MAGIC: &[u8; 2] = b"nw";
 const VERSION: u8 = 1;
 
 /// Names a worker for as long as it lives. Pass it to a peer by any means, as bytes or as text.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Debug)]
+#[debug("Address({self})")]
 pub struct Address {
     /// Random.
     pub(crate) worker: u64,
@@ -39,36 +36,30 @@ impl Address {
 
     /// The same worker in at most 51 bytes, for a host whose names have a fixed length. It keeps one
     /// GID of the first rail, where a remote peer asks for the rest before it calls.
-    #[cfg(any(test, feature = "libfabric"))]
     pub(crate) fn brief(&self) -> Self {
         let door = |rail: &RailAddress| RailAddress {
             gids: rail.gids[..1].into(),
-            farness: RailAddress::DOOR,
+            farness: RailAddress::BRIEF,
             ..*rail
         };
         Self { rails: self.rails.iter().take(1).map(door).collect(), ..*self }
     }
 
     pub(crate) fn is_brief(&self) -> bool {
-        self.rails.first().is_some_and(|rail| rail.farness == RailAddress::DOOR)
+        self.rails.first().is_some_and(|rail| rail.farness == RailAddress::BRIEF)
     }
 
     /// The address as opaque bytes. Their number differs between workers, and is at most 1,000.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut body =
-            [&MAGIC[..], &[VERSION], &self.worker.to_le_bytes(), &self.host.to_le_bytes()].concat();
-        self.rails.iter().for_each(|rail| rail.write(&mut body));
-        [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat()
+        let mut fields = [self.worker, self.host].map(u64::to_le_bytes).concat();
+        self.rails.iter().for_each(|rail| rail.write(&mut fields));
+        checksummed(&[MAGIC, &[VERSION], &fields])
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let bad = |why: &str| Error::Address(why.into());
-        let intact = bytes
-            .split_last_chunk()
-            .filter(|(body, sum)| crc32fast::hash(body).to_le_bytes() == **sum);
-        let body = intact.and_then(|(body, _)| body.strip_prefix(MAGIC));
-        let body = body.ok_or_else(|| {
+        let body = verified(bytes, MAGIC).ok_or_else(|| {
             bad("it is cut short or garbled; pass on all that `Worker::address` gave")
         })?;
         let fields = body.strip_prefix(&[VERSION]).and_then(|mut fields| {
@@ -84,53 +75,29 @@ impl Address {
     }
 }
 
-/// Hexadecimal, with nothing that a shell or a file would mangle.
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.to_bytes()))
-    }
-}
-
-impl fmt::Debug for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Address({self})")
-    }
-}
-
-/// Takes either letter case, and ignores white space at the ends.
-impl FromStr for Address {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let not_hex = |error| {
-            Error::Address(format!("{error}; pass on all the digits that the address printed"))
-        };
-        Self::from_bytes(&hex::decode(text.trim()).map_err(not_hex)?)
-    }
-}
+as_hex!(Address, Error::Address, "address");
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rdma::rail::Gid;
+    use crate::{codec::damaged, rdma::rail::Gid};
 
     const GOLDEN: &str = include_str!("../tests/golden/address-v1.txt");
 
     #[test]
     fn version_one_still_reads_and_writes_the_same() {
-        let address = {
-            let gids = vec![Gid { address: "::ffff:10.77.0.1".parse().unwrap(), prefix: 120 }];
-            let rail = RailAddress {
-                gids,
-                lid: 0,
-                datagrams: 17,
-                mtu: 5,
-                reads: 16,
-                farness: 1,
-                global: false,
-            };
-            Address { worker: 0x0123_4567_89ab_cdef, host: 0xfeed_f00d, rails: vec![rail] }
+        let gids = vec![Gid { address: "::ffff:10.77.0.1".parse().unwrap(), prefix: 120 }];
+        let rail = RailAddress {
+            gids,
+            lid: 0,
+            datagrams: 17,
+            mtu: 5,
+            reads: 16,
+            farness: 1,
+            global: false,
         };
+        let address =
+            Address { worker: 0x0123_4567_89ab_cdef, host: 0xfeed_f00d, rails: vec![rail] };
         assert_eq!(address.to_string(), GOLDEN.trim());
         assert_eq!(format!(" {}\r\n", GOLDEN.to_uppercase()).parse::<Address>().unwrap(), address);
     }
@@ -138,11 +105,6 @@ mod tests {
     #[test]
     fn every_flipped_bit_and_every_cut_is_noticed() {
         let bytes = GOLDEN.parse::<Address>().unwrap().to_bytes();
-        for bit in 0..bytes.len() * 8 {
-            let mut garbled = bytes.clone();
-            garbled[bit / 8] ^= 1 << (bit % 8);
-            assert!(Address::from_bytes(&garbled).is_err());
-            assert!(Address::from_bytes(&bytes[..bit / 8]).is_err());
-        }
+        assert!(damaged(&bytes).all(|bytes| Address::from_bytes(&bytes).is_err()));
     }
 }

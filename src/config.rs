@@ -15,44 +15,18 @@ use std::{
 
 pub use values::parse_size;
 
-use crate::{Error, Mover, Result, log::Log, mover::Movers, numa::Placement};
+use crate::{
+    error::{Error, Result},
+    log::Log,
+    mover::{Mover, Movers},
+    numa::Placement,
+};
 
 const PREFIX: &str = "NEARWIRE_";
 
-/// The settings of a context.
-///
-/// ```
-/// use nearwire::{Config, Mover};
-///
-/// let config = Config::from_env()?.movers([Mover::Mapped]).set("NEARWIRE_EAGER_LIMIT", "64k")?;
-/// # Ok::<(), nearwire::Error>(())
-/// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Config {
-    /// What routes may choose. `ring` is the last resort even if it is absent.
-    pub(crate) movers: Movers,
-    /// At most 1 MiB. `None` leaves the limit to the route.
-    pub(crate) eager_limit: Option<usize>,
-    /// An absolute path. `None` is the abstract namespace.
-    pub(crate) socket_dir: Option<PathBuf>,
-    pub(crate) lanes: Lanes,
-    /// Empty for every usable port.
-    pub(crate) devices: Vec<DeviceName>,
-    /// Whether the `rdma` mover may serve a peer that has a shared-memory lane.
-    pub(crate) loopback: bool,
-    pub(crate) rdma_timeout: Option<Duration>,
-    pub(crate) placement: Placement,
-    /// An absolute path.
-    pub(crate) profile: Option<PathBuf>,
-    pub(crate) local_ranks: Option<usize>,
-    pub(crate) start_timeout: Option<Duration>,
-    pub(crate) log: Log,
-    /// Whether a worker prints its report when it is dropped.
-    pub(crate) stats: bool,
-}
-
 /// The kinds of lane that a worker may open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Lanes {
     /// Shared memory within the machine, and RDMA beyond it.
     Both,
@@ -62,35 +36,22 @@ pub(crate) enum Lanes {
 }
 
 /// An RDMA device, in lower case, and one of its ports or all.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{name}{}", port.map(|port| format!(":{port}")).unwrap_or_default())]
 pub(crate) struct DeviceName {
     pub(crate) name: String,
     pub(crate) port: Option<u8>,
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            movers: Movers::AUTO,
-            eager_limit: None,
-            socket_dir: None,
-            lanes: Lanes::Both,
-            devices: Vec::new(),
-            loopback: true,
-            rdma_timeout: None,
-            placement: Placement::default(),
-            profile: None,
-            local_ranks: None,
-            start_timeout: None,
-            log: Log::default(),
-            stats: false,
-        }
+impl DeviceName {
+    pub(crate) fn covers(&self, device: &str, port: u8) -> bool {
+        device.eq_ignore_ascii_case(&self.name) && self.port.is_none_or(|it| it == port)
     }
 }
 
 struct Setting {
     name: &'static str,
-    /// What an empty value stands for. A test holds it to `Config::default`.
+    /// What an empty value stands for.
     default: &'static str,
     help: &'static str,
     /// The valid values, for the help and for errors.
@@ -99,99 +60,88 @@ struct Setting {
     store: fn(&mut Config, &OsStr) -> Result<(), String>,
 }
 
-const SETTINGS: &[Setting] = &[
-    Setting {
-        name: "NEARWIRE_MOVERS",
-        default: "auto",
+/// Makes `Config`, its default and `SETTINGS` from one table, so that they cannot disagree. Each
+/// row names the function of `values` that reads its variable.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $field:ident: $type:ty = $read:ident($name:literal or $default:literal),
+        help: $help:literal, valid: $valid:expr;)*) => {
+        /// The settings of a context.
+        ///
+        /// ```
+        /// use nearwire::{Config, Mover};
+        ///
+        /// let config = Config::from_env()?.movers([Mover::Mapped]);
+        /// let config = config.set("NEARWIRE_EAGER_LIMIT", "64k")?;
+        /// # Ok::<(), nearwire::Error>(())
+        /// ```
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct Config {
+            $($(#[$doc])* pub(crate) $field: $type,)*
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self { $($field: values::$read($default.as_ref()).expect("a default is valid"),)* }
+            }
+        }
+
+        const SETTINGS: &[Setting] = &[$(Setting {
+            name: $name,
+            default: $default,
+            help: $help,
+            valid: || String::from($valid),
+            store: |config, value| values::$read(value).map(|value| config.$field = value),
+        }),*];
+    };
+}
+
+settings! {
+    /// What routes may choose. `ring` is the last resort even if it is absent.
+    movers: Movers = mover_list("NEARWIRE_MOVERS" or "auto"),
         help: "Restricts the movers of large messages; ring remains the last resort.",
-        valid: || format!("auto, or a list of {}", values::names(values::movers())),
-        store: |config, value| values::mover_list(value).map(|movers| config.movers = movers),
-    },
-    Setting {
-        name: "NEARWIRE_EAGER_LIMIT",
-        default: "auto",
+        valid: format!("auto, or a list of {}", values::names(values::movers()));
+    /// At most 1 MiB. `None` leaves the limit to the route.
+    eager_limit: Option<usize> = eager_limit("NEARWIRE_EAGER_LIMIT" or "auto"),
         help: "The largest message that is sent without waiting for its receive.",
-        valid: || "auto, or a size from 0 to 1m, such as 4088 or 64k".into(),
-        store: |config, value| values::eager_limit(value).map(|limit| config.eager_limit = limit),
-    },
-    Setting {
-        name: "NEARWIRE_SOCKET_DIR",
-        default: "auto",
+        valid: "auto, or a size from 0 to 1m, such as 4088 or 64k";
+    /// An absolute path. `None` is the abstract namespace.
+    socket_dir: Option<PathBuf> = directory("NEARWIRE_SOCKET_DIR" or "auto"),
         help: "Where workers listen. Set it if peers are in different network namespaces.",
-        valid: || "auto (abstract sockets, with no file), or a directory that peers share".into(),
-        store: |config, value| values::directory(value).map(|dir| config.socket_dir = dir),
-    },
-    Setting {
-        name: "NEARWIRE_LANES",
-        default: "auto",
+        valid: "auto (abstract sockets, with no file), or a directory that peers share";
+    lanes: Lanes = lanes("NEARWIRE_LANES" or "auto"),
         help: "What carries short messages. With rdma, every other worker counts as remote.",
-        valid: || "auto (shm within a machine, and rdma beyond), shm or rdma".into(),
-        store: |config, value| values::lanes(value).map(|lanes| config.lanes = lanes),
-    },
-    Setting {
-        name: "NEARWIRE_DEVICES",
-        default: "auto",
+        valid: "auto (shm within a machine, and rdma beyond), shm or rdma";
+    /// Empty for every usable port.
+    devices: Vec<DeviceName> = devices("NEARWIRE_DEVICES" or "auto"),
         help: "The RDMA ports to use. Two workers pair theirs one to one, in this order.",
-        valid: || "auto (all that work), or a list such as mlx5_0:1,rxe1".into(),
-        store: |config, value| values::devices(value).map(|devices| config.devices = devices),
-    },
-    Setting {
-        name: "NEARWIRE_LOOPBACK",
-        default: "on",
+        valid: "auto (all that work), or a list such as mlx5_0:1,rxe1";
+    /// Whether the `rdma` mover may serve a peer that has a shared-memory lane.
+    loopback: bool = switch("NEARWIRE_LOOPBACK" or "on"),
         help: "Whether an HCA may carry messages within a machine. The network is unaffected.",
-        valid: || "on (where it is expected to be faster), or off".into(),
-        store: |config, value| values::switch(value).map(|on| config.loopback = on),
-    },
-    Setting {
-        name: "NEARWIRE_RDMA_TIMEOUT",
-        default: "auto",
+        valid: "on (where it is expected to be faster), or off";
+    rdma_timeout: Option<Duration> = timeout("NEARWIRE_RDMA_TIMEOUT" or "auto"),
         help: "How long no rail may reach a peer before its endpoint fails.",
-        valid: || "auto (1m, and 15m for the first call), or 100ms to 30d, such as 5s".into(),
-        store: |config, value| values::timeout(value).map(|time| config.rdma_timeout = time),
-    },
-    Setting {
-        name: "NEARWIRE_PLACEMENT",
-        default: "receiver",
+        valid: "auto (1m, and 15m for the first call), or 100ms to 30d, such as 5s";
+    placement: Placement = placement("NEARWIRE_PLACEMENT" or "receiver"),
         help: "The NUMA node of rings and of buffers from the shared heap.",
-        valid: || "receiver, sender, interleaved, or a node such as node:1".into(),
-        store: |config, value| values::placement(value).map(|policy| config.placement = policy),
-    },
-    Setting {
-        name: "NEARWIRE_PROFILE",
-        default: "auto",
+        valid: "receiver, sender, interleaved, or a node such as node:1";
+    /// An absolute path.
+    profile: Option<PathBuf> = directory("NEARWIRE_PROFILE" or "auto"),
         help: "Measured rates for routes to start from, as `nearwire calibrate` writes them.",
-        valid: || "auto (costs from the topology alone), or a TOML file".into(),
-        store: |config, value| values::directory(value).map(|file| config.profile = file),
-    },
-    Setting {
-        name: "NEARWIRE_LOCAL_RANKS",
-        default: "auto",
+        valid: "auto (costs from the topology alone), or a TOML file";
+    local_ranks: Option<usize> = count("NEARWIRE_LOCAL_RANKS" or "auto"),
         help: "How many ranks are on this machine, and would share an HCA for loopback.",
-        valid: || "auto (what the launcher says), or a number from 1 up".into(),
-        store: |config, value| values::count(value).map(|ranks| config.local_ranks = ranks),
-    },
-    Setting {
-        name: "NEARWIRE_START_TIMEOUT",
-        default: "auto",
+        valid: "auto (what the launcher says), or a number from 1 up";
+    start_timeout: Option<Duration> = timeout("NEARWIRE_START_TIMEOUT" or "auto"),
         help: "How long a rank waits for the others to join its job.",
-        valid: || "auto (5m), or 100ms to 30d, such as 30s".into(),
-        store: |config, value| values::timeout(value).map(|time| config.start_timeout = time),
-    },
-    Setting {
-        name: "NEARWIRE_LOG",
-        default: "warn",
+        valid: "auto (5m), or 100ms to 30d, such as 30s";
+    log: Log = level("NEARWIRE_LOG" or "warn"),
         help: "How much nearwire says on standard error.",
-        valid: || values::names(values::LEVELS),
-        store: |config, value| values::level(value).map(|log| config.log = log),
-    },
-    Setting {
-        name: "NEARWIRE_STATS",
-        default: "off",
+        valid: values::names(values::LEVELS);
+    stats: bool = switch("NEARWIRE_STATS" or "off"),
         help: "Whether each worker, as it ends, prints its peers' routes and counts.",
-        valid: || "on or 1, off or 0".into(),
-        store: |config, value| values::switch(value).map(|on| config.stats = on),
-    },
-];
+        valid: "on or 1, off or 0";
+}
 
 impl Config {
     /// The defaults, changed by the `NEARWIRE_*` variables that [`Config::help`] lists.

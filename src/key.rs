@@ -1,15 +1,17 @@
 //! How a window is named to a peer.
 
-use std::{fmt, str::FromStr};
+use std::num::NonZeroU64;
 
 use crate::{
     address::Address,
+    codec::{as_hex, checksummed, take, verified},
     error::{Error, Result},
     rdma::registry::Keys,
+    shm::gate::{GateSite, Seal},
 };
 
 const MAGIC: &[u8; 2] = b"nk";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// No address space is larger.
 const MAX_LEN: u64 = 1 << 57;
 /// Stands for an absent offset.
@@ -20,21 +22,21 @@ const RAILS: u8 = 4;
 
 /// Lets its holder [`attach`](crate::Worker::attach) to a [`Window`](crate::Window). Pass it to a
 /// peer by any means, as bytes or as text. It includes the owner's [`Address`].
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("WindowKey({self})")]
 pub struct WindowKey {
     pub(crate) owner: Address,
     pub(crate) layout: Layout,
 }
 
-/// Where a window lies, and which ways to it the owner allows.
+/// Where a window lies, and which ways to it the owner allows. One from a key may be forged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
-    pub(crate) id: u64,
+    pub(crate) id: NonZeroU64,
     pub(crate) len: u64,
     /// In the owner's address space.
     pub(crate) address: u64,
-    /// Of its gate, in the owner's heap.
-    pub(crate) gate: u64,
+    pub(crate) gate: GateSite,
     /// Of its bytes, if peers may map them.
     pub(crate) heap_offset: Option<u64>,
     pub(crate) cma: bool,
@@ -48,70 +50,71 @@ pub(crate) struct Layout {
 pub(crate) struct RailKeys {
     pub(crate) window: Keys,
     /// Eight bytes that may be read for as long as the owner's worker lives.
-    pub(crate) doormat: Keys,
+    pub(crate) flush_word: Keys,
 }
 
 impl Layout {
-    /// What the gate holds while the window is open. It vouches for every field, so a key that has
-    /// been altered opens nothing.
-    pub(crate) fn seal(&self) -> u64 {
-        1 << 63 | self.id << 32 | u64::from(crc32fast::hash(&self.to_bytes()))
+    /// What the gate holds while the window is open. It has every field that a local peer relies
+    /// on, so a key in which one has been altered opens nothing. The HCA checks the rails' keys.
+    pub(crate) fn seal(&self) -> Seal {
+        let len_and_flags = self.len | u64::from(self.flags()) << (MAX_LEN.ilog2() + 1);
+        let layout = [len_and_flags, self.address, self.heap_offset.unwrap_or(NONE)];
+        Seal { id: self.id, layout }
     }
 
-    fn to_bytes(self) -> Vec<u8> {
-        let flags = u8::from(self.lent) * LENT
+    fn flags(&self) -> u8 {
+        u8::from(self.lent) * LENT
             + u8::from(self.cma) * CMA
-            + u8::from(self.rails.is_some()) * RAILS;
-        let words = [self.id, self.len, self.address, self.gate, self.heap_offset.unwrap_or(NONE)];
-        let mut bytes = vec![flags];
-        bytes.extend(words.into_iter().flat_map(u64::to_le_bytes));
-        if let Some(RailKeys { window, doormat }) = self.rails {
-            window.write(&mut bytes);
-            doormat.write(&mut bytes);
-        }
-        bytes
+            + u8::from(self.rails.is_some()) * RAILS
     }
 
     /// Takes a layout from the front of `bytes`.
     fn read(bytes: &mut &[u8]) -> Option<Self> {
-        let flags = *bytes.split_off_first()?;
-        let mut word = || Some(u64::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?));
+        let [flags, block] = take(bytes)?;
+        let mut word = || take(bytes).map(u64::from_le_bytes);
         let layout = Self {
-            id: word()?,
+            id: NonZeroU64::new(word()?)?,
             len: word()?,
             address: word()?,
-            gate: word()?,
+            gate: GateSite::new(block, word()?)?,
             heap_offset: Some(word()?).filter(|&offset| offset != NONE),
             cma: flags & CMA != 0,
             lent: flags & LENT != 0,
             rails: match flags & RAILS {
                 0 => None,
-                _ => Some(RailKeys { window: Keys::read(bytes)?, doormat: Keys::read(bytes)? }),
+                _ => Some(RailKeys { window: Keys::read(bytes)?, flush_word: Keys::read(bytes)? }),
             },
         };
-        let places = [layout.len, layout.address, layout.gate, layout.heap_offset.unwrap_or(0)];
+        let places =
+            [layout.len, layout.address, layout.gate.offset(), layout.heap_offset.unwrap_or(0)];
         let possible = places.iter().all(|&place| place <= MAX_LEN) && flags <= LENT + CMA + RAILS;
-        (possible && layout.gate.is_multiple_of(8)).then_some(layout)
+        possible.then_some(layout)
     }
 }
 
 fn encode(layout: Layout, owner: &[u8]) -> Vec<u8> {
-    let body = [&MAGIC[..], &[VERSION], &layout.to_bytes(), owner].concat();
-    [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat()
+    let Layout { id, len, address, gate, heap_offset, rails, .. } = layout;
+    let words = [id.get(), len, address, gate.offset(), heap_offset.unwrap_or(NONE)];
+    let mut fields = words.map(u64::to_le_bytes).concat();
+    if let Some(RailKeys { window, flush_word }) = rails {
+        window.write(&mut fields);
+        flush_word.write(&mut fields);
+    }
+    checksummed(&[MAGIC, &[VERSION, layout.flags(), gate.block()], &fields, owner])
 }
 
 /// Also returns the owner's address, which has a version of its own.
 fn decode(bytes: &[u8]) -> Result<(Layout, &[u8])> {
     let bad = |why: &str| Error::Key(why.into());
-    let intact =
-        bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body).to_le_bytes() == **sum);
-    let body = intact.and_then(|(body, _)| body.strip_prefix(MAGIC)).ok_or_else(|| {
+    let body = verified(bytes, MAGIC).ok_or_else(|| {
         bad("it is cut short, garbled or no key at all; pass on all that `Window::key` gave")
     })?;
-    let fields = body.strip_prefix(&[VERSION]);
-    fields
-        .and_then(|mut rest| Some((Layout::read(&mut rest)?, rest)))
-        .ok_or_else(|| bad("it is from another version of nearwire; use one for the whole job"))
+    let mut rest = body
+        .strip_prefix(&[VERSION])
+        .ok_or_else(|| bad("it is from another version of nearwire; use one for the whole job"))?;
+    let layout = Layout::read(&mut rest)
+        .ok_or_else(|| bad("it describes no possible window; pass on the key unchanged"))?;
+    Ok((layout, rest))
 }
 
 impl WindowKey {
@@ -127,52 +130,34 @@ impl WindowKey {
     }
 }
 
-/// Hexadecimal, with nothing that a shell or a file would mangle.
-impl fmt::Display for WindowKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.to_bytes()))
-    }
-}
-
-impl fmt::Debug for WindowKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "WindowKey({self})")
-    }
-}
-
-/// Takes either letter case, and ignores white space at the ends.
-impl FromStr for WindowKey {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let not_hex =
-            |error| Error::Key(format!("{error}; pass on all the digits that the key printed"));
-        Self::from_bytes(&hex::decode(text.trim()).map_err(not_hex)?)
-    }
-}
+as_hex!(WindowKey, Error::Key, "key");
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::codec::damaged;
 
-    const GOLDEN: &str = include_str!("../tests/golden/key-v1.txt");
-    const LAYOUT: Layout = Layout {
-        id: 0x0102,
-        len: 5 << 32,
-        address: 0x7f00_a1a2_a3a4,
-        gate: 0xb1b8,
-        heap_offset: Some(0xc1_c000),
-        cma: false,
-        lent: true,
-        rails: None,
-    };
+    const GOLDEN: &str = include_str!("../tests/golden/key-v2.txt");
+
+    fn example() -> Layout {
+        Layout {
+            id: NonZeroU64::new(0x0102).unwrap(),
+            len: 5 << 32,
+            address: 0x7f00_a1a2_a3a4,
+            gate: GateSite::new(3, 0xb1_b800).unwrap(),
+            heap_offset: Some(0xc1_c000),
+            cma: false,
+            lent: true,
+            rails: None,
+        }
+    }
 
     #[test]
-    fn version_one_still_reads_and_writes_the_same() {
+    fn version_two_still_reads_and_writes_the_same() {
         let keys = |address| Keys::read(&mut &[address, 0, 0, 0, 0, 0, 0, 0, 1, 9, 8, 7, 6][..]);
-        let rails = Some(RailKeys { window: keys(0xd1).unwrap(), doormat: keys(0xe1).unwrap() });
+        let rails = Some(RailKeys { window: keys(0xd1).unwrap(), flush_word: keys(0xe1).unwrap() });
         let layouts =
-            [LAYOUT, Layout { heap_offset: None, cma: true, lent: false, rails, ..LAYOUT }];
+            [example(), Layout { heap_offset: None, cma: true, lent: false, rails, ..example() }];
         let lines = layouts.map(|layout| hex::encode(encode(layout, b"owner")));
         assert_eq!(lines[..], GOLDEN.lines().collect::<Vec<_>>());
         for (layout, line) in layouts.into_iter().zip(lines) {
@@ -182,21 +167,17 @@ mod tests {
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_noticed() {
-        let bytes = encode(LAYOUT, b"owner");
-        for bit in 0..bytes.len() * 8 {
-            let mut garbled = bytes.clone();
-            garbled[bit / 8] ^= 1 << (bit % 8);
-            assert!(decode(&garbled).is_err() && decode(&bytes[..bit / 8]).is_err());
-        }
+        let bytes = encode(example(), b"owner");
+        assert!(damaged(&bytes).all(|bytes| decode(&bytes).is_err()));
     }
 
     #[test]
-    fn an_impossible_layout_is_refused_and_an_altered_one_has_another_seal() {
-        for layout in [Layout { gate: 4, ..LAYOUT }, Layout { len: u64::MAX, ..LAYOUT }] {
-            assert!(decode(&encode(layout, b"")).is_err());
+    fn version_one_and_an_impossible_layout_are_refused_with_the_reason() {
+        let refusal = |bytes: &[u8]| decode(bytes).unwrap_err().to_string();
+        for line in include_str!("../tests/golden/key-v1.txt").lines() {
+            assert!(refusal(&hex::decode(line).unwrap()).contains("another version"));
         }
-        for layout in [Layout { len: 6 << 32, ..LAYOUT }, Layout { lent: false, ..LAYOUT }] {
-            assert_ne!(layout.seal(), LAYOUT.seal());
-        }
+        let endless = encode(Layout { len: u64::MAX, ..example() }, b"");
+        assert!(refusal(&endless).contains("no possible window"));
     }
 }

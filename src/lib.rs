@@ -35,6 +35,7 @@
 //! | overlap, with owned buffers | [`Worker::start_send`], [`Worker::start_recv`], [`Worker::wait`] |
 //! | look before receiving | [`Worker::probe`], [`Worker::claim`] |
 //! | send lists of buffers, or numbers | [`Worker::send_vectored`], [`Worker::send_slice`] |
+//! | send or receive what is not contiguous, without blocking | [`Worker::start_send_packed`], [`List`], [`Pack`] |
 //! | read and write bytes, as with a socket | [`Worker::stream`] |
 //! | run code at the receiver | [`Worker::set_handler`], [`Worker::send_active`] |
 //! | read, write or update a peer's memory | [`Worker::window`], [`Worker::attach`], [`Worker::put`] |
@@ -46,10 +47,17 @@
 //! | share a worker between threads, or use futures | [`Worker::into_shared`] |
 //! | see routes and counts | [`Worker::stats`], [`Worker::report`] |
 
+// The layers under the front ends do not know which of those are built.
+#![cfg_attr(
+    not(all(feature = "capi", feature = "cuda", feature = "libfabric", feature = "sim")),
+    allow(dead_code, unused_imports)
+)]
+
 mod address;
 mod api;
 #[cfg(feature = "capi")]
 mod capi;
+mod codec;
 mod collective;
 mod config;
 #[cfg(feature = "cuda")]
@@ -78,21 +86,25 @@ mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod status;
+#[cfg(test)]
+#[path = "../tests/inside/tcp_lane.rs"]
+mod tcp_lane;
 mod transport;
 
 pub use address::Address;
-pub use api::{ActiveMessage, Payload, Stream, Typed};
+pub use api::{ActiveMessage, List, Payload, Stream, Typed};
 pub use api::{Atomic, RemoteWindow, Signal, Window, Word};
 pub use api::{
     Buffer, Claimed, Context, Envelope, Failed, Filter, Registered, Request, Scope, Worker,
 };
-pub use api::{Lane, RailStats, RouteEntry, Stats, Traffic};
+pub use api::{Lane, RouteEntry, Stats, Traffic};
 pub use api::{Pending, SharedWorker};
 pub use api::{PutEntry, PutList, PutPart};
 /// Says which types are plain data, and casts their slices to bytes and back.
 pub use bytemuck;
 pub use collective::{Group, Number, Op, Reduction};
 pub use config::{Config, parse_size};
+pub use engine::{Pack, Unpack};
 pub use error::{Error, Loss, Result, WindowError};
 pub use job::Job;
 pub use key::WindowKey;
@@ -101,6 +113,7 @@ pub use shm::ring;
 /// Marks a buffer whose bytes stay where they are when it moves, as a [`Request`]'s must.
 pub use stable_deref_trait::StableDeref;
 pub use status::{Endpoint, Status};
+pub use transport::network::RailStats;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]

@@ -41,6 +41,13 @@ pub(crate) fn print_all(label: &str, text: &str) {
     print(&String::from_iter(text.lines().map(|text| line(label, format_args!("{text}")))));
 }
 
+/// For a misuse after which memory would not be safe. A panic could be caught.
+#[cold]
+pub(crate) fn abort(why: &str) -> ! {
+    print(&format!("nearwire: {why}; aborting\n"));
+    std::process::abort()
+}
+
 fn print(lines: &str) {
     // One write, so that ranks which share a terminal do not mix their lines. If it fails there is
     // nowhere left to complain.

@@ -1,9 +1,8 @@
 //! The names of the ways in which a large message can travel.
 
-use std::fmt;
-
 /// A way to move the bytes of a large message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Mover {
     /// Two overlapped copies through the peer's ring. Always available.
@@ -33,12 +32,6 @@ impl Mover {
             Self::Xpmem => "xpmem",
             Self::Rdma => "rdma",
         }
-    }
-}
-
-impl fmt::Display for Mover {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 

@@ -13,6 +13,7 @@ use bytesize::ByteSize;
 
 use crate::{
     process::{Process, command},
+    tools::Settings,
     workloads,
 };
 
@@ -21,8 +22,6 @@ const FRESH_MEMORY: usize = 128 << 20;
 /// How long a server has before its client starts, and how long it may need at worst.
 const HEAD_START: Duration = Duration::from_millis(30);
 const START_LIMIT: Duration = Duration::from_secs(10);
-
-pub type Settings = &'static [(&'static str, &'static str)];
 
 /// What is sent.
 #[derive(Clone, Copy)]
@@ -73,7 +72,7 @@ enum Program {
     /// A server and a client with the flags of `ucx_perftest`.
     Perftest { words: Vec<PathBuf>, settings: Settings, flags: String },
     /// Takes two CPUs, `args` and an iteration count, and prints the answer.
-    Timer { words: Vec<PathBuf>, args: String },
+    Timer { words: Vec<PathBuf>, settings: Settings, args: String },
     /// Is running already, and takes an iteration count.
     Running(Box<dyn Fn(u64) -> Result<f64>>),
 }
@@ -141,9 +140,13 @@ impl Contender {
 
     /// A mode of `limits.c`. It is optional because the kernel may forbid `cma`.
     pub fn bare(name: &str, path: &Path, mode: &str, traffic: Traffic) -> Self {
-        let program =
-            Program::Timer { words: vec![path.into()], args: format!("{mode} {}", traffic.size()) };
-        Self { name: name.into(), optional: true, program }
+        Self::timer(name, path, &format!("{mode} {}", traffic.size()), &[]).optional()
+    }
+
+    /// A program that takes two CPUs, `args` and an iteration count, and prints the answer.
+    pub fn timer(name: &str, path: &Path, args: &str, settings: Settings) -> Self {
+        let program = Program::Timer { words: vec![path.into()], settings, args: args.into() };
+        Self { name: name.into(), optional: false, program }
     }
 
     /// One of this program's own [`workloads`].
@@ -152,7 +155,7 @@ impl Contender {
         Ok(Self {
             name: args.into(),
             optional: false,
-            program: Program::Timer { words, args: args.into() },
+            program: Program::Timer { words, settings: &[], args: args.into() },
         })
     }
 
@@ -165,8 +168,9 @@ impl Contender {
         };
         match &self.program {
             Program::Running(time) => time(iterations),
-            Program::Timer { words, args } => {
-                let timer = start(words, &[], format!("{first} {second} {args} {iterations}"))?;
+            Program::Timer { words, settings, args } => {
+                let timer =
+                    start(words, settings, format!("{first} {second} {args} {iterations}"))?;
                 Ok(timer.finish()?.trim().parse()?)
             }
             Program::Perftest { words, settings, flags } => {

@@ -12,7 +12,7 @@ mod table;
 mod tools;
 mod workloads;
 
-use std::{env, fs, path::Path};
+use std::{env, fs};
 
 use anyhow::{Context as _, Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -52,8 +52,7 @@ fn main() -> Result<()> {
     let cpus = if args.cpus.is_empty() { nearwire::numa::allowed_cpus() } else { args.cpus };
     let cpus: [usize; 2] = *cpus.first_chunk().context("the benchmark needs two CPUs")?;
     ensure!(cpus[0] != cpus[1], "the two CPUs must differ");
-    let out = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("bench");
-    fs::create_dir_all(&out)?;
+    let out = tools::output_directory()?;
 
     let sections =
         if args.sections.is_empty() { Section::value_variants() } else { &args.sections };

@@ -4,7 +4,7 @@ use super::Input;
 use crate::{
     Address,
     rdma::rail::{RailAddress, pair},
-    transport::network::call::{Datagram, Says},
+    transport::network::datagram::{Body, Datagram},
 };
 
 /// Reads `bytes` as a datagram, and as the rails of two workers.
@@ -36,10 +36,10 @@ pub fn datagrams(bytes: &[u8]) {
 fn decode(bytes: &[u8]) {
     match Datagram::decode(bytes) {
         // It is shown to the user.
-        Some(Datagram { says: Says::Refusal(_, why), .. }) => {
+        Some(Datagram { body: Body::Reject(_, why), .. }) => {
             assert!(!why.contains(char::is_control))
         }
-        Some(call) => assert_eq!(Datagram::decode(&call.encode()), Some(call)),
+        Some(connect) => assert_eq!(Datagram::decode(&connect.encode()), Some(connect)),
         None => {}
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::Input;
 use crate::protocol::{
-    Fetch, Host, Label, Notice, OpId, Outcome, Outgoing, Pattern, PeerId, Protocol, Receive,
-    Region, Serial, Sink, Terms, Verdict, wire::Header,
+    Fetch, Frames, Host, Label, Notice, OpId, Outcome, Outgoing, Pattern, PeerId, Protocol,
+    Receive, Region, Serial, Sink, Terms, Verdict, wire::Header,
 };
 
 const HOSTILE: PeerId = PeerId(1);
@@ -88,6 +88,18 @@ impl Sink for Table {
     }
 }
 
+struct One<'a>(Option<&'a [u8]>);
+
+impl Frames for One<'_> {
+    fn peek(&mut self) -> Option<&[u8]> {
+        self.0
+    }
+
+    fn pop(&mut self) {
+        self.0 = None;
+    }
+}
+
 struct Victim {
     protocol: Protocol,
     table: Table,
@@ -134,8 +146,8 @@ impl Victim {
         let (pattern, capacity) = (claimed.map_or(pattern(input), |c| c.1), input.below(256));
         let op = self.table.start(Operation::Receive { pattern, capacity, filled: 0 });
         let receive = Receive { op, capacity };
-        match claimed {
-            Some((serial, _)) => self.protocol.receive_stored(serial, receive, &mut self.table),
+        match claimed.map(|(serial, _)| serial).or_else(|| Some(self.protocol.probe(&pattern)?.0)) {
+            Some(serial) => self.protocol.receive_stored(serial, receive, &mut self.table),
             None => self.protocol.post(pattern, receive, &mut self.table),
         }
     }
@@ -186,7 +198,10 @@ impl Victim {
         let (frame, in_place) = (frame(input), input.below(4) == 0);
         let Self { protocol, table, .. } = self;
         table.in_frame = true;
-        let violated = match protocol.on_frame(HOSTILE, &frame, |_| in_place, table) {
+        let mut lane = One(Some(&frame));
+        protocol.on_plain_frames(HOSTILE, &mut lane, (1, 1 << 20), !in_place, table);
+        let verdict = lane.0.map(|frame| protocol.on_frame(HOSTILE, frame, |_| in_place, table));
+        let violated = match verdict.unwrap_or(Ok(Verdict::Consumed)) {
             Ok(Verdict::Consumed | Verdict::OneSided) => false,
             Ok(Verdict::Left(message)) => {
                 let payload = protocol.accept_in_place(HOSTILE, &frame, table).unwrap();

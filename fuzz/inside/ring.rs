@@ -8,7 +8,7 @@ use crate::shm::{
     claim::{Generation, MAX_CHUNKS},
     doorbell::{self, Doorbell},
     fence::Fences,
-    lane::{Alarm, Bellpull, Lane},
+    lane::{Alarm, DoorbellHandle, Lane},
     ring::{self, Consumer, Producer, PushError},
     segment::{self, Segment},
 };
@@ -31,7 +31,7 @@ pub fn ring(bytes: &[u8]) {
     let mut lane = Lane {
         outbound: Producer::attach_private(file.as_fd()).unwrap(),
         inbound: Consumer::attach_private(file.as_fd()).unwrap(),
-        bellpull: Bellpull { doorbell, lane: input.word() as usize, alarm: NobodySleeps },
+        doorbell: DoorbellHandle { doorbell, lane: input.word() as usize, alarm: NobodySleeps },
         fences: Fences::register(),
     };
     lane.outbound.set_lap(capacity >> input.below(3));
@@ -73,8 +73,8 @@ pub fn ring(bytes: &[u8]) {
                 bell_memory
                     .word(input.below(bell_memory.len() / 8) * 8)
                     .store(input.word(), Relaxed);
-                lane.bellpull.doorbell.answer(|bit| assert!(bit < doorbell::BITS));
-                assert!(!lane.bellpull.doorbell.has_rung());
+                lane.doorbell.doorbell.answer(|bit| assert!(bit < doorbell::BITS));
+                assert!(!lane.doorbell.doorbell.has_rung());
             }
         }
     }

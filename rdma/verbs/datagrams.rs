@@ -1,4 +1,4 @@
-//! A rail's unreliable queue pair, which carries the calls that set reliable ones up.
+//! A rail's UD queue pair, which carries the messages that connect the RC ones.
 #![allow(unsafe_code)]
 
 use std::{
@@ -9,22 +9,22 @@ use std::{
 };
 
 use ibverbs::ibv_wc;
-use ibverbs_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
+use ibverbs_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as QpState};
 use rustc_hash::FxHashMap;
 
 use super::{
-    device::{Slots, provided},
+    device::{Slots, required_op},
     handle::{Handle, check},
-    queue_pair::{Pair, Site},
+    queue_pair::{PortShared, Qp},
 };
 use crate::rdma::{nic::LONGEST_DATAGRAM, rail::Path};
 
-/// Marks the id of a datagram, beside a count of restarts and the number of its slot.
+/// Set in the `wr_id` of a datagram. The lower bits hold the restart count and the slot.
 pub(super) const DATAGRAM_ID: u64 = 1 << 62;
-/// A key with its top bit set would need privileges.
-const QUEUE_KEY: u32 = 0x6e77_0001;
-/// Every datagram arrives behind room for a global header.
-const GLOBAL_HEADER: usize = 40;
+/// A Q_Key with its top bit set would need privileges.
+const QKEY: u32 = 0x6e77_0001;
+/// A UD receive buffer starts with room for a GRH.
+const GRH_LEN: usize = 40;
 const MOST_HANDLES: usize = 1024;
 
 /// Our GID's index, and the far port.
@@ -32,11 +32,11 @@ type Destination = (u8, Ipv6Addr, u16);
 
 #[derive(Debug)]
 pub(super) struct Datagrams {
-    pair: Pair,
+    pub(super) pair: Qp,
     handles: FxHashMap<Destination, Handle<sys::ibv_ah>>,
-    /// On RoCE, making a handle waits up to a second for a neighbour that does not answer. Such a
-    /// one is left alone until this time.
-    shunned: FxHashMap<Destination, Instant>,
+    /// On RoCE, `ibv_create_ah` blocks for up to a second if the neighbour does not answer. Such a
+    /// destination is not tried again until this time.
+    unresolved: FxHashMap<Destination, Instant>,
     /// The first `sends` are for sending.
     slots: Slots,
     sends: u32,
@@ -45,23 +45,19 @@ pub(super) struct Datagrams {
 }
 
 impl Datagrams {
-    pub(super) fn new(site: &Site, sends: u32, receives: u32) -> io::Result<Self> {
+    pub(super) fn new(shared: &PortShared, sends: u32, receives: u32) -> io::Result<Self> {
         let count = (sends + receives) as usize;
         let mut datagrams = Self {
-            pair: Pair::unreliable(site, sends, receives)?,
+            pair: Qp::unreliable(shared, sends, receives)?,
             handles: FxHashMap::default(),
-            shunned: FxHashMap::default(),
-            slots: Slots::new(&site.device, count, GLOBAL_HEADER + LONGEST_DATAGRAM)?,
+            unresolved: FxHashMap::default(),
+            slots: Slots::new(&shared.device, count, GRH_LEN + LONGEST_DATAGRAM)?,
             sends,
             free: Vec::new(),
             restarts: 0,
         };
         datagrams.start()?;
         Ok(datagrams)
-    }
-
-    pub(super) fn number(&self) -> u32 {
-        self.pair.number()
     }
 
     /// False if there is no free slot. One that cannot be sent counts as lost.
@@ -78,7 +74,7 @@ impl Datagrams {
             ..Default::default()
         };
         request.wr.ud.ah = handle;
-        (request.wr.ud.remote_qpn, request.wr.ud.remote_qkey) = (path.datagrams, QUEUE_KEY);
+        (request.wr.ud.remote_qpn, request.wr.ud.remote_qkey) = (path.datagrams, QKEY);
         // SAFETY: a free slot is ours alone. It and the handle are kept until the send is over.
         let posted = unsafe {
             (*self.slots.bytes(slot, 0, bytes.len())).copy_from_slice(bytes);
@@ -105,9 +101,9 @@ impl Datagrams {
             self.free.push(slot);
             return None;
         }
-        let len = done.len().saturating_sub(GLOBAL_HEADER);
+        let len = done.len().saturating_sub(GRH_LEN);
         // SAFETY: the device is done with the slot.
-        let bytes = unsafe { &*self.slots.bytes(slot, GLOBAL_HEADER, len) }.into();
+        let bytes = unsafe { &*self.slots.bytes(slot, GRH_LEN, len) }.into();
         if self.receive(slot).is_err() {
             self.restart();
         }
@@ -119,18 +115,19 @@ impl Datagrams {
     }
 
     fn start(&mut self) -> io::Result<()> {
-        let attributes = sys::ibv_qp_attr { qkey: QUEUE_KEY, ..Default::default() };
+        let attributes = sys::ibv_qp_attr { qkey: QKEY, ..Default::default() };
         self.free = (0..self.sends).collect();
         self.pair.initialise(attributes, Mask::IBV_QP_QKEY)?;
         (self.sends..self.slots.count()).try_for_each(|slot| self.receive(slot))?;
-        self.pair.enter(State::IBV_QPS_RTR, attributes, Mask(0))?;
-        self.pair.enter(State::IBV_QPS_RTS, attributes, Mask::IBV_QP_SQ_PSN)
+        self.pair.modify(QpState::IBV_QPS_RTR, attributes, Mask(0))?;
+        self.pair.modify(QpState::IBV_QPS_RTS, attributes, Mask::IBV_QP_SQ_PSN)
     }
 
-    /// One failed send stops the pair. Peers know its number, so it is reset and not replaced.
+    /// One failed send puts the queue pair in an error state. Peers know its number, so it is reset
+    /// and not replaced.
     #[cold]
     fn restart(&mut self) {
-        if self.pair.enter(State::IBV_QPS_RESET, sys::ibv_qp_attr::default(), Mask(0)).is_ok() {
+        if self.pair.modify(QpState::IBV_QPS_RESET, sys::ibv_qp_attr::default(), Mask(0)).is_ok() {
             self.restarts = self.restarts.wrapping_add(1);
             self.handles.clear();
             // If this fails, so does the next send, which tries again.
@@ -139,16 +136,16 @@ impl Datagrams {
     }
 
     fn receive(&self, slot: u32) -> io::Result<()> {
-        let mut entry = self.slots.entry(slot, 0, GLOBAL_HEADER + LONGEST_DATAGRAM);
+        let mut entry = self.slots.entry(slot, 0, GRH_LEN + LONGEST_DATAGRAM);
         let (wr_id, next) = (self.id(slot), ptr::null_mut());
         let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &raw mut entry, num_sge: 1 };
-        let post = provided(self.pair.site.device.ops.post_recv)?;
+        let post = required_op(self.pair.shared.device.ops.post_recv)?;
         // SAFETY: the slots outlive the pair, and this one is not read until it completes.
         check(unsafe { post(self.pair.handle.raw(), &raw mut request, &mut ptr::null_mut()) })
     }
 
     fn handle(&mut self, path: &Path) -> Option<*mut sys::ibv_ah> {
-        let Site { device, port, .. } = &self.pair.site;
+        let PortShared { device, port, .. } = &self.pair.shared;
         let vector = device.address_vector(*port, path);
         // A handle holds on to its GID's entry even when the address has gone.
         if (vector.is_err() || self.handles.len() >= MOST_HANDLES)
@@ -162,7 +159,7 @@ impl Datagrams {
             return Some(handle.raw());
         }
         let start = Instant::now();
-        if self.shunned.get(&destination).is_some_and(|&until| start < until) {
+        if self.unresolved.get(&destination).is_some_and(|&until| start < until) {
             return None;
         }
         // SAFETY: the handle is dropped before the device, which `slots` keeps.
@@ -173,14 +170,14 @@ impl Datagrams {
             )
         };
         let Ok(handle) = made else {
-            // However many there are, they take a fifth of the time at most.
+            // However many destinations fail, retrying them takes a fifth of the time at most.
             let pause = (start.elapsed() * 5).min(Duration::from_secs(10));
-            let pause = pause * (self.shunned.len() as u32 + 1);
-            self.shunned.insert(destination, start + pause);
+            let pause = pause * (self.unresolved.len() as u32 + 1);
+            self.unresolved.insert(destination, start + pause);
             return None;
         };
         // The rail works, so the others may too.
-        self.shunned.clear();
+        self.unresolved.clear();
         Some(self.handles.entry(destination).or_insert(handle).raw())
     }
 }

@@ -131,14 +131,14 @@ impl Device {
         Ok(vector)
     }
 
-    /// Registering changes no byte. It is posting a request that takes `unsafe`.
+    /// This is safe because registering changes no byte. Posting a request is the `unsafe` step.
     pub(super) fn register(
         self: &Arc<Self>,
         address: usize,
         len: usize,
         access: Access,
         shift: u64,
-    ) -> io::Result<Region> {
+    ) -> io::Result<MemoryRegion> {
         // Relaxed ordering lets PCIe reorder the writes before a completion, and is much faster on
         // EPYC. A window's owner looks at its bytes with no completion. Old kernels ignore the flag.
         let relaxed = Flags::IBV_ACCESS_RELAXED_ORDERING;
@@ -156,7 +156,7 @@ impl Device {
             let region = sys::ibv_reg_mr_iova2(self.domain.raw(), start, len, alias, flags.0);
             Handle::new(region, sys::ibv_dereg_mr)?
         };
-        Ok(Region { region, _device: Arc::clone(self) })
+        Ok(MemoryRegion { region, _device: Arc::clone(self) })
     }
 }
 
@@ -174,12 +174,12 @@ pub(super) fn address_of(entry: &GidEntry) -> Ipv6Addr {
 }
 
 #[derive(Debug)]
-pub(super) struct Region {
+pub(super) struct MemoryRegion {
     region: Handle<sys::ibv_mr>,
     _device: Arc<Device>,
 }
 
-impl Region {
+impl MemoryRegion {
     /// The local key and the remote key.
     #[inline]
     pub(super) fn keys(&self) -> (u32, u32) {
@@ -191,7 +191,7 @@ impl Region {
 /// Registered memory of our own, in equal parts.
 #[derive(Debug)]
 pub(super) struct Slots {
-    region: Region,
+    region: MemoryRegion,
     memory: MmapRaw,
     size: usize,
 }
@@ -229,6 +229,6 @@ pub(super) fn entry(span: Span) -> sys::ibv_sge {
 
 /// One of [`Device::ops`], all of which a provider with queue pairs has.
 #[inline]
-pub(super) fn provided<F>(operation: Option<F>) -> io::Result<F> {
+pub(super) fn required_op<F>(operation: Option<F>) -> io::Result<F> {
     operation.ok_or_else(|| io::ErrorKind::Unsupported.into())
 }

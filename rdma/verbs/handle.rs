@@ -1,11 +1,13 @@
 //! Ownership of the objects that libibverbs makes.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_int, fmt, io, ptr::NonNull};
+use std::{ffi::c_int, io, ptr::NonNull};
 
 use crate::shm::fork::Origin;
 
 /// A verbs object. Its holder drops it before the objects that it was made from.
+#[derive(derive_more::Debug)]
+#[debug("{object:?}")]
 pub(super) struct Handle<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -31,12 +33,6 @@ impl<T> Handle<T> {
     #[inline]
     pub(super) fn raw(&self) -> *mut T {
         self.object.as_ptr()
-    }
-}
-
-impl<T> fmt::Debug for Handle<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.object.fmt(f)
     }
 }
 

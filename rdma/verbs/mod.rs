@@ -6,9 +6,9 @@
 mod datagrams;
 mod device;
 mod handle;
-mod inbox;
+mod port_queues;
 mod queue_pair;
-mod station;
+mod srq;
 mod survey;
 
 use std::{
@@ -19,13 +19,13 @@ use std::{
 };
 
 use device::Device;
-use station::Station;
-use survey::Found;
+use port_queues::PortQueues;
+use survey::OpenPort;
 pub(super) use survey::survey;
 
 use super::{
     Port,
-    nic::{Completion, Nic, QueuePair, Rail, Work},
+    nic::{Arrived, Completion, Nic, QueuePair, Rail, Work},
     rail::Path,
     registry::{Access, Pinned, Pinner, Registry, name_limit},
 };
@@ -34,7 +34,7 @@ use crate::config::DeviceName;
 /// The rails of a context.
 #[derive(Debug)]
 pub(crate) struct Devices {
-    rails: Vec<Found>,
+    rails: Vec<OpenPort>,
     registry: Arc<Registry>,
 }
 
@@ -42,7 +42,7 @@ impl Devices {
     /// Fails unless there is a rail, and each that is `wanted` is one.
     pub(crate) fn open(wanted: &[DeviceName]) -> io::Result<Self> {
         let rails = survey::rails(wanted)?;
-        let devices = Domains(rails.iter().map(|rail| Arc::clone(&rail.device)).collect());
+        let devices = Vec::from_iter(rails.iter().map(|rail| Arc::clone(&rail.device)));
         Ok(Self { rails, registry: Registry::new(devices) })
     }
 
@@ -56,24 +56,22 @@ impl Devices {
 
     /// One worker's queues, and the descriptors that are readable when they have woken it.
     pub(crate) fn nic(&self) -> io::Result<(Box<dyn Nic>, Vec<OwnedFd>)> {
-        let open = |(index, found)| Station::open(index as u8, found, self.rails.len());
+        let open = |(index, found)| PortQueues::open(index as u8, found, self.rails.len());
         let opened: io::Result<Vec<_>> = self.rails.iter().enumerate().map(open).collect();
-        let (stations, rails): (Vec<_>, _) = opened.map_err(name_limit)?.into_iter().unzip();
-        let alarms = stations.iter().map(Station::alarm).collect::<io::Result<_>>()?;
+        let (queues, rails): (Vec<_>, _) = opened.map_err(name_limit)?.into_iter().unzip();
+        let alarms = queues.iter().map(|it: &PortQueues| it.alarm().try_clone_to_owned());
+        let alarms = alarms.collect::<io::Result<_>>()?;
         let registry = Arc::clone(&self.registry);
-        Ok((Box::new(Verbs { stations, rails, registry, start: Instant::now() }), alarms))
+        Ok((Box::new(Verbs { queues, rails, registry, start: Instant::now() }), alarms))
     }
 }
 
 /// Each rail's device. The ports of one device share its registrations.
-#[derive(Debug)]
-struct Domains(Vec<Arc<Device>>);
-
-impl Pinner for Domains {
+impl Pinner for Vec<Arc<Device>> {
     fn pin(&self, address: usize, len: usize, access: Access, shift: u64) -> io::Result<Pinned> {
         let (mut keys, mut regions) = (Vec::new(), Vec::new());
-        for (rail, device) in self.0.iter().enumerate() {
-            match self.0[..rail].iter().position(|other| Arc::ptr_eq(other, device)) {
+        for (rail, device) in self.iter().enumerate() {
+            match self[..rail].iter().position(|other| Arc::ptr_eq(other, device)) {
                 Some(earlier) => keys.push(keys[earlier]),
                 None => {
                     let region = device.register(address, len, access, shift)?;
@@ -88,7 +86,7 @@ impl Pinner for Domains {
 
 #[derive(Debug)]
 struct Verbs {
-    stations: Vec<Station>,
+    queues: Vec<PortQueues>,
     rails: Vec<Rail>,
     registry: Arc<Registry>,
     start: Instant,
@@ -96,8 +94,8 @@ struct Verbs {
 
 impl Verbs {
     #[inline]
-    fn station(&mut self, rail: u8) -> &mut Station {
-        &mut self.stations[usize::from(rail)]
+    fn queues(&mut self, rail: u8) -> &mut PortQueues {
+        &mut self.queues[usize::from(rail)]
     }
 }
 
@@ -115,48 +113,48 @@ impl Nic for Verbs {
     }
 
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool {
-        self.station(path.rail).datagrams.send(path, bytes)
+        self.queues(path.rail).datagrams.send(path, bytes)
     }
 
     fn create(&mut self, rail: u8, frames: bool) -> io::Result<QueuePair> {
-        let number = self.station(rail).create(frames).map_err(name_limit)?;
+        let number = self.queues(rail).create(frames).map_err(name_limit)?;
         Ok(QueuePair { rail, number })
     }
 
     fn connect(&mut self, ours: QueuePair, path: &Path, theirs: u32, first: u32) -> io::Result<()> {
-        self.station(ours.rail).pair(ours.number)?.connect(path, theirs, first)
+        self.queues(ours.rail).pair(ours.number)?.connect(path, theirs, first)
     }
 
     fn halt(&mut self, pair: QueuePair) {
         // A queue pair that will not halt must still stop touching memory.
-        if self.station(pair.rail).pair(pair.number).and_then(|pair| pair.halt()).is_err() {
+        if self.queues(pair.rail).pair(pair.number).and_then(|pair| pair.halt()).is_err() {
             self.destroy(pair);
         }
     }
 
     fn destroy(&mut self, pair: QueuePair) {
-        self.station(pair.rail).destroy(pair.number);
+        self.queues(pair.rail).pairs.remove(&pair.number);
     }
 
     #[allow(unsafe_code)]
     unsafe fn post(&mut self, on: QueuePair, id: u64, signal: bool, work: Work) -> io::Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.station(on.rail).pair(on.number)?.post(id, signal, work) }
+        unsafe { self.queues(on.rail).pair(on.number)?.post(id, signal, work) }
     }
 
     fn poll(&mut self, rail: u8, into: &mut Vec<Completion>) -> bool {
-        self.station(rail).poll(into)
+        self.queues(rail).poll(into)
     }
 
-    fn frame(&self, rail: u8, slot: u32, len: u32) -> &[u8] {
-        self.stations[usize::from(rail)].inbox.as_ref().map_or(&[], |inbox| inbox.frame(slot, len))
+    fn frame(&self, Arrived { rail, slot, len }: Arrived) -> &[u8] {
+        self.queues[usize::from(rail)].srq.as_ref().map_or(&[], |srq| srq.frame(slot, len))
     }
 
-    fn release(&mut self, rail: u8, slot: u32) {
-        self.station(rail).inbox.iter_mut().for_each(|inbox| inbox.release(slot));
+    fn release(&mut self, Arrived { rail, slot, .. }: Arrived) {
+        self.queues(rail).srq.iter_mut().for_each(|srq| srq.release(slot));
     }
 
     fn arm(&mut self) {
-        self.stations.iter_mut().for_each(Station::arm);
+        self.queues.iter_mut().for_each(PortQueues::arm);
     }
 }

@@ -1,16 +1,16 @@
-//! Queue pairs of either kind, and the states of a reliable one.
+//! RC and UD queue pairs: creation, state transitions and posting.
 #![allow(unsafe_code)]
 
 use std::{io, ptr, sync::Arc};
 
 use ibverbs::{ibv_access_flags as Flags, ibv_qp_type};
 use ibverbs_sys::{
-    self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State, ibv_send_flags as Send,
+    self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as QpState, ibv_send_flags as Send,
     ibv_wr_opcode as Opcode,
 };
 
 use super::{
-    device::{Device, entry, provided},
+    device::{Device, entry, required_op},
     handle::{Handle, check},
 };
 use crate::rdma::{
@@ -23,16 +23,17 @@ const ACK_TIMEOUT: u8 = 18;
 /// Few, since the network reconnects. Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 3;
 /// For ever: a peer whose slots are all full is busy, and not dead.
-const NOT_READY_RETRIES: u8 = 7;
+const RNR_RETRIES: u8 = 7;
 /// How long a sender waits for such a peer: 80 µs, or where a retry takes a CPU, 10 ms.
-const NOT_READY_TIMER: u8 = 6;
-const SOFTWARE_NOT_READY_TIMER: u8 = 20;
-/// No call reports the limit, so these are tried in turn. The first fills four of mlx5's blocks.
+const RNR_TIMER: u8 = 6;
+const SOFTWARE_RNR_TIMER: u8 = 20;
+/// Verbs cannot be asked for `max_inline_data`, so these are tried in turn. The first fills four of
+/// mlx5's WQE blocks.
 const INLINE: [u32; 4] = [220, 128, 32, 0];
 
-/// Where a port's queue pairs are made.
+/// What all of a worker's queue pairs on one port share.
 #[derive(Clone, Debug)]
-pub(super) struct Site {
+pub(super) struct PortShared {
     pub(super) completions: Arc<Handle<sys::ibv_cq>>,
     pub(super) device: Arc<Device>,
     pub(super) port: u8,
@@ -41,15 +42,15 @@ pub(super) struct Site {
 }
 
 #[derive(Debug)]
-pub(super) struct Pair {
+pub(super) struct Qp {
     pub(super) handle: Handle<sys::ibv_qp>,
-    pub(super) site: Site,
+    pub(super) shared: PortShared,
     inline: u32,
 }
 
-impl Pair {
-    /// A reliable pair that receives into `shared`, which must outlive it.
-    pub(super) fn reliable(site: &Site, shared: &Handle<sys::ibv_srq>) -> io::Result<Self> {
+impl Qp {
+    /// A reliable pair that receives into `srq`, which must outlive it.
+    pub(super) fn reliable(shared: &PortShared, srq: &Handle<sys::ibv_srq>) -> io::Result<Self> {
         let make = |max_inline_data| {
             let cap = sys::ibv_qp_cap {
                 max_send_wr: SEND_QUEUE as u32,
@@ -57,7 +58,7 @@ impl Pair {
                 max_inline_data,
                 ..Default::default()
             };
-            Self::new(site, ibv_qp_type::IBV_QPT_RC, shared.raw(), cap)
+            Self::new(shared, ibv_qp_type::IBV_QPT_RC, srq.raw(), cap)
         };
         let pair =
             INLINE[1..].iter().fold(make(INLINE[0]), |pair, &less| pair.or_else(|_| make(less)))?;
@@ -67,7 +68,7 @@ impl Pair {
         Ok(pair)
     }
 
-    pub(super) fn unreliable(site: &Site, sends: u32, receives: u32) -> io::Result<Self> {
+    pub(super) fn unreliable(shared: &PortShared, sends: u32, receives: u32) -> io::Result<Self> {
         let cap = sys::ibv_qp_cap {
             max_send_wr: sends,
             max_recv_wr: receives,
@@ -75,24 +76,24 @@ impl Pair {
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        Self::new(site, ibv_qp_type::IBV_QPT_UD, ptr::null_mut(), cap)
+        Self::new(shared, ibv_qp_type::IBV_QPT_UD, ptr::null_mut(), cap)
     }
 
     fn new(
-        site: &Site,
+        shared: &PortShared,
         qp_type: ibv_qp_type::Type,
         srq: *mut sys::ibv_srq,
         cap: sys::ibv_qp_cap,
     ) -> io::Result<Self> {
-        let (send_cq, recv_cq) = (site.completions.raw(), site.completions.raw());
+        let (send_cq, recv_cq) = (shared.completions.raw(), shared.completions.raw());
         let mut wanted =
             sys::ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..Default::default() };
         // SAFETY: the pair keeps the domain and the completion queue, and is dropped first.
         let handle = unsafe {
-            let pair = sys::ibv_create_qp(site.device.domain.raw(), &raw mut wanted);
+            let pair = sys::ibv_create_qp(shared.device.domain.raw(), &raw mut wanted);
             Handle::new(pair, sys::ibv_destroy_qp)?
         };
-        Ok(Self { handle, site: site.clone(), inline: wanted.cap.max_inline_data })
+        Ok(Self { handle, shared: shared.clone(), inline: wanted.cap.max_inline_data })
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -105,18 +106,15 @@ impl Pair {
         mut attributes: sys::ibv_qp_attr,
         more: Mask,
     ) -> io::Result<()> {
-        (attributes.port_num, attributes.pkey_index) = (self.site.port, self.site.partition);
-        self.enter(
-            State::IBV_QPS_INIT,
-            attributes,
-            Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | more,
-        )
+        (attributes.port_num, attributes.pkey_index) = (self.shared.port, self.shared.partition);
+        let mask = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | more;
+        self.modify(QpState::IBV_QPS_INIT, attributes, mask)
     }
 
     /// A real device refuses any attribute that the change of state does not call for.
-    pub(super) fn enter(
+    pub(super) fn modify(
         &self,
-        state: State::Type,
+        state: QpState::Type,
         mut attributes: sys::ibv_qp_attr,
         mask: Mask,
     ) -> io::Result<()> {
@@ -126,20 +124,20 @@ impl Pair {
         check(unsafe { sys::ibv_modify_qp(self.handle.raw(), &raw mut attributes, mask) })
     }
 
-    pub(super) fn connect(&self, path: &Path, theirs: u32, first: u32) -> io::Result<()> {
-        let Site { device, port, software, .. } = &self.site;
+    pub(super) fn connect(&self, path: &Path, theirs: u32, psn: u32) -> io::Result<()> {
+        let PortShared { device, port, software, .. } = &self.shared;
         let attributes = sys::ibv_qp_attr {
             ah_attr: device.address_vector(*port, path)?,
             path_mtu: path.mtu.into(),
             dest_qp_num: theirs,
-            rq_psn: first & 0xff_ffff,
-            sq_psn: first & 0xff_ffff,
+            rq_psn: psn & 0xff_ffff,
+            sq_psn: psn & 0xff_ffff,
             max_dest_rd_atomic: path.reads,
             max_rd_atomic: path.reads,
-            min_rnr_timer: if *software { SOFTWARE_NOT_READY_TIMER } else { NOT_READY_TIMER },
+            min_rnr_timer: if *software { SOFTWARE_RNR_TIMER } else { RNR_TIMER },
             timeout: ACK_TIMEOUT,
             retry_cnt: RETRIES,
-            rnr_retry: NOT_READY_RETRIES,
+            rnr_retry: RNR_RETRIES,
             ..Default::default()
         };
         let to_receive = Mask::IBV_QP_AV
@@ -153,12 +151,12 @@ impl Pair {
             | Mask::IBV_QP_TIMEOUT
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY;
-        self.enter(State::IBV_QPS_RTR, attributes, to_receive)?;
-        self.enter(State::IBV_QPS_RTS, attributes, to_send)
+        self.modify(QpState::IBV_QPS_RTR, attributes, to_receive)?;
+        self.modify(QpState::IBV_QPS_RTS, attributes, to_send)
     }
 
     pub(super) fn halt(&self) -> io::Result<()> {
-        self.enter(State::IBV_QPS_ERR, sys::ibv_qp_attr::default(), Mask(0))
+        self.modify(QpState::IBV_QPS_ERR, sys::ibv_qp_attr::default(), Mask(0))
     }
 
     /// # Safety
@@ -167,14 +165,14 @@ impl Pair {
     pub(super) unsafe fn post(&self, id: u64, signal: bool, work: Work) -> io::Result<()> {
         let mut request = sys::ibv_send_wr { wr_id: id, ..Default::default() };
         let (opcode, span, remote_addr, rkey) = match work {
-            Work::Frame { bytes, number } => {
+            Work::Frame(bytes, number) => {
                 request.__bindgen_anon_1.imm_data = number.to_be();
                 (Opcode::IBV_WR_SEND_WITH_IMM, Some(bytes), 0, 0)
             }
             // The key of an empty write is not checked.
             Work::Probe => (Opcode::IBV_WR_RDMA_WRITE, None, 0, 0),
-            Work::Read { to, from, key } => (Opcode::IBV_WR_RDMA_READ, Some(to), from, key),
-            Work::Write { from, to, key } => (Opcode::IBV_WR_RDMA_WRITE, Some(from), to, key),
+            Work::Read(to, from) => (Opcode::IBV_WR_RDMA_READ, Some(to), from.address, from.key),
+            Work::Write(from, to) => (Opcode::IBV_WR_RDMA_WRITE, Some(from), to.address, to.key),
         };
         request.opcode = opcode;
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (remote_addr, rkey);
@@ -197,7 +195,7 @@ impl Pair {
     /// What the request points to stays valid until it is over.
     #[inline]
     pub(super) unsafe fn post_request(&self, request: &mut sys::ibv_send_wr) -> io::Result<()> {
-        let post = provided(self.site.device.ops.post_send)?;
+        let post = required_op(self.shared.device.ops.post_send)?;
         // SAFETY: the caller's promise.
         check(unsafe { post(self.handle.raw(), request, &mut ptr::null_mut()) })
     }

@@ -17,7 +17,7 @@ use crate::{
 
 /// A port of an open device.
 #[derive(Debug)]
-pub(super) struct Found {
+pub(super) struct OpenPort {
     pub(super) device: Arc<Device>,
     pub(super) port: Port,
     pub(super) attributes: sys::ibv_port_attr,
@@ -31,28 +31,23 @@ pub(crate) fn survey(wanted: &[DeviceName]) -> io::Result<Vec<Port>> {
 }
 
 /// In the order of `wanted`, or else by name. A name that gives no rail is `InvalidInput`.
-pub(super) fn rails(wanted: &[DeviceName]) -> io::Result<Vec<Found>> {
+pub(super) fn rails(wanted: &[DeviceName]) -> io::Result<Vec<OpenPort>> {
     let (mut found, closed) = find(wanted, wanted)?;
     let ports = || found.iter().map(|found| &found.port).chain(&closed);
-    let list = |ports: &mut dyn Iterator<Item = &Port>| {
-        let line = |port: &Port| match &port.unused {
-            Some(why) => format!("{}:{} is not used: {why}", port.device, port.number),
-            None => format!("{}:{}", port.device, port.number),
-        };
-        Vec::from_iter(ports.map(line)).join("; ")
-    };
     for name in wanted {
-        if !ports().any(|port| names(name, port)) {
+        if !ports().any(|port| name.covers(&port.device, port.number)) {
             let all = survey(&[])?.into_iter().map(|it| format!("{}:{}", it.device, it.number));
             let all = Vec::from_iter(all);
-            let port = name.port.map(|port| format!(":{port}")).unwrap_or_default();
-            let cause = format!("there is no {}{port} (valid: {})", name.name, all.join(", "));
+            let cause = format!("there is no {name} (valid: {})", all.join(", "));
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
     }
     if ports().all(|port| port.unused.is_some()) {
-        let mut relevant = ports().filter(|port| place_in(wanted, port).is_some());
-        return Err(io::Error::other(list(&mut relevant)));
+        let relevant = ports().filter(|port| place_in(wanted, port).is_some());
+        let lines = relevant.filter_map(|Port { device, number, unused, .. }| {
+            Some(format!("{device}:{number} is not used: {}", unused.as_ref()?))
+        });
+        return Err(io::Error::other(Vec::from_iter(lines).join("; ")));
     }
     found.retain(|found| found.port.unused.is_none());
     Ok(found)
@@ -60,7 +55,7 @@ pub(super) fn rails(wanted: &[DeviceName]) -> io::Result<Vec<Found>> {
 
 /// The ports of the devices that open, and a stand-in for each device that does not. Unless `only`
 /// is empty, no other device is touched.
-fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<Found>, Vec<Port>)> {
+fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<OpenPort>, Vec<Port>)> {
     let none = |why: &str| {
         let cure = "load the HCA's driver and ib_uverbs, install its libibverbs provider \
                     (ibverbs-providers), and in a container pass /dev/infiniband in";
@@ -82,7 +77,7 @@ fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<Found>, V
         }
         let ports = Device::open(name).and_then(|device| {
             let ports = 1..=device.limits.phys_port_cnt;
-            ports.map(|port| examine(&device, &text, port, &interfaces)).collect()
+            ports.map(|port| query_port(&device, &text, port, &interfaces)).collect()
         });
         match ports {
             Ok::<Vec<_>, _>(ports) => found.extend(ports),
@@ -93,7 +88,7 @@ fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<Found>, V
         }
     }
     // The length comes first, so that mlx5_2 is before mlx5_10.
-    let order = |Found { port, .. }: &Found| {
+    let order = |OpenPort { port, .. }: &OpenPort| {
         (place_in(wanted, port).unwrap_or(usize::MAX), port.device.len(), port.device.clone())
     };
     found.sort_by_cached_key(order);
@@ -101,10 +96,10 @@ fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<Found>, V
     Ok((found, closed))
 }
 
-fn choose(wanted: &[DeviceName], found: &mut [Found]) {
+fn choose(wanted: &[DeviceName], found: &mut [OpenPort]) {
     let hardware = found.iter().any(|it| it.port.unused.is_none() && !it.port.software);
     let mut count = 0;
-    for Found { port, .. } in found.iter_mut().filter(|it| it.port.unused.is_none()) {
+    for OpenPort { port, .. } in found.iter_mut().filter(|it| it.port.unused.is_none()) {
         let why = if place_in(wanted, port).is_none() {
             "NEARWIRE_DEVICES leaves it out"
         } else if wanted.is_empty() && port.software && hardware {
@@ -119,12 +114,9 @@ fn choose(wanted: &[DeviceName], found: &mut [Found]) {
     }
 }
 
-fn names(name: &DeviceName, port: &Port) -> bool {
-    port.device.eq_ignore_ascii_case(&name.name) && name.port.is_none_or(|it| it == port.number)
-}
-
 fn place_in(wanted: &[DeviceName], port: &Port) -> Option<usize> {
-    wanted.iter().position(|name| names(name, port)).or(wanted.is_empty().then_some(0))
+    let place = wanted.iter().position(|name| name.covers(&port.device, port.number));
+    place.or(wanted.is_empty().then_some(0))
 }
 
 fn blank(device: &str, number: u8) -> Port {
@@ -134,12 +126,12 @@ fn blank(device: &str, number: u8) -> Port {
     Port { device, number, kind: "unknown", addresses, speed: 0.0, mtu: 0, software, unused: None }
 }
 
-fn examine(
+fn query_port(
     device: &Arc<Device>,
     name: &str,
     number: u8,
     interfaces: &[Interface],
-) -> io::Result<Found> {
+) -> io::Result<OpenPort> {
     let attributes = device.port(number)?;
     let ethernet = u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
     let mut gids = Vec::from_iter(device.gids(number)?.iter().map(address_of).map(|address| Gid {
@@ -167,7 +159,7 @@ fn examine(
         unused: unused.map(String::from),
         ..blank(name, number)
     };
-    Ok(Found { device: Arc::clone(device), port, attributes, gids })
+    Ok(OpenPort { device: Arc::clone(device), port, attributes, gids })
 }
 
 /// The length of an address's subnet prefix, as a GID has it.

@@ -82,6 +82,19 @@ impl Consumer {
         self.read = self.next;
     }
 
+    /// The next frame, if it is one line long, and no room is due to be handed back first. It makes no
+    /// call, so a loop over frames keeps its registers.
+    #[inline(always)]
+    pub(crate) fn peek_line(&mut self) -> Option<&[u8]> {
+        let read = Some(self.read).filter(|&read| read < self.release_at)?;
+        let (offset, mark) = self.mark();
+        let len = (mark ^ WHOLE) as usize;
+        (len <= LINE - MARK).then_some(())?;
+        self.next = read + LINE as u64;
+        // SAFETY: as in `frame`, since the ring is a whole number of lines.
+        Some(unsafe { self.segment.bytes(FRAMES + offset + MARK, len) })
+    }
+
     /// [`peek`](Self::peek), which also calls `released` after handing room back.
     #[inline(always)]
     pub(crate) fn look(&mut self, released: impl Fn(&Segment)) -> Result<Option<&[u8]>, Corrupt> {
@@ -90,22 +103,9 @@ impl Consumer {
             released(&self.segment);
         }
         loop {
-            let offset = self.offset(self.read);
-            // Acquire: pairs with the release in `Producer::publish`.
-            let mark = self.segment.word(FRAMES + offset).load(Acquire);
+            let (offset, mark) = self.mark();
             if let Some(len) = self.length(mark, WHOLE, offset) {
-                self.next = self.read + footprint(len) as u64;
-                // SAFETY: the frame is inside the ring and published. The producer writes there
-                // again only after `release`, which needs `&mut self`.
-                let frame = unsafe { self.segment.bytes(FRAMES + offset + MARK, len) };
-                if len > LINE - MARK {
-                    // The rest is on its way while the caller reads the head.
-                    frame[LINE - MARK..]
-                        .chunks(LINE)
-                        .take(EARLY_LINES)
-                        .for_each(|line| prefetch(line.as_ptr()));
-                }
-                return Ok(Some(frame));
+                return Ok(Some(self.frame(offset, len)));
             }
             if mark == 0 {
                 // With nothing else to do, so that a batch of it never delays a frame.
@@ -121,6 +121,33 @@ impl Consumer {
         }
     }
 
+    /// Where the next frame is, and its mark.
+    #[inline(always)]
+    fn mark(&self) -> (usize, u64) {
+        let offset = self.offset(self.read);
+        // SAFETY: positions are multiples of a line, and the offset is within the ring.
+        let word = unsafe { self.segment.word_unchecked(FRAMES + offset) };
+        // Acquire: pairs with the release in `Producer::publish`.
+        (offset, word.load(Acquire))
+    }
+
+    /// The whole frame whose `len` has been found in the mark at `offset`.
+    #[inline(always)]
+    fn frame(&mut self, offset: usize, len: usize) -> &[u8] {
+        self.next = self.read + footprint(len) as u64;
+        // SAFETY: the frame is inside the ring and published. The producer writes there
+        // again only after `release`, which needs `&mut self`.
+        let frame = unsafe { self.segment.bytes(FRAMES + offset + MARK, len) };
+        if len > LINE - MARK {
+            // The rest is on its way while the caller reads the head.
+            frame[LINE - MARK..]
+                .chunks(LINE)
+                .take(EARLY_LINES)
+                .for_each(|line| prefetch(line.as_ptr()));
+        }
+        frame
+    }
+
     /// The length in a mark of this `kind`, if a frame at `offset` can be so long.
     #[inline(always)]
     fn length(&self, mark: u64, kind: u64, offset: usize) -> Option<usize> {
@@ -129,7 +156,7 @@ impl Consumer {
     }
 
     /// Acts on a mark that is not a whole frame's. True if it was a wrap, which hands room back.
-    #[inline(never)]
+    #[cold]
     fn follow(&mut self, mark: u64, offset: usize) -> Result<bool, Corrupt> {
         if mark == WRAP && offset != 0 {
             self.read += LINE as u64;
@@ -167,7 +194,7 @@ impl Consumer {
     }
 
     /// Hands back what has been read, and `skipped` bytes after it that the producer left unused.
-    #[inline(never)]
+    #[cold]
     fn release(&mut self, skipped: usize) {
         self.zero();
         self.read += skipped as u64;
@@ -182,9 +209,11 @@ impl Consumer {
     #[inline(never)]
     fn zero(&mut self) {
         let start = FRAMES + self.offset(self.zeroed);
-        for line in 0..(self.read - self.zeroed) as usize / LINE {
-            // Relaxed: published by the next release.
-            self.segment.word(start + line * LINE).store(0, Relaxed);
+        let end = FRAMES
+            + self.capacity.min(self.offset(self.zeroed) + (self.read - self.zeroed) as usize);
+        for at in (start..end).step_by(LINE) {
+            // SAFETY: it starts a line within the ring. Relaxed: published by the next release.
+            unsafe { self.segment.word_unchecked(at) }.store(0, Relaxed);
         }
         self.zeroed = self.read;
     }

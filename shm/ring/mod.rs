@@ -98,7 +98,7 @@ fn attach(file: BorrowedFd<'_>, end: End) -> io::Result<Segment> {
 
 /// The room that a frame of `len` bytes takes.
 #[inline]
-const fn footprint(len: usize) -> usize {
+pub(crate) const fn footprint(len: usize) -> usize {
     (MARK + len + LINE - 1) & !(LINE - 1)
 }
 

@@ -43,6 +43,8 @@ pub struct Producer {
     written: u64,
     /// `written` may reach this without another look at the consumer's count.
     limit: u64,
+    /// The same, without a wrap either.
+    end: u64,
     /// How much of the ring is in use.
     lap: usize,
     /// How many lines to warm for the next frame, which is likely to be as long as the last.
@@ -69,6 +71,7 @@ impl Producer {
             max_frame: max_frame(capacity),
             written: 0,
             limit: capacity as u64,
+            end: 0,
             lap: capacity,
             expected_lines: 1,
         })
@@ -103,6 +106,30 @@ impl Producer {
         Ok(())
     }
 
+    /// Writes a frame, if it is one line long, and that is known to be free.
+    #[inline(always)]
+    pub(crate) fn push_line(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let (at, len) = (FRAMES + self.offset(), head.len() + body.len());
+        let fits = len <= LINE - MARK && self.has_room(1);
+        if fits {
+            // SAFETY: as in `push_with`, with `has_room` for `reserve`.
+            unsafe {
+                self.segment.fill(
+                    at + MARK,
+                    len,
+                    #[inline(always)]
+                    |frame| {
+                        let (start, rest) = frame.split_at_mut(head.len());
+                        copy_slice(body, rest);
+                        start.copy_from_slice(head);
+                    },
+                )
+            };
+            self.publish(at, len);
+        }
+        fits
+    }
+
     /// Writes a frame whose `head` fills the rest of the mark's line, so that `body` is aligned.
     /// That line is written last, because the consumer keeps taking it away by polling.
     #[inline]
@@ -131,7 +158,7 @@ impl Producer {
 
     /// Uses only the first `bytes` of the ring, so that its other pages are never touched.
     pub(crate) fn set_lap(&mut self, bytes: usize) {
-        self.lap = bytes.min(self.capacity);
+        (self.lap, self.end) = (bytes.min(self.capacity), 0);
     }
 
     /// Starts to fetch the next frame's first lines, which the consumer holds. That
@@ -149,20 +176,26 @@ impl Producer {
         &self.segment
     }
 
+    /// Whether a frame is known to fit, with no look at the consumer and no wrap.
+    #[inline(always)]
+    fn has_room(&self, len: usize) -> bool {
+        self.written + footprint(len) as u64 <= self.end
+    }
+
     /// Finds room for a frame, and returns its offset in the segment.
     #[inline(always)]
     fn reserve(&mut self, len: usize) -> Result<usize, PushError> {
-        if len > self.max_frame() {
+        // One line fits in any ring.
+        if len > LINE - MARK && len > self.max_frame() {
             return Err(PushError::TooLong);
         }
-        let size = footprint(len);
-        if self.offset() + size > self.lap || self.written + size as u64 > self.limit {
-            self.make_room(size)?;
+        if !self.has_room(len) {
+            self.make_room(footprint(len))?;
         }
         Ok(FRAMES + self.offset())
     }
 
-    #[inline(never)]
+    #[cold]
     fn make_room(&mut self, size: usize) -> Result<(), PushError> {
         // Acquire: pairs with the release in `Consumer::release`. Its reads and zeroing of these
         // lines come before our writes.
@@ -181,6 +214,7 @@ impl Producer {
             self.segment.word(FRAMES + offset).store(WRAP, Relaxed);
             self.written += (self.capacity - offset) as u64;
         }
+        self.end = self.limit.min(self.written - self.offset() as u64 + self.lap as u64);
         self.check_room(size)
     }
 
@@ -190,8 +224,10 @@ impl Producer {
 
     #[inline(always)]
     fn publish(&mut self, at: usize, len: usize) {
+        // SAFETY: `at` is from `reserve`, and so starts a line within the ring.
+        let mark = unsafe { self.segment.word_unchecked(at) };
         // Release: pairs with the acquire in `Consumer::look`, and publishes the frame's bytes.
-        self.segment.word(at).store(WHOLE | len as u64, Release);
+        mark.store(WHOLE | len as u64, Release);
         self.written += footprint(len) as u64;
         self.expected_lines = (footprint(len) / LINE).min(WARM_LINES);
         // In a stream of short frames, each store would otherwise wait for its own line.

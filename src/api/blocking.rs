@@ -1,12 +1,9 @@
 //! Calls that return when their operation is over.
 #![allow(unsafe_code)]
 
-use super::{
-    Buffer, Envelope, Filter, Worker,
-    worker::{Begun, status_for},
-};
+use super::{Buffer, Envelope, Filter, Worker, envelope::claimed};
 use crate::{
-    engine::{Found, Loan},
+    engine::{Found, Memory},
     error::Result,
     status::{Endpoint, Status},
 };
@@ -31,11 +28,13 @@ impl Worker {
         envelope: impl Into<Envelope>,
         bytes: &[u8],
     ) -> Result<()> {
-        // SAFETY: `finish` neither returns nor unwinds while the operation is unfinished.
-        match self.begin_send(to, envelope.into(), unsafe { Loan::new(bytes) })? {
-            Begun::Pending(handle) => self.finish(handle).map(drop),
-            Begun::Done(_) => Ok(()),
-        }
+        // SAFETY: `complete` neither returns nor unwinds while the operation is unfinished.
+        let (envelope, memory) = (envelope.into(), unsafe { Memory::new(bytes) });
+        self.complete(
+            #[inline(always)]
+            |engine| envelope.post(engine, to, memory),
+        )
+        .map(drop)
     }
 
     /// Receives the next message that `filter` accepts into the start of `buffer`.
@@ -45,10 +44,11 @@ impl Worker {
     #[inline]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Status> {
         // SAFETY: as in `send`.
-        match self.begin_recv(filter.into(), unsafe { Loan::new(&raw mut *buffer) })? {
-            Begun::Pending(handle) => self.finish(handle),
-            Begun::Done(status) => Ok(status),
-        }
+        let (filter, memory) = (filter.into(), unsafe { Memory::new(&raw mut *buffer) });
+        self.complete(
+            #[inline(always)]
+            |engine| filter.post(engine, memory),
+        )
     }
 
     /// Like [`send`](Self::send), but `write` makes the message where it is sent from: in the
@@ -63,13 +63,17 @@ impl Worker {
         len: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> Result<()> {
-        self.enter()?;
-        let (peer, envelope) = (self.peer(to)?, envelope.into());
+        let envelope = envelope.into();
+        let peer = self.core.enter(|engine| {
+            engine.prepare_send();
+            engine.may_block().and(engine.peer(to))
+        })?;
         let mut write = Some(write);
         let mut write_once =
             |room: &mut [u8]| write.take().into_iter().for_each(|write| write(room));
+        // No operation has begun, so a panic in `write` leaves the worker usable.
         if !envelope.synchronous
-            && self.engine.send_in_place(peer, envelope.label, len, &mut write_once)
+            && self.core.lock().inject_with(peer, envelope.label, len, &mut write_once)
         {
             return Ok(());
         }
@@ -90,34 +94,25 @@ impl Worker {
         filter: impl Into<Filter>,
         read: impl FnOnce(Status, &[u8]) -> R,
     ) -> Result<R> {
-        self.enter()?;
         let mut filter = filter.into();
-        let owner = self.id;
-        if filter.claimed.is_none()
-            && let Some((message, bytes)) = self.engine.take_at_once(self.pattern(filter)?)
-        {
-            return Ok(read(status_for(owner, message), bytes));
-        }
+        let pattern = self.core.enter(|engine| engine.may_block().and(filter.pattern(engine)))?;
         let found = match filter.claimed {
-            Some(claim) => {
-                self.claimed(claim).map(|(serial, message)| Found::Stored(serial, message))?
-            }
-            None => self
-                .engine
-                .wait_for_message(&self.pattern(filter)?)
-                .map_err(|why| self.explain(why))?,
+            Some(claim) => Found::Stored(claim.0, claimed(&mut self.core.lock(), claim)?),
+            None => self.wait_for_message(&pattern)?,
         };
         let (Found::InLane(message) | Found::Stored(_, message)) = found;
         let status = self.status(message);
         match found {
-            Found::InLane(_) => match self.engine.take_in_lane(&message) {
+            Found::InLane(_) => match self.core.lend(|engine| engine.take_in_lane(&message)) {
                 Some(bytes) => return Ok(read(status, bytes)),
                 None => filter = filter.source(status.source),
             },
-            Found::Stored(serial, _) => match self.engine.take_stored(serial) {
-                Some(bytes) => return Ok(read(status, &bytes)),
-                None => filter.claimed = Some((serial, self.id)),
-            },
+            Found::Stored(serial, _) => {
+                match self.core.enter_again(|engine| engine.take_stored(serial)).flatten() {
+                    Some(bytes) => return Ok(read(status, &bytes)),
+                    None => filter.claimed = Some((serial, self.id)),
+                }
+            }
         }
         let len = if status.len > MOST_STAGED { 0 } else { status.len };
         self.staged(len, |worker, room| {

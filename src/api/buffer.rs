@@ -13,7 +13,7 @@ use crate::{
     error::{Error, Result},
     numa::Place,
     protocol::EAGER_FLOOR,
-    rdma::registry::{Enrolment, Registry},
+    rdma::registry::{Registration, Registry},
     shm::{
         fork::Origin,
         heap::{Block, Heap},
@@ -26,7 +26,7 @@ use crate::{
 /// It is aligned to 64 bytes, or from 4096 bytes up, to 4096. It does not exist in a forked child.
 pub struct Buffer {
     /// First, so that the registration ends before the bytes go.
-    _enrolment: Option<Enrolment>,
+    _registration: Option<Registration>,
     block: Block,
 }
 
@@ -56,7 +56,7 @@ impl Allocator {
         let block = self.heap.allocate_at(len, home).map_err(Error::system("allocate a buffer"))?;
         let registry = self.registry.as_ref().filter(|_| len > EAGER_FLOOR);
         let start = block.bytes().as_ptr().expose_provenance();
-        Ok(Buffer { _enrolment: registry.map(|registry| registry.enrol(start, len)), block })
+        Ok(Buffer { _registration: registry.map(|registry| registry.register(start, len)), block })
     }
 }
 

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Buffer, Worker};
-use crate::{engine::Handle, error::Error, rdma::registry::Enrolment};
+use super::Buffer;
+use crate::{engine::Batch, error::Error, rdma::registry::Registration};
 
 #[derive(Debug, Default)]
 pub(crate) struct Collectives {
@@ -11,10 +11,10 @@ pub(crate) struct Collectives {
     pub(crate) calls: FxHashMap<u64, u32>,
     pub(crate) endings: FxHashMap<u64, Ending>,
     pub(crate) scratch: Vec<Buffer>,
-    /// The current call's, each with its length. Some are over.
-    pub(crate) transfers: Vec<(Handle, usize)>,
+    /// The current call's.
+    pub(crate) transfers: Batch,
     /// The current call's buffers, as far as they are registered for it.
-    pub(crate) enrolments: Vec<Enrolment>,
+    pub(crate) registrations: Vec<Registration>,
 }
 
 /// Why a group fails, from one of its calls on.
@@ -24,11 +24,4 @@ pub(crate) struct Ending {
     pub(crate) error: Error,
     /// This rank has come to that call, and has told the others.
     pub(crate) is_told: bool,
-}
-
-impl Worker {
-    /// Lets a send with no buffer go on, and frees it when it ends.
-    pub(crate) fn disown(&mut self, send: Handle) {
-        self.orphanage.doorstep.leave(send, Box::new(()));
-    }
 }

@@ -7,9 +7,10 @@ use crate::{
     config::Config,
     engine::Engine,
     error::{Error, Result},
+    route::{Planner, Profile},
     shm::fork::Origin,
     transport::{
-        Near, Transport,
+        AnyNode, Transport,
         local::{Local, Machine},
     },
 };
@@ -20,6 +21,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Context {
     machine: Arc<Machine>,
+    profile: Arc<Profile>,
     rails: Arc<Rails>,
     allocator: Allocator,
     warned: Arc<AtomicBool>,
@@ -35,10 +37,14 @@ impl Context {
     pub fn with_config(config: Config) -> Result<Self> {
         let origin = Origin::here().map_err(Error::system("watch for forks"))?;
         let machine = Arc::new(Machine::open(config)?);
+        let profile = Arc::new(Profile::of(&machine.config, Some(&machine.topology))?);
         let rails = Arc::new(Rails::open(&machine)?);
-        let registry = rails.devices().map(|devices| Arc::clone(devices.registry()));
+        let registry = match &*rails {
+            Rails::Open(devices, _) => Some(Arc::clone(devices.registry())),
+            Rails::Absent(_) => None,
+        };
         let allocator = Allocator { heap: Arc::clone(&machine.heap), registry, origin };
-        Ok(Self { machine, rails, allocator, warned: Arc::default() })
+        Ok(Self { machine, profile, rails, allocator, warned: Arc::default() })
     }
 
     /// Makes a worker. [Pin](crate::numa::pin) the thread first: the worker's place in the machine
@@ -48,11 +54,12 @@ impl Context {
             return Err(Error::Forked);
         }
         let mut local = Local::new(Arc::clone(&self.machine))?;
-        let (planner, network) = self.rails.join(&self.machine, &mut local)?;
-        let transport = Transport::new(Near::Local(local), network);
-        let engine =
-            Engine::new(transport, &self.machine.config, planner, Arc::clone(&self.warned));
-        Ok(Worker::new(engine, Arc::clone(&self.machine.heap), self.allocator.origin))
+        let Machine { config, heap, topology, fences, .. } = &*self.machine;
+        let planner = |hcas| Planner::new(config, Arc::clone(&self.profile), topology.here(), hcas);
+        let (planner, remotes) = self.rails.join(config, planner, &mut local)?;
+        let transport = Transport::new(AnyNode::Local(local), remotes);
+        let engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
+        Ok(Worker::new(engine, Arc::clone(heap), (*fences, self.allocator.origin), config.stats))
     }
 
     /// Allocates `len` zero bytes in the shared heap.

@@ -1,7 +1,8 @@
 //! What a sender writes on a message, and what a receiver asks for.
 
 use crate::{
-    protocol::{Label, Serial},
+    engine::{Engine, Memory, Posted, Refusal},
+    protocol::{Arrival, Label, Pattern, Serial},
     status::{Endpoint, Status},
 };
 
@@ -9,8 +10,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Envelope {
-    pub(super) label: Label,
-    pub(super) synchronous: bool,
+    pub(crate) label: Label,
+    pub(crate) synchronous: bool,
 }
 
 impl Envelope {
@@ -40,6 +41,16 @@ impl Envelope {
         self.synchronous = true;
         self
     }
+
+    #[inline(always)]
+    pub(crate) fn post(
+        self,
+        engine: &mut Engine,
+        to: Endpoint,
+        memory: Memory,
+    ) -> Result<Posted, Refusal> {
+        engine.send(engine.peer(to)?, self.label, self.synchronous, memory)
+    }
 }
 
 impl From<u64> for Envelope {
@@ -56,12 +67,12 @@ impl From<u64> for Envelope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
-    pub(super) source: Option<Endpoint>,
-    pub(super) context: u32,
-    pub(super) tag: u64,
-    pub(super) mask: u64,
+    pub(crate) source: Option<Endpoint>,
+    pub(crate) context: u32,
+    pub(crate) tag: u64,
+    pub(crate) mask: u64,
     /// A claimed message, and the worker that holds it. It overrides the rest.
-    pub(super) claimed: Option<(Serial, u32)>,
+    pub(crate) claimed: Option<(Serial, u32)>,
 }
 
 impl Filter {
@@ -94,6 +105,39 @@ impl Filter {
     pub fn context(self, context: u32) -> Self {
         Self { context, ..self }
     }
+
+    #[inline(always)]
+    pub(crate) fn post(self, engine: &mut Engine, memory: Memory) -> Result<Posted, Refusal> {
+        match self.claimed {
+            None => engine.receive(self.pattern(engine)?, memory),
+            Some((serial, owner)) if owner == engine.id() => {
+                engine.receive_stored(serial, memory).map(Posted::Pending)
+            }
+            Some(_) => Err(Refusal::StaleClaim),
+        }
+    }
+
+    /// The stored message that it accepts.
+    pub(super) fn probe(self, engine: &mut Engine) -> Result<Option<(Serial, Arrival)>, Refusal> {
+        match self.claimed {
+            None => Ok(engine.probe(&self.pattern(engine)?)),
+            Some(claim) => Ok(Some((claim.0, claimed(engine, claim)?))),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn pattern(self, engine: &Engine) -> Result<Pattern, Refusal> {
+        let Self { source, context, tag, mask, .. } = self;
+        let source = source.map(|source| engine.peer(source)).transpose()?;
+        Ok(Pattern { source, context: context.into(), tag, mask })
+    }
+}
+
+pub(super) fn claimed(
+    engine: &mut Engine,
+    (serial, owner): (Serial, u32),
+) -> Result<Arrival, Refusal> {
+    if owner == engine.id() { engine.stored(serial) } else { Err(Refusal::StaleClaim) }
 }
 
 impl From<u64> for Filter {
@@ -127,7 +171,7 @@ impl From<Claimed> for Filter {
 #[derive(Debug)]
 #[must_use = "the worker keeps the message, and its sender may wait, until it is received"]
 pub struct Claimed {
-    pub(super) serial: Serial,
+    pub(crate) serial: Serial,
     pub(super) status: Status,
 }
 

@@ -21,14 +21,12 @@ impl Worker {
     }
 
     fn places(&mut self, endpoint: Endpoint) -> Result<(Place, Place)> {
-        self.enter()?;
-        let peer = self.peer(endpoint)?;
-        self.engine.dial(peer);
-        self.wait_until(None, |it| {
-            it.engine.places(peer).is_some() || it.engine.loss(peer).is_some()
-        });
-        self.enter()?;
-        self.known_failure(peer)?;
-        Ok(self.engine.places(peer).unwrap_or_default())
+        let peer =
+            self.core.enter(|engine| engine.peer(endpoint).inspect(|&peer| engine.dial(peer)))?;
+        let theirs = self.wait_with(None, |worker, _| {
+            let engine = worker.core.lock();
+            engine.check(peer).map(|()| engine.place_of(peer)).transpose()
+        })?;
+        Ok((self.core.lock().place(), theirs.transpose()?.unwrap_or_default()))
     }
 }

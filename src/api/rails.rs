@@ -9,7 +9,7 @@ use crate::{
     rdma::{Devices, Port},
     route::Planner,
     transport::{
-        Fabric,
+        Node, RemoteLanes,
         local::{Local, Machine},
         network::Network,
     },
@@ -45,28 +45,24 @@ impl Rails {
         }
     }
 
-    pub(super) fn devices(&self) -> Option<&Devices> {
-        if let Self::Open(devices, _) = self { Some(devices) } else { None }
-    }
-
-    /// For a worker on the calling thread, whose fabric is `local`.
+    /// For a worker on the calling thread, whose node is `local`.
     pub(super) fn join(
         &self,
-        machine: &Machine,
+        config: &Config,
+        planner: impl Fn(Vec<Hca>) -> Planner,
         local: &mut Local,
-    ) -> Result<(Planner, Option<Network>)> {
-        let config = &machine.config;
+    ) -> Result<(Planner, Vec<Box<dyn RemoteLanes>>)> {
         let why = match self {
             Self::Absent(why) => why.clone(),
             Self::Open(devices, hcas) => {
-                let planner = machine.planner(hcas.clone());
+                let planner = planner(hcas.clone());
                 let mut network = || -> io::Result<_> {
                     let (nic, alarms) = devices.nic()?;
                     alarms.into_iter().try_for_each(|alarm| local.wake_on(alarm))?;
                     Ok(Network::new(nic, local.address(), &planner.rails_by_nearness(), config))
                 };
                 match network() {
-                    Ok(network) => return Ok((planner, Some(network))),
+                    Ok(network) => return Ok((planner, vec![Box::new(network)])),
                     Err(error) if config.lanes == Lanes::Rdma => {
                         return Err(Error::system("open the rails")(error));
                     }
@@ -77,7 +73,7 @@ impl Rails {
             }
         };
         config.log.debug(format_args!("this worker has no rail: {why}"));
-        local.explain_lack_of_rails(why);
-        Ok((machine.planner(Vec::new()), None))
+        local.lack_of_rails = why;
+        Ok((planner(Vec::new()), Vec::new()))
     }
 }

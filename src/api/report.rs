@@ -1,42 +1,42 @@
 //! The text of `NEARWIRE_STATS`.
 
-use std::fmt;
-
-use super::{Lane, RailStats, RouteEntry, Stats, Traffic, Worker};
+use super::{Lane, RouteEntry, Stats, Traffic, Worker};
 use crate::{
     error::Result,
     mover::Mover,
     protocol::PeerId,
     route::{Buffers, Way},
     status::Endpoint,
+    transport::network::RailStats,
 };
 
 impl Worker {
     /// The [`stats`](Self::stats) of every endpoint in use, as text for people. With
     /// `NEARWIRE_STATS=1`, a worker prints this on standard error as it is dropped.
     pub fn report(&self) -> String {
-        let name =
-            |peer| self.names.get(&peer).map(|name| format!(" ({name})")).unwrap_or_default();
-        let (process, own) = (std::process::id(), name(PeerId::OWN));
-        let place = self.engine.place();
-        let mut text = format!("worker {} of process {process}{own}: {place}\n", self.id);
-        for peer in self.engine.peers_in_use() {
-            let stats = self.stats_of(peer);
-            if stats.lane == Lane::Own && stats.eager.messages == 0 {
-                continue;
+        self.core.read(|engine| {
+            let name = |peer| {
+                engine.account(peer).name.map(|name| format!(" ({name})")).unwrap_or_default()
+            };
+            let (process, own, place) = (std::process::id(), name(PeerId::OWN), engine.place());
+            let mut text = format!("worker {} of process {process}{own}: {place}\n", self.id);
+            for peer in engine.peers_in_use() {
+                let stats = Stats::of(engine, peer);
+                if stats.lane == Lane::Own && stats.eager.messages == 0 {
+                    continue;
+                }
+                let loss = engine.loss(peer).map(|loss| format!("; it {loss}")).unwrap_or_default();
+                text += &format!("  {}{}: {}{loss}\n", self.endpoint(peer), name(peer), stats.lane);
+                text.extend(stats.lines().iter().map(|line| format!("    {line}\n")));
             }
-            let loss = self.engine.loss(peer).map(|loss| format!("; it {loss}"));
-            let (endpoint, name, loss) =
-                (self.endpoint(peer), name(peer), loss.unwrap_or_default());
-            text += &format!("  {endpoint}{name}: {}{loss}\n", stats.lane);
-            text.extend(stats.lines().iter().map(|line| format!("    {line}\n")));
-        }
-        text
+            text
+        })
     }
 
     /// Gives an endpoint a name in errors and in the [`report`](Self::report), such as its rank.
     pub fn set_name(&mut self, endpoint: Endpoint, name: &str) -> Result<()> {
-        self.names.insert(self.peer(endpoint)?, name.replace(char::is_control, " ").into());
+        let peer = self.peer(endpoint)?;
+        self.core.lock().set_name(peer, name.replace(char::is_control, " ").into());
         Ok(())
     }
 }
@@ -91,15 +91,4 @@ fn describe_run(run: &[RouteEntry]) -> String {
     let buffers = if buffers == Buffers::Heap { "heap" } else { "malloc" };
     let way = Way { mover, helped };
     format!("route from {buffers}, {} to {} B: {way}", longest / 2 + 1, last.longest)
-}
-
-impl fmt::Display for Lane {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unopened => f.write_str("never connected"),
-            Self::Own => f.write_str("this worker"),
-            Self::Shm(distance) => write!(f, "shared memory, {distance}"),
-            Self::Rdma => f.write_str("RDMA"),
-        }
-    }
 }

@@ -1,23 +1,13 @@
 //! Operations that run while the caller does something else.
 #![allow(unsafe_code)]
 
-use std::{
-    fmt,
-    mem::{ManuallyDrop, MaybeUninit},
-    ops::DerefMut,
-    sync::Arc,
-};
+use std::{fmt, mem::ManuallyDrop, ops::DerefMut, sync::Arc};
 
 use stable_deref_trait::StableDeref;
 
-use super::{
-    Envelope, Filter, Worker,
-    orphanage::{Doorstep, Orphan},
-    refusal::Refusal,
-    worker::Begun,
-};
+use super::{Aliased, Envelope, Filter, Worker};
 use crate::{
-    engine::{Handle, Loan},
+    engine::{Deferred, Engine, Kept, Memory, Posted, Refusal, RequestId, Token},
     error::{Error, Result},
     status::{Endpoint, Status},
 };
@@ -35,13 +25,13 @@ use crate::{
 #[must_use = "wait for it to learn how it ended; only a scope does that for a dropped request"]
 pub struct Request<B> {
     state: State,
-    /// Always initialised. Wrapped so that moving it does not claim sole access to the bytes.
-    buffer: MaybeUninit<B>,
+    /// Taken only as the request ends.
+    buffer: ManuallyDrop<Aliased<B>>,
     /// Set if an unfinished operation needs the buffer to be kept.
     guardian: Option<Guardian<B>>,
 }
 
-type Guardian<B> = (Arc<Doorstep>, fn(B) -> Orphan);
+type Guardian<B> = (Arc<Deferred>, fn(Aliased<B>) -> Kept);
 
 /// Laid out in whole words, which the compiler can keep in registers.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +39,7 @@ type Guardian<B> = (Arc<Doorstep>, fn(B) -> Orphan);
 enum State {
     Done(Status),
     Refused(Refusal),
-    Started { worker: u32, handle: Handle },
+    Started { worker: u32, id: RequestId },
 }
 
 /// The error of a request, with its buffer. `?` turns it into an [`Error`].
@@ -59,7 +49,8 @@ enum State {
 pub struct Failed<B> {
     /// What went wrong.
     pub error: Error,
-    /// `None` only if the operation may still be using it: in the wrong worker, or after a fork.
+    /// `None` only if the operation may still be using it: in the wrong worker, in a handler, or after a
+    /// fork.
     pub buffer: Option<B>,
 }
 
@@ -75,9 +66,15 @@ impl Worker {
     where
         B: StableDeref<Target = [u8]> + Send + 'static,
     {
-        // SAFETY: the guardian keeps the buffer if the request does not, and leaking is harmless.
-        unsafe { self.start_send_from(to, envelope.into(), buffer, |buffer| &raw const **buffer) }
-            .guarded(self)
+        let envelope = envelope.into();
+        // SAFETY: `start` keeps the buffer until the operation has ended, and leaking is harmless.
+        let memory = |buffer: &mut B| unsafe { Memory::new(&raw const **buffer) };
+        self.start(
+            buffer,
+            memory,
+            #[inline(always)]
+            |engine, memory| envelope.post(engine, to, memory),
+        )
     }
 
     /// Starts to receive into `buffer`: a [`Buffer`](crate::Buffer), `Vec<u8>` or the like.
@@ -89,9 +86,15 @@ impl Worker {
     where
         B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
     {
+        let filter = filter.into();
         // SAFETY: as in `start_send`.
-        unsafe { self.start_recv_into(filter.into(), buffer, |buffer| &raw mut **buffer) }
-            .guarded(self)
+        let memory = |buffer: &mut B| unsafe { Memory::new(&raw mut **buffer) };
+        self.start(
+            buffer,
+            memory,
+            #[inline(always)]
+            |engine, memory| filter.post(engine, memory),
+        )
     }
 
     /// Starts a send from memory that the caller manages, as a runtime does.
@@ -107,7 +110,11 @@ impl Worker {
         bytes: *const [u8],
     ) -> Request<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start_send_from(to, envelope.into(), (), |()| bytes) }.guarded(self)
+        let (envelope, memory) = (envelope.into(), unsafe { Memory::new(bytes) });
+        self.start_raw(
+            #[inline(always)]
+            |engine| envelope.post(engine, to, memory),
+        )
     }
 
     /// Starts a receive into memory that the caller manages. The buffers of several receives may
@@ -123,7 +130,11 @@ impl Worker {
         buffer: *mut [u8],
     ) -> Request<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start_recv_into(filter.into(), (), |()| buffer) }.guarded(self)
+        let (filter, memory) = (filter.into(), unsafe { Memory::new(buffer) });
+        self.start_raw(
+            #[inline(always)]
+            |engine| filter.post(engine, memory),
+        )
     }
 
     /// Whether the operation is over, so that [`wait`](Self::wait) returns at once. It makes no
@@ -133,193 +144,183 @@ impl Worker {
     /// could match, and for a receive from any source when no peer is left after a death.
     #[inline]
     pub fn is_done<B>(&self, request: &Request<B>) -> bool {
-        request
-            .handle_in(self)
-            .is_none_or(|handle| self.engine.role(handle).is_none() || self.is_inherited())
+        request.id_in(self).is_none_or(|id| !self.core.read(|engine| engine.is_pending(id)))
     }
 
     /// Cancels the operation, unless it has been matched or its bytes have begun to move. Either way
     /// it must still be waited for, which gives [`Error::Cancelled`] if it was cancelled.
     pub fn cancel<B>(&mut self, request: &Request<B>) {
-        if let (Ok(()), Some(handle)) = (self.enter(), request.handle_in(self)) {
-            self.engine.cancel(handle);
+        if let Some(id) = request.id_in(self) {
+            _ = self.core.run(|engine| engine.cancel(id));
         }
     }
 
     /// Waits for the operation, and returns the message's description and the buffer.
     #[inline(always)]
     pub fn wait<B>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
-        let handle = match request.state {
-            State::Done(status) => return Ok((status, request.into_buffer())),
+        let id = match request.state {
+            State::Done(status) => return Ok((status, request.into_buffer(self))),
             State::Refused(why) => {
-                let buffer = Some(request.into_buffer());
-                return Err(Failed { error: why.into(), buffer });
+                return Err(Failed { error: why.into(), buffer: Some(request.into_buffer(self)) });
             }
-            State::Started { worker, handle } if worker == self.id && !self.is_inherited() => {
-                handle
-            }
+            State::Started { worker, id } if worker == self.id && !self.core.is_inherited() => id,
             State::Started { worker, .. } => {
-                drop(request);
                 let why = if worker == self.id { Refusal::Forked } else { Refusal::ForeignRequest };
                 return Err(Failed { error: why.into(), buffer: None });
             }
         };
-        // Leaked if anything below panics, since the operation may then be unfinished. A simulated
-        // rank unwinds whenever it is stopped, so there it goes the way of any dropped request.
-        #[cfg(not(feature = "sim"))]
-        let request = ManuallyDrop::new(request);
-        self.orphanage.tend(&mut self.engine);
-        let result = self.finish(handle);
-        #[cfg(not(feature = "sim"))]
-        let request = ManuallyDrop::into_inner(request);
-        let mut request = request;
-        if let Some((doorstep, _)) = request.guardian.take() {
-            self.orphanage.take_back(doorstep);
+        // `finish` begins the same way, but its result would pass through memory.
+        let done = self.core.lock().take_done(id, |it| it);
+        if let Some(status) = done {
+            return Ok((status, request.into_buffer(self)));
         }
-        let buffer = request.into_buffer();
-        match result {
-            Ok(status) => Ok((status, buffer)),
-            Err(error) => Err(Failed { error, buffer: Some(buffer) }),
+        match self.finish(id) {
+            Ok(status) => Ok((status, request.into_buffer(self))),
+            Err(error) => {
+                let is_in_use = self.core.is_inherited() || self.core.lock().holds(id);
+                Err(Failed { error, buffer: (!is_in_use).then(|| request.into_buffer(self)) })
+            }
         }
     }
 
-    /// # Safety
-    /// What `bytes` returns must meet the terms of [`Loan::new`].
-    #[inline(always)]
-    pub(super) unsafe fn start_send_from<B>(
-        &mut self,
-        to: Endpoint,
-        envelope: Envelope,
-        buffer: B,
-        bytes: impl FnOnce(&B) -> *const [u8],
-    ) -> Request<B> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.start_with(
-                buffer,
-                |buffer| bytes(buffer),
-                #[inline(always)]
-                |worker, loan| worker.begin_send(to, envelope, loan),
-            )
-        }
-    }
-
-    /// Starts any kind of operation with `begin`.
+    /// Has [`next_done`](Self::next_done) give `token` once, when the request is done. That may be
+    /// at once. If it is waited for before then, the token may never come.
     ///
-    /// # Safety
-    /// What `bytes` returns must meet the terms of [`Loan::new`].
-    #[inline(always)]
-    pub(super) unsafe fn start_with<B>(
-        &mut self,
-        buffer: B,
-        bytes: impl FnOnce(&mut B) -> *const [u8],
-        begin: impl FnOnce(&mut Self, Loan) -> Result<Begun, Refusal>,
-    ) -> Request<B> {
-        let mut buffer = MaybeUninit::new(buffer);
-        // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
-        let loan = unsafe { Loan::new(bytes(buffer.assume_init_mut())) };
-        let guard = FreeOnUnwind(self, &mut buffer);
-        let begun = begin(guard.0, loan);
-        std::mem::forget(guard);
-        Request::new(self, begun, buffer)
+    /// ```
+    /// # let mut worker = nearwire::Context::new()?.worker()?;
+    /// # let peer = worker.connect(&worker.address())?;
+    /// let mut requests = std::collections::HashMap::new();
+    /// for tag in 0..1000 {
+    ///     let request = worker.start_recv(tag, vec![0; 64]);
+    ///     worker.watch(&request, tag);
+    ///     requests.insert(tag, request);
+    /// }
+    /// # worker.send(peer, 617, b"ping")?;
+    /// worker.progress();
+    /// while let Some(token) = worker.next_done() {
+    ///     let (status, _buffer) = worker.wait(requests.remove(&token).unwrap())?;
+    /// #   assert_eq!(status.tag, 617);
+    /// }
+    /// # assert_eq!(requests.len(), 999);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn watch<B>(&mut self, request: &Request<B>, token: u64) {
+        let id = request.id_in(self).unwrap_or(RequestId::NONE);
+        self.core.lock().watch(id, Token { word: token, flags: 0 });
     }
 
-    /// # Safety
-    /// What `bytes` returns must meet the terms of [`Loan::new`].
-    #[inline(always)]
-    pub(super) unsafe fn start_recv_into<B>(
-        &mut self,
-        filter: Filter,
-        buffer: B,
-        bytes: impl FnOnce(&mut B) -> *mut [u8],
-    ) -> Request<B> {
-        let mut buffer = MaybeUninit::new(buffer);
-        // SAFETY: the buffer has just been initialised, and the caller vouches for its bytes.
-        let loan = unsafe { Loan::new(bytes(buffer.assume_init_mut())) };
-        let guard = FreeOnUnwind(self, &mut buffer);
-        let begun = guard.0.begin_recv(filter, loan);
-        std::mem::forget(guard);
-        Request::new(self, begun, buffer)
+    /// The token of the [watched](Self::watch) request that was done first. It makes no progress.
+    #[inline]
+    pub fn next_done(&mut self) -> Option<u64> {
+        self.core.lock().next_completion().map(|(_, token)| token.word)
     }
-}
 
-/// A simulated rank can be stopped as it begins an operation, when no request holds the buffer yet.
-struct FreeOnUnwind<'a, B>(&'a mut Worker, &'a mut MaybeUninit<B>);
-
-impl<B> Drop for FreeOnUnwind<'_, B> {
+    /// Posts an operation on the memory that `point` finds in `buffer`, which is kept until the operation
+    /// has ended, even if the request is dropped.
     #[inline(always)]
-    fn drop(&mut self) {
-        if cfg!(feature = "sim") {
-            self.0.engine.shut_down();
-            // SAFETY: the buffer is initialised, no operation is left to use it, and its owner is
-            // unwinding.
-            unsafe { self.1.assume_init_drop() };
-        }
+    pub(super) fn start<B: Send + 'static, M>(
+        &mut self,
+        buffer: B,
+        point: impl FnOnce(&mut B) -> M,
+        post: impl FnOnce(&mut Engine, M) -> Result<Posted, Refusal>,
+    ) -> Request<B> {
+        let (state, buffer) = self.begin(buffer, point, post);
+        let guardian: Option<Guardian<B>> = matches!(state, State::Started { .. }).then(
+            #[inline(always)]
+            || {
+                let deferred =
+                    self.spare_deferred.pop().unwrap_or_else(|| Arc::clone(self.core.deferred()));
+                (deferred, (|buffer| Box::new(buffer)) as fn(Aliased<B>) -> Kept)
+            },
+        );
+        Request { state, buffer, guardian }
+    }
+
+    #[inline(always)]
+    pub(super) fn start_raw(
+        &mut self,
+        post: impl FnOnce(&mut Engine) -> Result<Posted, Refusal>,
+    ) -> Request<()> {
+        self.start(
+            (),
+            |()| (),
+            #[inline(always)]
+            |engine, ()| post(engine),
+        )
+    }
+
+    /// The same for a borrowed buffer, which the caller must see outlast the operation.
+    #[inline(always)]
+    pub(super) fn start_borrowed<B, M>(
+        &mut self,
+        buffer: B,
+        point: impl FnOnce(&mut B) -> M,
+        post: impl FnOnce(&mut Engine, M) -> Result<Posted, Refusal>,
+    ) -> Request<B> {
+        let (state, buffer) = self.begin(buffer, point, post);
+        Request { state, buffer, guardian: None }
+    }
+
+    /// If it unwinds, the engine has shut down before the buffer is dropped.
+    #[inline(always)]
+    fn begin<B, M>(
+        &mut self,
+        buffer: B,
+        point: impl FnOnce(&mut B) -> M,
+        post: impl FnOnce(&mut Engine, M) -> Result<Posted, Refusal>,
+    ) -> (State, ManuallyDrop<Aliased<B>>) {
+        let (buffer, memory) = Aliased::new(buffer, point);
+        let state = match self.core.enter(
+            #[inline(always)]
+            |engine| post(engine, memory),
+        ) {
+            Ok(Posted::Done(message)) => State::Done(self.status(message)),
+            Ok(Posted::Pending(id)) => State::Started { worker: self.id, id },
+            Err(why) => State::Refused(why),
+        };
+        (state, ManuallyDrop::new(buffer))
     }
 }
 
 impl<B> Request<B> {
-    #[inline(always)]
-    fn new(worker: &Worker, begun: Result<Begun, Refusal>, buffer: MaybeUninit<B>) -> Self {
-        let state = match begun {
-            Ok(Begun::Done(status)) => State::Done(status),
-            Ok(Begun::Pending(handle)) => State::Started { worker: worker.id, handle },
-            Err(why) => State::Refused(why),
-        };
-        Self { state, buffer, guardian: None }
-    }
-
-    /// The operation, if it was started by `owner`.
+    /// The engine's request, if `owner` has started it, and in this process.
     #[inline]
-    pub(super) fn handle_in(&self, owner: &Worker) -> Option<Handle> {
+    pub(super) fn id_in(&self, owner: &Worker) -> Option<RequestId> {
         match self.state {
-            State::Started { worker, handle } if worker == owner.id => Some(handle),
+            State::Started { worker, id } if worker == owner.id && !owner.core.is_inherited() => {
+                Some(id)
+            }
             _ => None,
         }
     }
 
     #[inline]
-    pub(crate) fn refusal(&self) -> Option<Refusal> {
+    pub(super) fn refusal(&self) -> Option<Refusal> {
         if let State::Refused(why) = self.state { Some(why) } else { None }
     }
 
+    /// For a request of `owner`'s whose operation is over.
     #[inline(always)]
-    pub(super) fn guarded(self, worker: &mut Worker) -> Self
-    where
-        B: Send + 'static,
-    {
-        // Nothing here may drop a request, even to unwind: that would keep it out of registers.
-        let unguarded = ManuallyDrop::new(self);
-        let guardian: Option<Guardian<B>> = match unguarded.state {
-            State::Started { .. } => {
-                Some((worker.orphanage.lend_doorstep(), |buffer| Box::new(buffer)))
-            }
-            _ => None,
-        };
-        // SAFETY: the old request is not dropped, so its buffer has one owner.
-        let buffer = unsafe { std::ptr::read(&raw const unguarded.buffer) };
-        Self { state: unguarded.state, buffer, guardian }
-    }
-
-    /// For a request whose operation is over.
-    #[inline(always)]
-    fn into_buffer(self) -> B {
+    fn into_buffer(self, owner: &mut Worker) -> B {
         let mut request = ManuallyDrop::new(self);
-        drop(request.guardian.take());
-        // SAFETY: the request is not dropped, so the buffer is moved out just once.
-        unsafe { request.buffer.assume_init_read() }
+        if let Some((deferred, _)) = request.guardian.take() {
+            owner.spare_deferred.push(deferred);
+        }
+        // SAFETY: the request is not dropped, so the buffer is taken just once.
+        unsafe { ManuallyDrop::take(&mut request.buffer) }.into_inner()
     }
 }
 
 impl<B> Drop for Request<B> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the buffer is initialised, and is not used again.
-        let buffer = unsafe { self.buffer.assume_init_read() };
-        if let (State::Started { handle, .. }, Some((doorstep, erase))) =
+        // SAFETY: the buffer is not used again.
+        let buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
+        if let (State::Started { id, .. }, Some((deferred, erase))) =
             (self.state, self.guardian.take())
         {
-            doorstep.leave(handle, erase(buffer));
+            deferred.drop_request(id, erase(buffer));
         }
     }
 }

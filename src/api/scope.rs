@@ -2,15 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::{
-    io::{self, Write},
     marker::PhantomData,
     ops::{Deref, DerefMut},
 };
 
-use super::{Envelope, Filter, Request, Worker, refusal::Refusal};
+use super::{Envelope, Filter, Request, Worker};
 use crate::{
-    engine::Handle,
+    engine::{Batch, Engine, Memory, Posted, Refusal},
     error::{Error, Result},
+    log,
     status::Endpoint,
 };
 
@@ -20,8 +20,7 @@ pub struct Scope<'worker, 'env> {
     worker: &'worker mut Worker,
     /// The id of the worker that holds the operations.
     owner: u32,
-    /// Every operation started here that has not been waited for, and some that have.
-    started: Vec<Handle>,
+    started: Batch,
     /// Why the first operation that could not be started was turned away.
     refused: Option<Refusal>,
     /// Invariant, so that `'env` cannot be shortened to a buffer inside the closure.
@@ -55,10 +54,11 @@ impl Worker {
         &mut self,
         body: impl FnOnce(&mut Scope<'_, 'env>) -> Result<R>,
     ) -> Result<R> {
+        self.core.lock().may_block()?;
         let mut scope = Scope {
             owner: self.id,
             worker: self,
-            started: Vec::new(),
+            started: Batch::default(),
             refused: None,
             env: PhantomData,
         };
@@ -67,19 +67,12 @@ impl Worker {
         if let Some(refusal) = scope.refused {
             return Err(refusal.into());
         }
-        scope.started.reverse();
-        while let Some(&handle) = scope.started.last() {
-            if scope.worker.engine.holds(handle) {
-                scope.worker.enter()?;
+        while let Some(id) = scope.worker.core.read(|engine| scope.started.oldest(engine)) {
+            scope.worker.core.prepare()?;
+            match scope.worker.finish(id) {
+                Ok(_) | Err(Error::Cancelled) => {}
+                Err(error) => return Err(error),
             }
-            // Entering frees a finished send that its wait had given up.
-            if scope.worker.engine.holds(handle) {
-                match scope.worker.finish(handle) {
-                    Ok(_) | Err(Error::Cancelled) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            scope.started.pop();
         }
         Ok(result)
     }
@@ -94,12 +87,13 @@ impl<'env> Scope<'_, 'env> {
         envelope: impl Into<Envelope>,
         bytes: &'env [u8],
     ) -> Request<&'env [u8]> {
-        self.check_owner();
+        let envelope = envelope.into();
         // SAFETY: the bytes are borrowed for longer than the scope, which outlasts the operation.
-        let request = unsafe {
-            self.worker.start_send_from(to, envelope.into(), bytes, |bytes| &raw const **bytes)
-        };
-        self.track(request)
+        self.start(
+            bytes,
+            |it| unsafe { Memory::new(*it) },
+            |engine, memory| envelope.post(engine, to, memory),
+        )
     }
 
     /// Starts an active message, as [`Worker::start_send_active`] does, with a borrowed payload.
@@ -111,16 +105,12 @@ impl<'env> Scope<'_, 'env> {
         header: &[u8],
         payload: &'env [u8],
     ) -> Request<&'env [u8]> {
-        self.check_owner();
         // SAFETY: as in `start_send`.
-        let request = unsafe {
-            self.worker.start_with(
-                payload,
-                |payload| &raw const **payload,
-                |worker, loan| worker.begin_active(to, id, header, loan),
-            )
-        };
-        self.track(request)
+        self.start(
+            payload,
+            |it| unsafe { Memory::new(*it) },
+            |engine, memory| engine.send_active(engine.peer(to)?, id, header, memory),
+        )
     }
 
     /// Starts to receive into `buffer`. Waiting for the request gives the buffer back, and dropping
@@ -131,40 +121,39 @@ impl<'env> Scope<'_, 'env> {
         filter: impl Into<Filter>,
         buffer: &'env mut [u8],
     ) -> Request<&'env mut [u8]> {
-        self.check_owner();
+        let filter = filter.into();
         // SAFETY: as in `start_send`, and only a finished request gives the borrow back.
-        let request = unsafe {
-            self.worker.start_recv_into(filter.into(), buffer, |buffer| &raw mut **buffer)
-        };
-        self.track(request)
+        self.start(
+            buffer,
+            |it| unsafe { Memory::new(&raw mut **it) },
+            |engine, memory| filter.post(engine, memory),
+        )
     }
 
-    #[inline]
-    pub(super) fn track<B>(&mut self, request: Request<B>) -> Request<B> {
-        if let Some(handle) = request.handle_in(self.worker) {
-            if self.started.len() == self.started.capacity() {
-                self.started.retain(|&handle| self.worker.engine.holds(handle));
-                self.started.reserve(self.started.len() + 16);
-            }
-            self.started.push(handle);
-        } else if let Some(refusal) = request.refusal() {
-            self.refused.get_or_insert(refusal);
+    /// Posts an operation on the memory that `point` finds in `buffer`, and notes that it must be ended.
+    #[inline(always)]
+    pub(super) fn start<B: 'env, M>(
+        &mut self,
+        buffer: B,
+        point: impl FnOnce(&mut B) -> M,
+        post: impl FnOnce(&mut Engine, M) -> Result<Posted, Refusal>,
+    ) -> Request<B> {
+        self.check_owner();
+        let request = self.worker.start_borrowed(buffer, point, post);
+        if let Some(id) = request.id_in(self.worker) {
+            self.started.add(&self.worker.core.lock(), id);
         }
+        self.refused = self.refused.or(request.refusal());
         request
     }
 
-    /// The operations are out of reach, and their buffers about to be freed.
+    /// With another worker, the operations are out of reach, and their buffers about to be freed.
     #[inline]
-    pub(super) fn check_owner(&mut self) {
-        if self.worker.id != self.owner {
-            if !self.started.is_empty() {
-                // Not `eprintln!`, whose panic on a full or closed stderr would skip the abort.
-                let _ = io::stderr().write_all(
-                    b"nearwire: a scope's worker was replaced while it had operations; aborting\n",
-                );
-                std::process::abort();
-            }
-            self.owner = self.worker.id;
+    fn check_owner(&mut self) {
+        if std::mem::replace(&mut self.owner, self.worker.id) != self.worker.id
+            && !self.started.is_empty()
+        {
+            log::abort("a scope's worker was replaced while it had operations");
         }
     }
 }
@@ -172,15 +161,8 @@ impl<'env> Scope<'_, 'env> {
 impl Drop for Scope<'_, '_> {
     fn drop(&mut self) {
         self.check_owner();
-        if self.worker.is_inherited() {
-            return;
-        }
-        for &handle in &self.started {
-            self.worker.engine.cancel(handle);
-        }
-        for &handle in &self.started {
-            // The scope is failing already, for its own reason.
-            let _ = self.worker.finish(handle);
+        if !self.started.is_empty() {
+            self.worker.abandon(&mut self.started);
         }
     }
 }

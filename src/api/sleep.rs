@@ -1,9 +1,13 @@
 //! Sleeping in the host's own event loop, and waking a worker from another thread.
+#![allow(unsafe_code)]
 
 use std::{os::fd::BorrowedFd, task::Waker};
 
 use super::Worker;
-use crate::error::{Error, Result};
+use crate::{
+    engine::Engine,
+    error::{Error, Result},
+};
 
 pub(super) const NO_DESCRIPTOR: Error =
     Error::Misuse("a simulated worker has no descriptor; block in `wait_until` or `block_on`");
@@ -14,10 +18,12 @@ impl Worker {
     ///
     /// It is the same for the worker's whole life. Do not read from it. A simulated worker has none.
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        if self.is_inherited() {
+        if self.core.is_inherited() {
             return Err(Error::Forked);
         }
-        self.engine.descriptor().ok_or(NO_DESCRIPTOR)
+        let descriptor = self.core.read(Engine::descriptor).ok_or(NO_DESCRIPTOR)?;
+        // SAFETY: it is open for as long as the engine lives.
+        Ok(unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
 
     /// Prepares to sleep on [`event_fd`](Self::event_fd), and says whether the caller may.
@@ -51,11 +57,10 @@ impl Worker {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool> {
-        self.enter()?;
         self.event_fd()?;
-        let armed = self.engine.arm();
-        self.engine.resume_panic();
-        armed.map_err(Error::system("set a timer"))
+        let (armed, news) = self.drive(|engine| (engine.arm(), engine.news()))?;
+        // A handler may have run since.
+        Ok(armed.map_err(Error::system("set a timer"))? && self.core.lock().news() == news)
     }
 
     /// Lets any thread end this worker's sleep, or its next one:
@@ -64,7 +69,7 @@ impl Worker {
     ///
     /// It may outlive the worker.
     pub fn waker(&mut self) -> Result<Waker> {
-        self.enter()?;
-        Ok(self.engine.wakeup().map_err(Error::system("make a waker"))?.into())
+        let wakeup = self.core.run(|engine| engine.wakeup())?;
+        Ok(wakeup.map_err(Error::system("make a waker"))?.into())
     }
 }

@@ -2,14 +2,14 @@
 
 use super::Worker;
 use crate::{
-    engine::Account,
+    engine::{Account, Engine},
     error::Result,
     mover::{ByMover, Mover},
     numa::{Distance, Site},
     protocol::PeerId,
     route::{Buffers, Way},
     status::Endpoint,
-    transport::network::RailTally,
+    transport::network::RailStats,
 };
 
 /// An amount of traffic.
@@ -22,34 +22,22 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-/// What one rail has done for one endpoint.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RailStats {
-    /// This worker's device and port, such as `mlx5_0:1`.
-    pub name: String,
-    /// The bytes that this worker has read or written through it, with no copy.
-    pub bytes: u64,
-    /// The lane's frames that arrived on it.
-    pub frames: u64,
-    /// How often its queue pair has failed.
-    pub failures: u64,
-    /// How often it has been connected again.
-    pub reconnects: u64,
-}
-
 /// What carries an endpoint's short messages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum Lane {
     /// No link has been opened.
     #[default]
+    #[display("never connected")]
     Unopened,
     /// The endpoint is the worker itself.
+    #[display("this worker")]
     Own,
     /// Rings, between workers that are this far apart.
+    #[display("shared memory, {_0}")]
     Shm(Distance),
     /// A queue pair.
+    #[display("RDMA")]
     Rdma,
 }
 
@@ -110,19 +98,12 @@ impl Stats {
     pub fn accessed(&self, mover: Mover) -> u64 {
         self.accessed[mover as usize]
     }
-}
 
-impl Worker {
-    /// The endpoint's route, and counts by mover and rail.
-    pub fn stats(&self, endpoint: Endpoint) -> Result<Stats> {
-        Ok(self.stats_of(self.peer(endpoint)?))
-    }
-
-    pub(super) fn stats_of(&self, peer: PeerId) -> Stats {
-        let Account { route, counts, tally, throttled, unhandled, accessed, rails } =
-            self.engine.account(peer);
+    pub(super) fn of(engine: &Engine, peer: PeerId) -> Self {
+        let Account { route, counts, counters, throttled, unhandled, accessed, rails, .. } =
+            engine.account(peer);
         let lane = match route.map(|route| route.site()) {
-            Some(Site::Local(theirs)) => Lane::Shm(self.engine.place().distance(theirs)),
+            Some(Site::Local(theirs)) => Lane::Shm(engine.place().distance(theirs)),
             Some(Site::Remote) => Lane::Rdma,
             None if peer == PeerId::OWN => Lane::Own,
             None => Lane::Unopened,
@@ -135,30 +116,30 @@ impl Worker {
             helped,
         }));
         route.sort_unstable();
-        let rail = |RailTally { name, bytes, frames, failures, reconnects }| RailStats {
-            name: name.to_string(),
-            bytes,
-            frames,
-            failures,
-            reconnects,
-        };
-        let mut moved = tally.moved.map(|(messages, bytes)| Traffic { messages, bytes });
+        let mut moved = counters.moved.map(|(messages, bytes)| Traffic { messages, bytes });
         moved[Mover::Ring as usize] =
             Traffic { messages: counts.pulled_messages, bytes: counts.pulled_bytes };
         Stats {
             lane,
             route,
             eager: Traffic { messages: counts.eager_messages, bytes: counts.eager_bytes },
-            helped_bytes: tally.helped_bytes,
-            fallbacks: tally.fallbacks,
+            helped_bytes: counters.helped_bytes,
+            fallbacks: counters.fallbacks,
             unexpected: counts.unexpected,
             unexpected_bytes: counts.held_bytes,
             unhandled,
-            stalls: tally.stalls,
+            stalls: counters.stalls,
             throttled,
-            rails: rails.into_iter().map(rail).collect(),
+            rails,
             moved,
             accessed,
         }
+    }
+}
+
+impl Worker {
+    /// The endpoint's route, and counts by mover and rail.
+    pub fn stats(&self, endpoint: Endpoint) -> Result<Stats> {
+        self.core.read(|engine| Ok(Stats::of(engine, engine.peer(endpoint)?)))
     }
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Envelope, Filter, Worker};
 use crate::{
-    engine::{Found, Hopeless},
+    engine::{Engine, Found},
     error::{Error, Loss, Result},
     protocol::{Arrival, Channel, INLINE, Label, Pattern, PeerId},
     shm::copy::copy_slice,
@@ -87,11 +87,16 @@ impl Stream<'_> {
     /// Whether a read would find bytes, the end or an error, without waiting for the peer to write.
     /// It makes progress. Use it in [`Worker::wait_until`], for a timeout or for several peers.
     pub fn is_readable(&mut self) -> bool {
-        let pattern = self.pattern();
+        let (pattern, peer) = (self.pattern(), self.peer);
+        let has_news = |worker: &mut Worker| {
+            let look = |engine: &mut Engine| {
+                Ok(engine.probe(&pattern).is_some() || engine.loss(peer).is_some())
+            };
+            worker.core.enter(look).unwrap_or(true)
+        };
         self.has_piece()
-            || self.worker.enter().is_err()
-            || self.worker.engine.probe(&pattern).is_some()
-            || self.worker.engine.loss(self.peer).is_some()
+            || has_news(self.worker)
+            || (self.worker.progress(), has_news(self.worker)).1
     }
 
     fn place(&mut self) -> &mut Place {
@@ -113,7 +118,7 @@ impl Stream<'_> {
         if (len != 0 || place.ended) && place.read >= len {
             (place.read, place.piece) = (0, Vec::new());
             if let Some(message) = self.in_lane.take() {
-                self.worker.engine.take_in_lane(&message);
+                self.worker.core.enter_again(|engine| engine.take_in_lane(&message).is_some());
             }
         }
     }
@@ -131,26 +136,26 @@ impl Stream<'_> {
     fn await_piece(&mut self) -> Result<()> {
         let pattern = self.pattern();
         let (serial, len) = loop {
-            match self.worker.engine.wait_for_message(&pattern) {
+            match self.worker.wait_for_message(&pattern) {
                 Ok(Found::Stored(serial, message)) => break (serial, message.len),
                 Ok(Found::InLane(message)) => {
-                    if self.worker.engine.peek_in_lane(&message).is_some_and(|p| !p.is_empty()) {
+                    if self.worker.core.lock().peek_in_lane(&message).is_some_and(|p| !p.is_empty())
+                    {
                         self.in_lane = Some(message);
                         return Ok(());
                     }
                     // This stores it.
-                    self.worker.engine.progress();
+                    self.worker.progress();
                 }
-                Err(Hopeless::Lost(peer))
-                    if self.worker.engine.loss(peer) == Some(&Loss::Closed) =>
-                {
+                Err(Error::Peer { cause: Loss::Closed, .. }) => {
                     self.place().ended = true;
                     return Ok(());
                 }
-                Err(hopeless) => return Err(self.worker.explain(hopeless)),
+                Err(error) => return Err(error),
             }
         };
-        let piece = match self.worker.engine.take_stored(serial) {
+        let stored = self.worker.core.enter_again(|engine| engine.take_stored(serial)).flatten();
+        let piece = match stored {
             Some(piece) => piece,
             None => {
                 let mut piece = vec![0; len.min(INLINE)];
@@ -167,7 +172,7 @@ impl Stream<'_> {
 
 impl BufRead for Stream<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.worker.enter().map_err(Error::from)?;
+        self.worker.core.prepare().map_err(Error::from)?;
         while !self.has_piece() {
             self.await_piece()?;
             // It may have been consumed after a write or another view had lost sight of it.
@@ -175,7 +180,7 @@ impl BufRead for Stream<'_> {
         }
         let place = self.worker.streams.entry(self.peer).or_default();
         let piece = match &self.in_lane {
-            Some(message) => self.worker.engine.peek_in_lane(message),
+            Some(message) => self.worker.core.lend(|engine| engine.peek_in_lane(message)),
             None => Some(&place.piece[..]),
         };
         let changed = || io::Error::new(ErrorKind::InvalidData, "the lane was overwritten");
@@ -185,7 +190,7 @@ impl BufRead for Stream<'_> {
     fn consume(&mut self, amount: usize) {
         let place = self.place();
         place.read = place.read.saturating_add(amount);
-        if !self.worker.is_inherited() {
+        if !self.worker.core.is_inherited() {
             self.pass_if_read();
         }
     }

@@ -11,16 +11,23 @@ use stable_deref_trait::StableDeref;
 
 use super::{
     arguments::{
-        create, destroy, endpoint, handle, input, number, nw_endpoint, options, result, sole, span,
+        create, destroy, endpoint, handle, input, number, nw_endpoint, options, result, span,
     },
     error::{guard, nw_error},
     requests::{nw_request, start},
     worker::{enter, nw_worker},
 };
-use crate::{ActiveMessage, Endpoint, Payload};
+use crate::{
+    ActiveMessage, Endpoint, Payload,
+    api::{Handler, Place},
+    engine::{Engine, Memory, Room},
+};
 
 /// What `nw_reply` and `nw_keep` work on. It lasts until the handler returns.
-pub struct nw_delivery<'a, 'b>(RefCell<&'a mut ActiveMessage<'b>>);
+pub struct nw_delivery<'a, 'b> {
+    worker: *mut nw_worker,
+    message: RefCell<&'a mut ActiveMessage<'b>>,
+}
 
 /// A payload that a handler has kept. It may go to any thread, and outlive its worker.
 pub struct nw_payload(Payload);
@@ -42,7 +49,8 @@ pub struct nw_message<'a, 'b> {
     pub payload_len: usize,
 }
 
-/// Runs inside the calls that receive, wait or make progress. Calls on its own worker are refused.
+/// Runs inside the calls that receive, wait or make progress. It may make any call that does not
+/// block, on its own worker too, and so may a placer. A wait needs a timeout of 0, and makes no progress.
 pub type nw_handler =
     Option<unsafe extern "C" fn(argument: *mut c_void, message: *const nw_message)>;
 
@@ -102,37 +110,42 @@ pub unsafe extern "C" fn nw_set_handler(
     argument: *mut c_void,
     options: *const nw_handler_options,
 ) -> nw_error {
-    let address = argument.expose_provenance();
-    let argument = move || ptr::with_exposed_provenance_mut(address);
+    // As addresses, since handlers must be `Send`.
+    let (worker_at, argument_at) = (worker.expose_provenance(), argument.expose_provenance());
+    let owner = move || ptr::with_exposed_provenance_mut::<nw_worker>(worker_at);
+    let argument = move || ptr::with_exposed_provenance_mut(argument_at);
     guard(|| {
         // SAFETY: the header's terms.
-        let (mut state, options) = unsafe { (enter(worker)?, self::options(options)?) };
-        let Some(handler) = handler else {
-            state.host.remove_handler(id);
-            return Ok(());
-        };
-        let handle = move |message: &mut ActiveMessage<'_>| {
-            let (source, header) = (number(message.source()), message.header());
-            let (payload, payload_len) =
-                (message.payload().as_ptr().cast(), message.payload().len());
-            let (header, header_len) = (header.as_ptr().cast(), header.len());
-            let delivery = &nw_delivery(RefCell::new(message));
-            let view = nw_message { delivery, source, header, header_len, payload, payload_len };
-            // SAFETY: the caller vouches for the handler and its argument.
-            unsafe { handler(argument(), &view) };
-        };
-        match options.place {
-            None => state.host.set_handler(id, handle),
-            Some(placer) => {
-                let place = move |source: Endpoint, header: &[u8], len: usize| {
-                    let (source, start) = (number(source), header.as_ptr().cast());
-                    // SAFETY: as for the handler.
-                    let room = unsafe { placer(argument(), source, start, header.len(), len) };
-                    Some(Placed(NonNull::slice_from_raw_parts(NonNull::new(room.cast())?, len)))
+        let (host, options) = unsafe { (enter(worker)?, self::options(options)?) };
+        let place = options.place.map(|placer| -> Box<Place> {
+            Box::new(move |lent, source: Endpoint, header, len| {
+                let (source, start) = (number(source), header.as_ptr().cast());
+                // SAFETY: the handle outlives its handlers, and the caller vouches for the placer and its argument.
+                let room = unsafe {
+                    (*owner())
+                        .call_back(lent, || placer(argument(), source, start, header.len(), len))
                 };
-                state.host.set_placing_handler(id, place, handle);
-            }
-        }
+                let room = NonNull::slice_from_raw_parts(NonNull::new(room.cast())?, len);
+                Some(Box::new(Placed(room)) as Box<dyn Room>)
+            })
+        });
+        let handler = handler.map(|handler| {
+            let handle = move |message: &mut ActiveMessage<'_>| {
+                let (worker, source, header) =
+                    (owner(), number(message.source()), message.header());
+                let (payload, payload_len) =
+                    (message.payload().as_ptr().cast(), message.payload().len());
+                let (header, header_len) = (header.as_ptr().cast(), header.len());
+                let lent = ptr::from_mut(message.worker());
+                let delivery = &nw_delivery { worker, message: RefCell::new(message) };
+                let view =
+                    nw_message { delivery, source, header, header_len, payload, payload_len };
+                // SAFETY: as for the placer. Nothing uses the message's own reference to the worker meanwhile.
+                unsafe { (*worker).call_back(&mut *lent, || handler(argument(), &view)) };
+            };
+            Handler { handle: Box::new(handle), place }
+        });
+        host.install(id, handler);
         Ok(())
     })
 }
@@ -152,7 +165,7 @@ pub unsafe extern "C" fn nw_send_active(
     // SAFETY: the header's terms.
     guard(|| unsafe {
         let (header, payload) = (input(header, header_len)?, input(payload, payload_len)?);
-        Ok(enter(worker)?.host.send_active(endpoint(to), id, header, payload)?)
+        Ok(enter(worker)?.send_active(endpoint(to), id, header, payload)?)
     })
 }
 
@@ -170,15 +183,17 @@ pub unsafe extern "C" fn nw_start_send_active(
 ) -> nw_error {
     // SAFETY: the header's terms, by which the payload outlasts the request.
     unsafe {
-        start(worker, request, |state| {
-            let (header, payload) = (input(header, header_len)?, span(payload, payload_len)?);
-            Ok(state.host.start_send_active_raw(endpoint(to), id, header, payload))
+        start(worker, request, || {
+            let (header, payload) =
+                (input(header, header_len)?, Memory::new(span(payload, payload_len)?));
+            Ok(move |engine: &mut Engine| {
+                engine.send_active(engine.peer(endpoint(to))?, id, header, payload)
+            })
         })
     }
 }
 
-/// Sends an active message to the source, once the handler has returned. It is copied, and never
-/// waits.
+/// Sends an active message to the source. It is copied, and never waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_reply(
     message: *const nw_message,
@@ -190,8 +205,10 @@ pub unsafe extern "C" fn nw_reply(
 ) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        let message = sole(&handle(handle(message, "message")?.delivery, "delivery")?.0)?;
-        Ok(message.reply(id, input(header, header_len)?, input(payload, payload_len)?)?)
+        let message = handle(message, "message")?;
+        let host = enter(handle(message.delivery, "delivery")?.worker)?;
+        let (header, payload) = (input(header, header_len)?, input(payload, payload_len)?);
+        Ok(host.reply(endpoint(message.source), id, header, payload)?)
     })
 }
 
@@ -206,7 +223,7 @@ pub unsafe extern "C" fn nw_keep(
     unsafe {
         create(payload, || {
             let delivery = handle(handle(message, "message")?.delivery, "delivery")?;
-            Ok(nw_payload(sole(&delivery.0)?.keep()))
+            Ok(nw_payload(delivery.message.borrow_mut().keep()))
         })
     }
 }
@@ -237,6 +254,9 @@ pub unsafe extern "C" fn nw_payload_destroy(payload: *mut nw_payload) -> nw_erro
 /// Waits until every reply so far has been sent, or its peer is lost.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_flush_replies(worker: *mut nw_worker) -> nw_error {
-    // SAFETY: the header's terms.
-    guard(|| unsafe { enter(worker) }.map(|mut state| state.host.flush_replies()))
+    guard(|| {
+        // SAFETY: the header's terms.
+        let host = unsafe { enter(worker) }?;
+        nw_worker::wait_for(host, -1, |it| (!it.core.lock().owes_replies()).then_some(()))
+    })
 }

@@ -1,7 +1,6 @@
 //! Checks what C passes in, and gives it a Rust type.
 
 use std::{
-    cell::{RefCell, RefMut},
     ffi::c_void,
     mem::MaybeUninit,
     ptr::{self, NonNull},
@@ -66,15 +65,32 @@ pub(super) fn timeout(nanoseconds: i64) -> Option<Duration> {
 }
 
 /// Null stands for no bytes.
-#[inline]
+#[inline(always)]
 pub(super) fn span(start: *const c_void, len: usize) -> Outcome<*mut [u8]> {
-    let start = NonNull::new(start.cast_mut().cast::<u8>());
-    match start.or_else(|| (len == 0).then(NonNull::dangling)) {
+    usual_span(start, len).map_or_else(
+        || {
+            odd_span(start.cast_mut().cast(), len)
+                .map(|start| ptr::slice_from_raw_parts_mut(start.as_ptr(), len))
+        },
+        Ok,
+    )
+}
+
+/// One comparison passes every length that memory can have, at every address that it can.
+#[inline(always)]
+pub(super) fn usual_span(start: *const c_void, len: usize) -> Option<*mut [u8]> {
+    ((start.addr().wrapping_sub(1) | len) <= isize::MAX as usize)
+        .then_some(ptr::slice_from_raw_parts_mut(start.cast_mut().cast(), len))
+}
+
+#[cold]
+fn odd_span(start: *mut u8, len: usize) -> Outcome<NonNull<u8>> {
+    match NonNull::new(start).or_else(|| (len == 0).then(NonNull::dangling)) {
         None => Err(Fault::Argument("a buffer is null but has a length; pass 0, or its address")),
         Some(start) if len > isize::MAX as usize || start.addr().checked_add(len).is_none() => {
             Err(Fault::Argument("a length is longer than memory; was it negative?"))
         }
-        Some(start) => Ok(ptr::slice_from_raw_parts_mut(start.as_ptr(), len)),
+        Some(start) => Ok(start),
     }
 }
 
@@ -127,14 +143,6 @@ pub(super) unsafe fn handle<'a, T>(handle: *const T, name: &'static str) -> Outc
     unsafe { handle.as_ref() }.ok_or(Fault::Null(name))
 }
 
-/// Sole use of a handle's contents, which a callback cannot have while its caller does.
-#[inline]
-pub(super) fn sole<T>(cell: &RefCell<T>) -> Outcome<RefMut<'_, T>> {
-    const BUSY: &str = "the handle is in use by the call that runs this callback; \
-                        note the work, and do it once that call has returned";
-    cell.try_borrow_mut().map_err(|_| Fault::Argument(BUSY))
-}
-
 /// Makes a handle. After a failure it is null.
 ///
 /// # Safety
@@ -162,22 +170,35 @@ pub(super) unsafe fn destroy<T>(handle: *mut T) -> nw_error {
 ///
 /// # Safety
 /// `T` begins with its size, has no padding, and may hold any bits. `given` is null or that long.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn options<T>(given: *const T) -> Outcome<T> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match given.cast::<usize>().as_ref() {
+            None => Ok(std::mem::zeroed()),
+            Some(&size) if size == size_of::<T>() => Ok(given.read()),
+            Some(_) => other_options(given).map(|options| ptr::read_volatile(&options)),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`options`], and `given` is not null.
+#[cold]
+unsafe fn other_options<T>(given: *const T) -> Outcome<T> {
     let mut options = MaybeUninit::<T>::zeroed();
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(&size) = given.cast::<usize>().as_ref() {
-            if !(size_of::<usize>()..=LONGEST_OPTIONS).contains(&size) {
-                return Err(Fault::Argument("the options' `size` is wrong; set it with sizeof"));
-            }
-            let bytes = slice::from_raw_parts(given.cast::<u8>(), size);
-            let (known, newer) = bytes.split_at(size.min(size_of::<T>()));
-            if newer.iter().any(|&byte| byte != 0) {
-                return Err(Fault::Argument("an option is newer than this library; upgrade it"));
-            }
-            known.as_ptr().copy_to_nonoverlapping(options.as_mut_ptr().cast(), known.len());
+        let size = given.cast::<usize>().read();
+        if !(size_of::<usize>()..=LONGEST_OPTIONS).contains(&size) {
+            return Err(Fault::Argument("the options' `size` is wrong; set it with sizeof"));
         }
+        let bytes = slice::from_raw_parts(given.cast::<u8>(), size);
+        let (known, newer) = bytes.split_at(size.min(size_of::<T>()));
+        if newer.iter().any(|&byte| byte != 0) {
+            return Err(Fault::Argument("an option is newer than this library; upgrade it"));
+        }
+        known.as_ptr().copy_to_nonoverlapping(options.as_mut_ptr().cast(), known.len());
         Ok(options.assume_init())
     }
 }

@@ -25,7 +25,7 @@ pub(super) unsafe fn together(
     call: impl FnOnce(&Group, &mut Worker) -> Outcome,
 ) -> nw_error {
     // SAFETY: the caller's promise.
-    guard(|| unsafe { call(&handle(group, "group")?.0, &mut enter(worker)?.host) })
+    guard(|| unsafe { call(&handle(group, "group")?.0, enter(worker)?) })
 }
 
 /// # Safety
@@ -43,38 +43,26 @@ pub(super) unsafe fn apart<'a>(
     unsafe { Ok((input(from, from_len)?, output(to, to_len)?)) }
 }
 
-/// The blocks of all ranks: their counts if those are given, and their sum, which saturates.
+/// The blocks of all ranks: their counts if those are given, and their sum, which saturates. If
+/// there is a `root`, other ranks have no blocks, and do not read `counts`.
 ///
 /// # Safety
-/// `counts` is null, or has an entry for each rank.
-#[inline]
+/// Where it is read, `counts` is null or has an entry for each rank.
+#[inline(always)]
 pub(super) unsafe fn blocks<'a>(
     group: &Group,
+    root: Option<usize>,
     counts: *const usize,
     each: usize,
 ) -> (Option<&'a [usize]>, usize) {
+    if root.is_some_and(|root| root != group.rank()) {
+        return ((!counts.is_null()).then_some(&[]), 0);
+    }
     // SAFETY: the caller's promise.
     let counts =
         (!counts.is_null()).then(|| unsafe { slice::from_raw_parts(counts, group.size()) });
     let sum = |counts: &[usize]| counts.iter().copied().fold(0, usize::saturating_add);
     (counts, counts.map_or(each.saturating_mul(group.size()), sum))
-}
-
-/// The same at the root. Elsewhere there are none, and `counts` is not read.
-///
-/// # Safety
-/// As for [`blocks`], at the root.
-unsafe fn root_blocks<'a>(
-    group: &Group,
-    root: usize,
-    counts: *const usize,
-    each: usize,
-) -> (Option<&'a [usize]>, usize) {
-    match group.rank() == root {
-        // SAFETY: the caller's promise.
-        true => unsafe { blocks(group, counts, each) },
-        false => ((!counts.is_null()).then_some(&[]), 0),
-    }
 }
 
 /// # Safety
@@ -94,7 +82,7 @@ pub unsafe extern "C" fn nw_job_world(
     group: *mut *mut nw_group,
 ) -> nw_error {
     // SAFETY: the header's terms.
-    unsafe { create(group, || Ok(nw_group(enter_job(worker)?.world()?))) }
+    unsafe { create(group, || Ok(nw_group(enter_job(worker)?.world_of(enter(worker)?)?))) }
 }
 
 /// Gives the group of the workers at `count` addresses, of which this worker is one.
@@ -112,7 +100,7 @@ pub unsafe extern "C" fn nw_group_create(
             let given = list(addresses, count, "addresses")?.iter().zip(list(lens, count, "lens")?);
             let read = given.map(|(&start, &len)| Ok(Address::from_bytes(input(start, len)?)?));
             let addresses = read.collect::<Outcome<Vec<_>>>()?;
-            Ok(nw_group(Group::new(&mut enter(worker)?.host, &addresses)?))
+            Ok(nw_group(Group::new(enter(worker)?, &addresses)?))
         })
     }
 }
@@ -131,7 +119,7 @@ pub unsafe extern "C" fn nw_group_select(
     unsafe {
         create(group, || {
             let (parent, ranks) = (&handle(parent, "parent")?.0, list(ranks, count, "ranks")?);
-            Ok(nw_group(parent.subgroup(&mut enter(worker)?.host, ranks)?))
+            Ok(nw_group(parent.subgroup(enter(worker)?, ranks)?))
         })
     }
 }
@@ -198,7 +186,7 @@ pub unsafe extern "C" fn nw_scatter(
     // SAFETY: the header's terms.
     unsafe {
         together(worker, group, |group, worker| {
-            let (lens, whole) = root_blocks(group, root, lens, len);
+            let (lens, whole) = blocks(group, Some(root), lens, len);
             let (input, output) = apart((input, whole), (output, len))?;
             Ok(match lens {
                 Some(lens) => group.scatterv(worker, root, input, lens, output),
@@ -222,7 +210,7 @@ pub unsafe extern "C" fn nw_gather(
     // SAFETY: the header's terms.
     unsafe {
         together(worker, group, |group, worker| {
-            let (lens, whole) = root_blocks(group, root, lens, len);
+            let (lens, whole) = blocks(group, Some(root), lens, len);
             let (input, output) = apart((input, len), (output, whole))?;
             Ok(match lens {
                 Some(lens) => group.gatherv(worker, root, input, output, lens),
@@ -245,7 +233,7 @@ pub unsafe extern "C" fn nw_allgather(
     // SAFETY: the header's terms.
     unsafe {
         together(worker, group, |group, worker| {
-            let (lens, whole) = blocks(group, lens, len);
+            let (lens, whole) = blocks(group, None, lens, len);
             let (input, output) = apart((input, len), (output, whole))?;
             Ok(match lens {
                 Some(lens) => group.allgatherv(worker, input, output, lens),
@@ -288,7 +276,7 @@ pub unsafe extern "C" fn nw_alltoallv(
     unsafe {
         together(worker, group, |group, worker| {
             let ((sent, from), (received, to)) =
-                (blocks(group, input_lens, 0), blocks(group, output_lens, 0));
+                (blocks(group, None, input_lens, 0), blocks(group, None, output_lens, 0));
             let sent = sent.ok_or(Fault::Null("input_lens"))?;
             let received = received.ok_or(Fault::Null("output_lens"))?;
             let (input, output) = apart((input, from), (output, to))?;

@@ -7,7 +7,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use crate::{Error, Failed, WindowError};
+use crate::{Error, WindowError, engine::Refusal};
 
 /// What a call returns. Later releases may add codes.
 #[repr(C)]
@@ -63,9 +63,10 @@ pub(super) enum Fault {
     Panic(String),
 }
 
-impl<B> From<Failed<B>> for Fault {
-    fn from(failed: Failed<B>) -> Self {
-        failed.error.into()
+impl From<Refusal> for Fault {
+    #[cold]
+    fn from(refusal: Refusal) -> Self {
+        Error::from(refusal).into()
     }
 }
 
@@ -124,11 +125,17 @@ thread_local! {
 /// The whole body of every call.
 #[inline(always)]
 pub(super) fn guard(call: impl FnOnce() -> Outcome) -> nw_error {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(Ok(())) => nw_error::NW_OK,
-        Ok(Err(fault)) => fault.record(),
-        Err(payload) => Fault::of_panic(payload).record(),
-    }
+    catch(
+        #[inline(always)]
+        || call().map_or_else(Fault::record, |()| nw_error::NW_OK),
+    )
+    .unwrap_or_else(|code| code)
+}
+
+/// Turns a panic into an error.
+#[inline(always)]
+pub(super) fn catch<R>(call: impl FnOnce() -> R) -> Result<R, nw_error> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|payload| Fault::of_panic(payload).record())
 }
 
 /// The cause and cure of this thread's last error, or "". It is valid until the thread asks again.

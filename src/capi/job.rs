@@ -1,24 +1,19 @@
 //! The ranks that a launcher has started.
 
-use std::cell::RefMut;
-
 use super::{
-    arguments::{create, endpoint, number, nw_endpoint, offer, result},
+    arguments::{create, endpoint, handle, number, nw_endpoint, offer, result},
     context::{config, nw_context, nw_context_options},
     error::{Fault, Outcome, guard, nw_error},
-    worker::{Host, enter, nw_worker},
+    worker::{enter, nw_worker},
 };
 use crate::Job;
 
 /// # Safety
 /// As for [`enter`].
-pub(super) unsafe fn enter_job<'a>(worker: *mut nw_worker) -> Outcome<RefMut<'a, Job>> {
+pub(super) unsafe fn enter_job<'a>(worker: *mut nw_worker) -> Outcome<&'a Job> {
     // SAFETY: the caller's promise.
-    let job = RefMut::filter_map(unsafe { enter(worker) }?, |state| match &mut state.host {
-        Host::Job(job) => Some(&mut **job),
-        Host::Alone(_) => None,
-    });
-    job.map_err(|_| Fault::Argument("this worker is in no job; use the one from nw_job_join"))
+    let job = unsafe { enter(worker).and(handle(worker, "worker")) }?.job.as_deref();
+    job.ok_or(Fault::Argument("this worker is in no job; use the one from nw_job_join"))
 }
 
 /// Joins the job of mpirun, mpiexec, srun or `nearwire run`, and gives its worker once all ranks
@@ -33,7 +28,7 @@ pub unsafe extern "C" fn nw_job_join(
         create(worker, || {
             // A rank whose settings are wrong still tells the others.
             let job = Job::join(config(options).map_err(Fault::into_error))?;
-            Ok(nw_worker::new(Host::Job(Box::new(job))))
+            Ok(nw_worker::in_job(job))
         })
     }
 }

@@ -35,10 +35,10 @@ pub unsafe extern "C" fn nw_alloc(
 ) -> nw_error {
     guard(|| {
         // SAFETY: the header's terms.
-        let (memory, state) =
+        let (memory, host) =
             unsafe { (result(memory, "memory")?.write(ptr::null_mut()), enter(worker)?) };
         // Each needs an address of its own.
-        let mut buffer = state.host.buffer(length(len)?.max(1))?;
+        let mut buffer = host.buffer(length(len)?.max(1))?;
         *memory = buffer.as_mut_ptr().cast();
         allocated().insert(memory.addr(), buffer);
         Ok(())
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn nw_region_create(
     // SAFETY: the header's terms, and those above.
     unsafe {
         create(region, || {
-            Ok(nw_region { _registered: enter(worker)?.host.register_raw(span(memory, len)?)? })
+            Ok(nw_region { _registered: enter(worker)?.register_raw(span(memory, len)?)? })
         })
     }
 }

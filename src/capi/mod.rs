@@ -15,7 +15,7 @@ mod reductions;
 mod requests;
 mod rma;
 mod tags;
-mod tickets;
+
 mod wake;
 mod windows;
 mod worker;

@@ -159,7 +159,7 @@ pub unsafe extern "C" fn nw_reduce_scatter(
     // SAFETY: the header's terms.
     unsafe {
         together(worker, group, |group, worker| {
-            let ((counts, whole), op) = (blocks(group, counts, count), operation(op)?);
+            let ((counts, whole), op) = (blocks(group, None, counts, count), operation(op)?);
             with_type!(item, T => {
                 let (input, output) = items::<T>((input, whole), (output, count))?;
                 match counts {

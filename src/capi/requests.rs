@@ -1,11 +1,16 @@
 //! Operations that have been started, and the ways to learn of their end.
 
+use std::ptr::NonNull;
+
 use super::{
-    arguments::{nw_status, offer, result, timeout},
-    error::{Fault, Outcome, guard, nw_error},
-    worker::{State, enter, nw_worker},
+    arguments::{nw_status, offer, result},
+    error::{Fault, Outcome, catch, guard, nw_error},
+    worker::{enter, host, nw_worker},
 };
-use crate::{Error, Request, Status};
+use crate::{
+    Error, Status, Worker,
+    engine::{Engine, Posted, Refusal, RequestId, Token},
+};
 
 /// An operation that a worker has started. It is never 0. Its buffer is in use until `nw_wait` has
 /// given anything but NW_ERR_TIMEOUT, or the worker is destroyed.
@@ -14,26 +19,83 @@ pub type nw_request = u64;
 const STALE: Fault =
     Fault::Argument("the request has ended already, or is another worker's; wait for each once");
 
-/// Starts an operation, and stores its request. One that cannot start gives its error at once.
+/// Posts the operation that `prepare` describes, and stores its request. One that cannot start gives its
+/// error at once.
 ///
 /// # Safety
 /// The header's terms.
 #[inline(always)]
-pub(super) unsafe fn start(
+pub(super) unsafe fn start<P>(
     worker: *mut nw_worker,
     request: *mut nw_request,
-    begin: impl FnOnce(&mut State) -> Outcome<Request<()>>,
+    prepare: impl FnOnce() -> Outcome<P>,
+) -> nw_error
+where
+    P: FnOnce(&mut Engine) -> Result<Posted, Refusal>,
+{
+    // SAFETY: the caller's promise.
+    guard(
+        #[inline(always)]
+        || unsafe {
+            let (number, host, post) =
+                (result(request, "request")?.write(0), host(worker)?, prepare()?);
+            let id = host.core.enter(
+                #[inline(always)]
+                |engine| post(engine).map(|it| engine.request_for(it)),
+            )?;
+            *number = id.to_bits() ^ (*worker).key;
+            Ok(())
+        },
+    )
+}
+
+/// The same for the first step of a post with no options. Leaving errors and the other steps to
+/// `otherwise` keeps this one in registers.
+///
+/// # Safety
+/// The header's terms.
+#[inline(always)]
+pub(super) unsafe fn start_or(
+    worker: *mut nw_worker,
+    request: *mut nw_request,
+    is_plain: bool,
+    step: impl FnOnce(&mut Engine) -> Option<Posted>,
+    otherwise: impl FnOnce() -> nw_error,
 ) -> nw_error {
-    guard(|| {
-        // SAFETY: the caller's promise.
-        let (ticket, mut state) = unsafe { (result(request, "request")?.write(0), enter(worker)?) };
-        let request = begin(&mut state)?;
-        if let Some(why) = request.refusal() {
-            return Err(Error::from(why).into());
-        }
-        *ticket = state.requests.issue(request);
-        Ok(())
-    })
+    // SAFETY: the caller's promise.
+    let started = catch(
+        #[inline(always)]
+        || unsafe {
+            let (number, host) = (NonNull::new(request).filter(|_| is_plain)?, host(worker).ok()?);
+            number.write(0);
+            let id = host.core.try_enter(
+                #[inline(always)]
+                |engine| {
+                    step(engine).map(
+                        #[inline(always)]
+                        |it| engine.request_for(it),
+                    )
+                },
+            )?;
+            number.write(id.to_bits() ^ (*worker).key);
+            Some(nw_error::NW_OK)
+        },
+    );
+    started.unwrap_or_else(Some).unwrap_or_else(otherwise)
+}
+
+/// The worker, and a request of its that has yet to be waited for.
+///
+/// # Safety
+/// The header's terms.
+#[inline(always)]
+unsafe fn find<'a>(
+    worker: *mut nw_worker,
+    request: nw_request,
+) -> Outcome<(&'a mut Worker, RequestId)> {
+    // SAFETY: the caller's promise.
+    let (host, id) = unsafe { (enter(worker)?, RequestId::from_bits(request ^ (*worker).key)) };
+    if host.core.lock().holds(id) { Ok((host, id)) } else { Err(STALE) }
 }
 
 /// Stores the status of a message that has arrived, whole or cut.
@@ -50,7 +112,7 @@ pub(super) unsafe fn describe(ended: crate::Result<Status>, to: *mut nw_status) 
 }
 
 /// Waits for the operation, frees its request and gives its outcome. After NW_ERR_TIMEOUT it goes
-/// on. `status` may be NULL.
+/// on. In a handler, the timeout counts as 0. `status` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_wait(
     worker: *mut nw_worker,
@@ -58,18 +120,40 @@ pub unsafe extern "C" fn nw_wait(
     timeout_ns: i64,
     status: *mut nw_status,
 ) -> nw_error {
-    guard(|| {
-        // SAFETY: the header's terms.
-        let State { host, requests, .. } = &mut *unsafe { enter(worker) }?;
-        if let limit @ Some(_) = timeout(timeout_ns) {
-            let request = requests.get(request).ok_or(STALE)?;
-            if !host.wait_until(limit, |worker| worker.is_done(request)) {
-                return Err(Fault::Timeout);
-            }
+    // SAFETY: the header's terms.
+    unsafe {
+        // Collecting a request that has succeeded cannot fail or unwind.
+        let id = |worker: &nw_worker| RequestId::from_bits(request ^ worker.key);
+        let take = |host: &mut Worker| {
+            host.core.try_lock()?.take_done(id(&*worker), |it| offer(status, it))
+        };
+        match host(worker).ok().and_then(take) {
+            Some(()) => nw_error::NW_OK,
+            None => wait(worker, request, timeout_ns, status),
         }
-        let ended = host.wait(requests.redeem(request).ok_or(STALE)?);
-        // SAFETY: the header's terms.
-        unsafe { describe(ended.map(|(status, ())| status).map_err(Error::from), status) }
+    }
+}
+
+/// # Safety
+/// The header's terms.
+#[inline(never)]
+unsafe extern "C" fn wait(
+    worker: *mut nw_worker,
+    request: nw_request,
+    timeout_ns: i64,
+    status: *mut nw_status,
+) -> nw_error {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe {
+        let (host, id) = find(worker, request)?;
+        // Any other error would tell the caller that its buffer is free.
+        let timeout_ns = if host.core.lock().may_block().is_ok() { timeout_ns } else { 0 };
+        if timeout_ns >= 0 {
+            nw_worker::wait_for(host, timeout_ns, |it| {
+                (!it.core.lock().is_pending(id)).then_some(())
+            })?;
+        }
+        describe(host.finish(id), status)
     })
 }
 
@@ -78,9 +162,8 @@ pub unsafe extern "C" fn nw_wait(
 pub unsafe extern "C" fn nw_cancel(worker: *mut nw_worker, request: nw_request) -> nw_error {
     guard(|| {
         // SAFETY: the header's terms.
-        let State { host, requests, .. } = &mut *unsafe { enter(worker) }?;
-        host.cancel(requests.get(request).ok_or(STALE)?);
-        Ok(())
+        let (host, id) = unsafe { find(worker, request) }?;
+        Ok(host.core.run(|engine| engine.cancel(id))?)
     })
 }
 
@@ -93,8 +176,8 @@ pub unsafe extern "C" fn nw_watch(
 ) -> nw_error {
     guard(|| {
         // SAFETY: the header's terms.
-        let State { host, requests, .. } = &mut *unsafe { enter(worker) }?;
-        host.watch(requests.get(request).ok_or(STALE)?, token);
+        let (host, id) = unsafe { find(worker, request) }?;
+        host.core.lock().watch(id, Token { word: token, flags: 0 });
         Ok(())
     })
 }
@@ -108,10 +191,8 @@ pub unsafe extern "C" fn nw_next_done(
 ) -> nw_error {
     guard(|| {
         // SAFETY: the header's terms.
-        let (token, mut state) = unsafe { (result(token, "token")?, enter(worker)?) };
-        let found = state.host.wait_until(timeout(timeout_ns), |worker| {
-            worker.next_done().map(|next| token.write(next)).is_some()
-        });
-        found.then_some(()).ok_or(Fault::Timeout)
+        let (token, host) = unsafe { (result(token, "token")?, enter(worker)?) };
+        token.write(nw_worker::wait_for(host, timeout_ns, Worker::next_done)?);
+        Ok(())
     })
 }

@@ -9,7 +9,12 @@ use super::{
     windows::{nw_remote, nw_window},
     worker::{enter, nw_worker},
 };
-use crate::{Atomic, Signal};
+use crate::{
+    Atomic, Signal,
+    api::put_order,
+    engine::{Engine, RawSlice, rma::Order},
+    protocol::rma::Update,
+};
 
 /// An atomic change to a word: one of NW_ATOMIC_*. The word must be aligned to its size.
 pub type nw_atomic_op = u32;
@@ -51,11 +56,6 @@ pub struct nw_put_options {
     pub signal: nw_atomic,
 }
 
-enum Change {
-    Four(Atomic<u32>),
-    Eight(Atomic<u64>),
-}
-
 impl nw_atomic {
     #[inline]
     fn change<T: TryFrom<u64>>(self) -> Outcome<Atomic<T>> {
@@ -75,10 +75,10 @@ impl nw_atomic {
     }
 
     #[inline]
-    fn of_its_width(self) -> Outcome<Change> {
+    fn update(self) -> Outcome<Update> {
         match self.width {
-            4 => self.change().map(Change::Four),
-            8 => self.change().map(Change::Eight),
+            4 => self.change::<u32>().map(Atomic::update),
+            8 => self.change::<u64>().map(Atomic::update),
             _ => Err(Fault::Argument("the atomic's `width` is in bytes; make it 4 or 8")),
         }
     }
@@ -111,8 +111,8 @@ pub unsafe extern "C" fn nw_put(
     guard(|| unsafe {
         let (to, bytes) = (&handle(remote, "remote")?.0, input(bytes, len)?);
         Ok(match signal(options)? {
-            Some(signal) => enter(worker)?.host.put_signal(to, offset, bytes, signal),
-            None => enter(worker)?.host.put(to, offset, bytes),
+            Some(signal) => enter(worker)?.put_signal(to, offset, bytes, signal),
+            None => enter(worker)?.put(to, offset, bytes),
         }?)
     })
 }
@@ -130,9 +130,10 @@ pub unsafe extern "C" fn nw_start_put(
 ) -> nw_error {
     // SAFETY: the header's terms, by which the bytes outlast the request.
     unsafe {
-        start(worker, request, |state| {
-            let (to, bytes) = (&handle(remote, "remote")?.0, span(bytes, len)?);
-            Ok(state.host.start_put_raw(to, offset, bytes, signal(options)?))
+        start(worker, request, || {
+            let (to, bytes) = (&handle(remote, "remote")?.0, RawSlice::new(span(bytes, len)?));
+            let order = put_order(offset, bytes, signal(options)?);
+            Ok(move |engine: &mut Engine| to.post(engine, order))
         })
     }
 }
@@ -148,7 +149,7 @@ pub unsafe extern "C" fn nw_get(
 ) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        Ok(enter(worker)?.host.get(&handle(remote, "remote")?.0, offset, output(buffer, len)?)?)
+        Ok(enter(worker)?.get(&handle(remote, "remote")?.0, offset, output(buffer, len)?)?)
     })
 }
 
@@ -164,8 +165,9 @@ pub unsafe extern "C" fn nw_start_get(
 ) -> nw_error {
     // SAFETY: the header's terms, by which the buffer outlasts the request.
     unsafe {
-        start(worker, request, |state| {
-            Ok(state.host.start_get_raw(&handle(remote, "remote")?.0, offset, span(buffer, len)?))
+        start(worker, request, || {
+            let (from, buffer) = (&handle(remote, "remote")?.0, RawSlice::new(span(buffer, len)?));
+            Ok(move |engine: &mut Engine| from.post(engine, Order::get(offset, buffer)))
         })
     }
 }
@@ -180,13 +182,10 @@ pub unsafe extern "C" fn nw_fetch(
 ) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        let (host, to) = (&mut enter(worker)?.host, &handle(remote, "remote")?.0);
-        match (atomic.of_its_width()?, old.is_null()) {
-            (Change::Four(change), true) => host.atomic(to, atomic.offset, change)?,
-            (Change::Eight(change), true) => host.atomic(to, atomic.offset, change)?,
-            (Change::Four(change), false) => offer(old, host.fetch(to, atomic.offset, change)?),
-            (Change::Eight(change), false) => offer(old, host.fetch(to, atomic.offset, change)?),
-        }
+        let (host, to) = (enter(worker)?, &handle(remote, "remote")?.0);
+        let make = if old.is_null() { Order::atomic } else { Order::fetch };
+        let order = make(atomic.offset, atomic.update()?);
+        offer(old, host.complete(|engine| to.post(engine, order))?.data);
         Ok(())
     })
 }
@@ -201,12 +200,10 @@ pub unsafe extern "C" fn nw_start_fetch(
 ) -> nw_error {
     // SAFETY: the header's terms.
     unsafe {
-        start(worker, request, |state| {
-            let from = &handle(remote, "remote")?.0;
-            Ok(match atomic.of_its_width()? {
-                Change::Four(change) => state.host.start_fetch(from, atomic.offset, change),
-                Change::Eight(change) => state.host.start_fetch(from, atomic.offset, change),
-            })
+        start(worker, request, || {
+            let (from, order) =
+                (&handle(remote, "remote")?.0, Order::fetch(atomic.offset, atomic.update()?));
+            Ok(move |engine: &mut Engine| from.post(engine, order))
         })
     }
 }
@@ -221,10 +218,7 @@ pub unsafe extern "C" fn nw_window_fetch(
     // SAFETY: the header's terms.
     guard(|| unsafe {
         let window = &handle(window, "window")?.window;
-        match atomic.of_its_width()? {
-            Change::Four(change) => offer(old, window.fetch(atomic.offset, change)?),
-            Change::Eight(change) => offer(old, window.fetch(atomic.offset, change)?),
-        }
+        offer(old, window.update(atomic.offset, atomic.update()?)?);
         Ok(())
     })
 }
@@ -233,7 +227,7 @@ pub unsafe extern "C" fn nw_window_fetch(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_fence(worker: *mut nw_worker, peer: nw_endpoint) -> nw_error {
     // SAFETY: the header's terms.
-    guard(|| Ok(unsafe { enter(worker) }?.host.fence(endpoint(peer))?))
+    guard(|| Ok(unsafe { enter(worker) }?.fence(endpoint(peer))?))
 }
 
 /// Waits until the accesses to the peer's windows have taken effect, or with NW_ANY_SOURCE, to all
@@ -242,7 +236,7 @@ pub unsafe extern "C" fn nw_fence(worker: *mut nw_worker, peer: nw_endpoint) -> 
 pub unsafe extern "C" fn nw_flush(worker: *mut nw_worker, peer: nw_endpoint) -> nw_error {
     guard(|| {
         // SAFETY: the header's terms.
-        let host = &mut unsafe { enter(worker) }?.host;
+        let host = unsafe { enter(worker) }?;
         Ok(match source(peer) {
             Some(peer) => host.flush(peer),
             None => host.flush_all(),
@@ -258,5 +252,9 @@ pub unsafe extern "C" fn nw_start_flush(
     request: *mut nw_request,
 ) -> nw_error {
     // SAFETY: the header's terms.
-    unsafe { start(worker, request, |state| Ok(state.host.start_flush(endpoint(peer)))) }
+    unsafe {
+        start(worker, request, || {
+            Ok(move |engine: &mut Engine| Ok(engine.flush_accesses(engine.peer(endpoint(peer))?)))
+        })
+    }
 }

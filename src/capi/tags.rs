@@ -5,13 +5,17 @@ use std::ffi::c_void;
 use super::{
     arguments::{
         endpoint, flags, input, nw_endpoint, nw_status, offer, options, output, source, span,
-        timeout,
+        usual_span,
     },
     error::{Fault, Outcome, guard, nw_error},
-    requests::{describe, nw_request, start},
-    worker::{State, enter, nw_worker},
+    requests::{describe, nw_request, start, start_or},
+    worker::{enter, nw_worker},
 };
-use crate::{Envelope, Filter};
+use crate::{
+    Envelope, Filter,
+    engine::{Engine, Memory},
+    protocol::{Serial, wire::SHORT_PAYLOAD},
+};
 
 /// The send ends only once a receive has matched it.
 pub const NW_SEND_SYNCHRONOUS: u32 = 1;
@@ -47,25 +51,17 @@ pub struct nw_recv_options {
     pub flags: u32,
 }
 
-/// # Safety
-/// The header's terms.
 #[inline(always)]
-unsafe fn envelope(tag: u64, given: *const nw_send_options) -> Outcome<Envelope> {
-    // SAFETY: the caller's promise.
-    let given = unsafe { options(given) }?;
-    let envelope = Envelope::new(tag).context(given.context).data(given.data);
-    Ok(if flags(given.flags, NW_SEND_SYNCHRONOUS)? == 0 {
-        envelope
-    } else {
-        envelope.synchronous()
-    })
+fn envelope(tag: u64, given: nw_send_options) -> Outcome<Envelope> {
+    let synchronous = flags(given.flags, NW_SEND_SYNCHRONOUS)? != 0;
+    Ok(Envelope { synchronous, ..Envelope::new(tag).context(given.context).data(given.data) })
 }
 
 /// # Safety
 /// The header's terms.
 #[inline(always)]
 unsafe fn filter(
-    state: &mut State,
+    worker: *mut nw_worker,
     from: nw_endpoint,
     tag: u64,
     given: *const nw_recv_options,
@@ -74,11 +70,14 @@ unsafe fn filter(
     let given = unsafe { options(given) }?;
     flags(given.flags, 0)?;
     if given.claim != 0 {
-        let stale = Fault::Argument("the claim has been received already, or is another worker's");
-        return state.claims.redeem(given.claim).map(Filter::from).ok_or(stale);
+        // SAFETY: the caller's promise.
+        let (owner, serial) = unsafe { (enter(worker)?.id, Serial(given.claim ^ (*worker).key)) };
+        return Ok(Filter { claimed: Some((serial, owner)), ..Filter::any() });
     }
-    let filter = Filter::any().masked(tag, !given.ignore).context(given.context);
-    Ok(source(from).map_or(filter, |from| filter.source(from)))
+    Ok(Filter {
+        source: source(from),
+        ..Filter::any().masked(tag, !given.ignore).context(given.context)
+    })
 }
 
 /// Sends a message, and returns once the bytes may be reused. One of more than 8 KiB may wait until
@@ -94,7 +93,11 @@ pub unsafe extern "C" fn nw_send(
 ) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        Ok(enter(worker)?.host.send(endpoint(to), envelope(tag, options)?, input(bytes, len)?)?)
+        Ok(enter(worker)?.send(
+            endpoint(to),
+            envelope(tag, self::options(options)?)?,
+            input(bytes, len)?,
+        )?)
     })
 }
 
@@ -110,8 +113,8 @@ pub unsafe extern "C" fn nw_try_send(
 ) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        let (envelope, bytes) = (envelope(tag, options)?, input(bytes, len)?);
-        Ok(enter(worker)?.host.try_send(endpoint(to), envelope, bytes)?)
+        let (envelope, bytes) = (envelope(tag, self::options(options)?)?, input(bytes, len)?);
+        Ok(enter(worker)?.try_send(endpoint(to), envelope, bytes)?)
     })
 }
 
@@ -126,11 +129,42 @@ pub unsafe extern "C" fn nw_start_send(
     options: *const nw_send_options,
     request: *mut nw_request,
 ) -> nw_error {
-    // SAFETY: the header's terms, by which the bytes outlast the request.
+    #[inline(never)]
+    unsafe extern "C" fn any(
+        worker: *mut nw_worker,
+        to: nw_endpoint,
+        tag: u64,
+        bytes: *const c_void,
+        len: usize,
+        given: *const nw_send_options,
+        request: *mut nw_request,
+    ) -> nw_error {
+        // SAFETY: the header's terms, by which the bytes outlast the request.
+        unsafe {
+            start(worker, request, || {
+                let (envelope, memory) =
+                    (envelope(tag, self::options(given)?)?, Memory::new(span(bytes, len)?));
+                Ok(
+                    #[inline(always)]
+                    move |engine: &mut Engine| envelope.post(engine, endpoint(to), memory),
+                )
+            })
+        }
+    }
+    // SAFETY: as above.
     unsafe {
-        start(worker, request, |state| {
-            Ok(state.host.start_send_raw(endpoint(to), envelope(tag, options)?, span(bytes, len)?))
-        })
+        start_or(
+            worker,
+            request,
+            options.is_null() && len <= SHORT_PAYLOAD,
+            #[inline(always)]
+            |engine| {
+                let memory = Memory::new(usual_span(bytes, len)?);
+                engine.prepare_send();
+                engine.send_line(engine.peer(endpoint(to)).ok()?, Envelope::new(tag).label, memory)
+            },
+            || any(worker, to, tag, bytes, len, options, request),
+        )
     }
 }
 
@@ -148,9 +182,8 @@ pub unsafe extern "C" fn nw_recv(
 ) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        let (mut state, buffer) = (enter(worker)?, output(buffer, capacity)?);
-        let filter = filter(&mut state, from, tag, options)?;
-        describe(state.host.recv(filter, buffer), status)
+        let (buffer, filter) = (output(buffer, capacity)?, filter(worker, from, tag, options)?);
+        describe(enter(worker)?.recv(filter, buffer), status)
     })
 }
 
@@ -165,12 +198,41 @@ pub unsafe extern "C" fn nw_start_recv(
     options: *const nw_recv_options,
     request: *mut nw_request,
 ) -> nw_error {
-    // SAFETY: the header's terms, by which the buffer outlasts the request.
+    #[inline(never)]
+    unsafe extern "C" fn any(
+        worker: *mut nw_worker,
+        from: nw_endpoint,
+        tag: u64,
+        buffer: *mut c_void,
+        capacity: usize,
+        given: *const nw_recv_options,
+        request: *mut nw_request,
+    ) -> nw_error {
+        // SAFETY: the header's terms, by which the buffer outlasts the request.
+        unsafe {
+            start(worker, request, || {
+                let (memory, filter) =
+                    (Memory::new(span(buffer, capacity)?), filter(worker, from, tag, given)?);
+                Ok(
+                    #[inline(always)]
+                    move |engine: &mut Engine| filter.post(engine, memory),
+                )
+            })
+        }
+    }
+    // SAFETY: as above.
     unsafe {
-        start(worker, request, |state| {
-            let (buffer, filter) = (span(buffer, capacity)?, filter(state, from, tag, options)?);
-            Ok(state.host.start_recv_raw(filter, buffer))
-        })
+        start_or(
+            worker,
+            request,
+            options.is_null(),
+            #[inline(always)]
+            |engine| {
+                let pattern = Filter { source: source(from), ..tag.into() }.pattern(engine).ok()?;
+                engine.receive_in_order(pattern, Memory::new(usual_span(buffer, capacity)?))
+            },
+            || any(worker, from, tag, buffer, capacity, options, request),
+        )
     }
 }
 
@@ -191,18 +253,13 @@ pub unsafe extern "C" fn nw_probe(
         if self::options(options)?.claim != 0 {
             return Err(Fault::Argument("a probe takes no claim; pass it to a receive"));
         }
-        let mut state = enter(worker)?;
-        let filter = filter(&mut state, from, tag, options)?;
-        let mut found = Ok(None);
-        state.host.wait_until(timeout(timeout_ns), |worker| {
-            found = worker.probe(filter);
-            !matches!(found, Ok(None))
-        });
-        let mut message = found?.ok_or(Fault::Timeout)?;
+        let (filter, host) = (filter(worker, from, tag, options)?, enter(worker)?);
+        let mut message =
+            nw_worker::wait_for(host, timeout_ns, |it| it.probe(filter).transpose())??;
         if !claim.is_null() {
-            let claimed = state.host.claim(filter)?.ok_or(Fault::Timeout)?;
+            let claimed = host.claim(filter)?.ok_or(Fault::Timeout)?;
             message = claimed.status();
-            offer(claim, state.claims.issue(claimed));
+            offer(claim, claimed.serial.0 ^ (*worker).key);
         }
         offer(status, message);
         Ok(())

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    arguments::{create, destroy, handle, result, timeout},
+    arguments::{create, destroy, handle, result},
     error::{Fault, guard, nw_error},
     worker::{enter, nw_worker},
 };
@@ -15,7 +15,7 @@ use super::{
 /// Ends a worker's sleep. Any thread may use it, and it may outlive the worker.
 pub struct nw_waker(Waker);
 
-/// Says whether a wait is over. Calls on the waiting worker are refused.
+/// Says whether a wait is over. It may call the waiting worker, but not destroy it.
 pub type nw_condition = Option<unsafe extern "C" fn(argument: *mut c_void) -> bool>;
 
 /// Makes progress until `done` says true. It sleeps while the worker has no news, so `done` should
@@ -30,8 +30,9 @@ pub unsafe extern "C" fn nw_wait_until(
     // SAFETY: the header's terms, and the caller vouches for the condition and its argument.
     guard(|| unsafe {
         let done = done.ok_or(Fault::Null("done"))?;
-        let met = enter(worker)?.host.wait_until(timeout(timeout_ns), |_| done(argument));
-        met.then_some(()).ok_or(Fault::Timeout)
+        nw_worker::wait_for(enter(worker)?, timeout_ns, |lent| {
+            (*worker).call_back(lent, || done(argument)).then_some(())
+        })
     })
 }
 
@@ -40,7 +41,7 @@ pub unsafe extern "C" fn nw_wait_until(
 pub unsafe extern "C" fn nw_event_fd(worker: *mut nw_worker, fd: *mut c_int) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        result(fd, "fd")?.write(enter(worker)?.host.event_fd()?.as_raw_fd());
+        result(fd, "fd")?.write(enter(worker)?.event_fd()?.as_raw_fd());
         Ok(())
     })
 }
@@ -51,7 +52,7 @@ pub unsafe extern "C" fn nw_event_fd(worker: *mut nw_worker, fd: *mut c_int) -> 
 pub unsafe extern "C" fn nw_arm(worker: *mut nw_worker, armed: *mut bool) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        result(armed, "armed")?.write(enter(worker)?.host.arm()?);
+        result(armed, "armed")?.write(enter(worker)?.arm()?);
         Ok(())
     })
 }
@@ -63,7 +64,7 @@ pub unsafe extern "C" fn nw_waker_create(
     waker: *mut *mut nw_waker,
 ) -> nw_error {
     // SAFETY: the header's terms.
-    unsafe { create(waker, || Ok(nw_waker(enter(worker)?.host.waker()?))) }
+    unsafe { create(waker, || Ok(nw_waker(enter(worker)?.waker()?))) }
 }
 
 /// Ends the worker's sleep in `nw_wait_until` or on its descriptor, or else its next one.

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn nw_window_create(
     window: *mut *mut nw_window,
 ) -> nw_error {
     // SAFETY: the header's terms.
-    unsafe { create(window, || Ok(enter(worker)?.host.window(length(len)?)?.into())) }
+    unsafe { create(window, || Ok(enter(worker)?.window(length(len)?)?.into())) }
 }
 
 /// Makes a window of the caller's memory, which must outlive it. Its atomics need this worker's
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn nw_window_expose(
     window: *mut *mut nw_window,
 ) -> nw_error {
     // SAFETY: the header's terms, and those above.
-    unsafe { create(window, || Ok(enter(worker)?.host.expose(span(memory, len)?)?.into())) }
+    unsafe { create(window, || Ok(enter(worker)?.expose(span(memory, len)?)?.into())) }
 }
 
 /// Once this has returned, no peer touches the memory, and the key is stale.
@@ -106,7 +106,7 @@ pub unsafe extern "C" fn nw_wait_signal(
     guard(|| unsafe {
         let (window, limit) = (&handle(window, "window")?.window, timeout(timeout_ns));
         let enough = |value: u64| value >= least;
-        let found = enter(worker)?.host.wait_signal(window, offset, source(from), limit, enough)?;
+        let found = enter(worker)?.wait_signal(window, offset, source(from), limit, enough)?;
         offer(value, found.ok_or(Fault::Timeout)?);
         Ok(())
     })
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn nw_remote_create(
     unsafe {
         create(remote, || {
             let key = WindowKey::from_bytes(input(key, len)?)?;
-            Ok(nw_remote(enter(worker)?.host.attach(&key)?))
+            Ok(nw_remote(enter(worker)?.attach(&key)?))
         })
     }
 }

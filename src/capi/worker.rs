@@ -1,75 +1,93 @@
 //! Workers, their addresses and their endpoints.
 
 use std::{
-    cell::{RefCell, RefMut},
+    cell::Cell,
     ffi::c_void,
-    ops::{Deref, DerefMut},
+    hash::{BuildHasher, RandomState},
 };
 
 use super::{
     arguments::{
-        create, destroy, endpoint, handle, input, number, nw_endpoint, offer, result, sole,
+        create, destroy, endpoint, handle, input, number, nw_endpoint, offer, result, timeout,
     },
     context::nw_context,
     error::{Fault, Outcome, guard, nw_error},
-    tickets::Tickets,
 };
-use crate::{Address, Claimed, Job, Request, Worker};
+use crate::{Address, Job, Worker, api::Aliased, engine::Refusal};
 
 /// Sends and receives, inside the calls of one thread at a time.
 pub struct nw_worker {
-    state: RefCell<State>,
+    /// While a callback runs, this is the reference that its caller has lent it.
+    worker: Cell<*mut Worker>,
+    in_callback: Cell<bool>,
+    /// Mixed into the numbers of requests and claims, so that another worker's are stale here. It has
+    /// bits only in their stamps, and not the lowest, so none becomes zero.
+    pub(super) key: u64,
     address: Vec<u8>,
-}
-
-pub(super) struct State {
-    pub(super) host: Host,
-    pub(super) requests: Tickets<Request<()>>,
-    pub(super) claims: Tickets<Claimed>,
-}
-
-pub(super) enum Host {
-    Alone(Box<Worker>),
-    Job(Box<Job>),
-}
-
-impl Deref for Host {
-    type Target = Worker;
-
-    #[inline]
-    fn deref(&self) -> &Worker {
-        match self {
-            Self::Alone(worker) => worker,
-            Self::Job(job) => job,
-        }
-    }
-}
-
-impl DerefMut for Host {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Worker {
-        match self {
-            Self::Alone(worker) => worker,
-            Self::Job(job) => job,
-        }
-    }
+    pub(super) job: Option<Box<Job>>,
+    _alone: Option<Aliased<Box<Worker>>>,
 }
 
 impl nw_worker {
-    pub(super) fn new(host: Host) -> Self {
-        let address = host.address().to_bytes();
-        let state = State { host, requests: Tickets::default(), claims: Tickets::default() };
-        Self { state: RefCell::new(state), address }
+    pub(super) fn alone(worker: Worker) -> Self {
+        let address = worker.address();
+        let (owner, worker) = Aliased::new(Box::new(worker), |it| &raw mut **it);
+        Self { _alone: Some(owner), ..Self::new(worker, address) }
+    }
+
+    pub(super) fn in_job(job: Job) -> Self {
+        let (address, mut job) = (job.address(), Box::new(job));
+        let worker: *mut Worker = &raw mut **job;
+        Self { job: Some(job), ..Self::new(worker, address) }
+    }
+
+    fn new(worker: *mut Worker, address: Address) -> Self {
+        let (worker, address, key) =
+            (Cell::new(worker), address.to_bytes(), RandomState::new().hash_one(()) << 33);
+        Self { worker, in_callback: Cell::new(false), key, address, job: None, _alone: None }
+    }
+
+    /// Runs a C callback, whose calls on this handle go through `lent`.
+    #[inline(always)]
+    pub(super) fn call_back<R>(&self, lent: &mut Worker, callback: impl FnOnce() -> R) -> R {
+        let outer = (self.worker.replace(lent), self.in_callback.replace(true));
+        let result = callback();
+        self.worker.set(outer.0);
+        self.in_callback.set(outer.1);
+        result
+    }
+
+    /// Makes progress until `look` finds something.
+    pub(super) fn wait_for<T>(
+        worker: &mut Worker,
+        timeout_ns: i64,
+        mut look: impl FnMut(&mut Worker) -> Option<T>,
+    ) -> Outcome<T> {
+        match worker.wait_with(timeout(timeout_ns), |worker, _| look(worker)) {
+            Err(Refusal::InHandler) if timeout_ns == 0 => Err(Fault::Timeout),
+            found => found?.ok_or(Fault::Timeout),
+        }
     }
 }
 
 /// # Safety
 /// The header's terms, for as long as the result is used.
-#[inline]
-pub(super) unsafe fn enter<'a>(worker: *mut nw_worker) -> Outcome<RefMut<'a, State>> {
+#[inline(always)]
+pub(super) unsafe fn enter<'a>(worker: *mut nw_worker) -> Outcome<&'a mut Worker> {
     // SAFETY: the caller's promise.
-    let state = sole(&unsafe { handle(worker, "worker") }?.state)?;
-    if state.host.is_inherited() { Err(crate::Error::Forked.into()) } else { Ok(state) }
+    let worker = unsafe { host(worker) }?;
+    if worker.core.is_inherited() { Err(Refusal::Forked.into()) } else { Ok(worker) }
+}
+
+/// The same, for a call that looks for a fork by itself, or need not.
+///
+/// # Safety
+/// As for [`enter`].
+#[inline(always)]
+pub(super) unsafe fn host<'a>(worker: *mut nw_worker) -> Outcome<&'a mut Worker> {
+    // SAFETY: the caller's promise. Another call can begin meanwhile only in a callback, which has been
+    // lent this reference.
+    Ok(unsafe { &mut *handle(worker, "worker")?.worker.get() })
 }
 
 /// Makes a worker. Pin the thread first: its place decides where its rings go.
@@ -82,7 +100,7 @@ pub unsafe extern "C" fn nw_worker_create(
     unsafe {
         create(worker, || {
             let worker = handle(context, "context")?.0.worker()?;
-            Ok(nw_worker::new(Host::Alone(Box::new(worker))))
+            Ok(nw_worker::alone(worker))
         })
     }
 }
@@ -93,10 +111,14 @@ pub unsafe extern "C" fn nw_worker_create(
 pub unsafe extern "C" fn nw_worker_destroy(worker: *mut nw_worker) -> nw_error {
     // SAFETY: the header's terms, and no call is using the worker.
     unsafe {
-        match guard(|| worker.as_ref().map_or(Ok(()), |it| sole(&it.state).map(drop))) {
-            nw_error::NW_OK => destroy(worker),
-            refusal => refusal,
+        if worker.as_ref().is_some_and(|it| it.in_callback.get()) {
+            return guard(|| {
+                Err(Fault::Argument(
+                    "a callback cannot destroy its worker; do that once it has returned",
+                ))
+            });
         }
+        destroy(worker)
     }
 }
 
@@ -128,7 +150,7 @@ pub unsafe extern "C" fn nw_connect(
     // SAFETY: the header's terms.
     guard(|| unsafe {
         let address = Address::from_bytes(input(address, len)?)?;
-        result(peer, "peer")?.write(number(enter(worker)?.host.connect(&address)?));
+        result(peer, "peer")?.write(number(enter(worker)?.connect(&address)?));
         Ok(())
     })
 }
@@ -137,7 +159,7 @@ pub unsafe extern "C" fn nw_connect(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_check(worker: *mut nw_worker, peer: nw_endpoint) -> nw_error {
     // SAFETY: the header's terms.
-    guard(|| unsafe { enter(worker) }?.host.check(endpoint(peer)).map_err(Fault::from))
+    guard(|| unsafe { enter(worker) }?.check(endpoint(peer)).map_err(Fault::from))
 }
 
 /// Does a bounded amount of work without blocking. `busy`, if not NULL, says whether there was any.
@@ -145,7 +167,7 @@ pub unsafe extern "C" fn nw_check(worker: *mut nw_worker, peer: nw_endpoint) -> 
 pub unsafe extern "C" fn nw_progress(worker: *mut nw_worker, busy: *mut bool) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        offer(busy, enter(worker)?.host.progress());
+        offer(busy, enter(worker)?.progress());
         Ok(())
     })
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::group::digest;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// One block for each rank, back to back in rank order. Lengths are in bytes.
 #[derive(Debug)]

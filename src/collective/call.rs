@@ -1,7 +1,7 @@
 //! One rank's part in one collective: its messages, its scratch memory, and its waits.
 //!
-//! Messages go on a channel of their own, under the group's id. Their immediate data is a stamp of
-//! the call's number and arguments, which the receiver compares with its own.
+//! Messages go on a channel of their own, under the group's id. Their immediate data is a stamp, a
+//! hash of the call's number and arguments, which the receiver compares with its own.
 #![allow(unsafe_code)]
 
 use std::{task::Poll, time::Duration};
@@ -14,20 +14,20 @@ use super::{
 };
 use crate::{
     Error, Loss, Result, Worker,
-    engine::{Handle, InPlace, Loan, Patience},
-    protocol::{Arrival, Channel, Label, Pattern},
+    engine::{Engine, InPlace, Memory, Posted, Refusal, RequestId, Wait},
+    protocol::{Arrival, Channel, Label, Pattern, Serial},
     rdma::registry::Access,
 };
 
 /// Longer scratch is freed after the call.
 const KEEP_SCRATCH: usize = 16 << 20;
 /// A shorter buffer is copied through the lane in about the time that registering it takes.
-const LEAST_ENROLLED: usize = 256 << 10;
+const LEAST_REGISTERED: usize = 256 << 10;
 /// A long copy stops this often to keep the rails busy.
 const COPY_BETWEEN_POLLS: usize = 256 << 10;
 
-/// A call that has slept for this long calls the roll, and then again after twice as long.
-const GRACE: Duration = Duration::from_secs(1);
+/// A call that has slept for this long sends a wait notice, and another after twice as long.
+const WAIT_NOTICE_AFTER: Duration = Duration::from_secs(1);
 
 /// Which collective it is.
 #[derive(Clone, Copy, Debug)]
@@ -47,28 +47,25 @@ pub(super) enum Kind {
 pub(super) struct Call<'c> {
     pub(super) worker: &'c mut Worker,
     pub(super) group: &'c Group,
+    /// What the algorithm reads and writes. They may be the same bytes.
+    pub(super) input: Source<'c>,
+    pub(super) output: Target<'c>,
     /// How many calls of the group came before. It wraps.
     pub(super) number: u32,
     pub(super) stamp: u64,
-    /// How long it sleeps before its next roll call.
+    /// How long it sleeps before its next wait notice.
     grace: Duration,
     /// How many of the worker's scratch buffers are in use.
     scratches: usize,
-    /// Set once the call has succeeded, or the group has been ended.
-    pub(super) is_settled: bool,
+    /// Why a transfer has failed as it was started. The next wait reports it.
+    fault: Option<Error>,
+    /// Set once the call has succeeded or failed. Until then, dropping it aborts the group.
+    pub(super) is_finished: bool,
 }
 
-/// A send or receive that has been started.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Transfer {
-    /// `None` if it was over at once.
-    handle: Option<Handle>,
-    len: usize,
-}
-
-impl Transfer {
-    pub(super) const OVER: Self = Self { handle: None, len: 0 };
-}
+/// A send or receive that has been started. `None` if it has succeeded at once.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Transfer(Option<RequestId>);
 
 impl Group {
     /// Runs `body` as a collective. The ranks must agree on its `kind` and `terms`.
@@ -78,10 +75,10 @@ impl Group {
         worker: &mut Worker,
         (kind, terms): (Kind, [u64; 3]),
         (input, output): (Source, Target),
-        body: impl for<'c> FnOnce(&mut Call<'c>, Source<'c>, Target<'c>) -> Result<()>,
+        body: impl FnOnce(&mut Call) -> Result<()>,
     ) -> Result<()> {
-        worker.enter()?;
-        worker.peer(self.own_endpoint())?;
+        let own = self.endpoint(self.rank())?;
+        worker.core.enter(|engine| engine.may_block().and(engine.peer(own)))?;
         let calls = worker.collectives.calls.entry(self.id).or_default();
         let number = std::mem::replace(calls, calls.wrapping_add(1));
         let first = self.shape ^ u64::from(number) << 8 ^ kind as u64;
@@ -89,17 +86,23 @@ impl Group {
         let mut call = Call {
             worker,
             group: self,
+            input,
+            output,
             number,
             stamp,
-            grace: GRACE,
+            grace: WAIT_NOTICE_AFTER,
             scratches: 0,
-            is_settled: false,
+            fault: None,
+            is_finished: false,
         };
-        call.check_standing()?;
-        if let Err(error) = body(&mut call, input, output).and_then(|()| call.finish_all()) {
+        if !call.worker.collectives.endings.is_empty() {
+            call.discard_aborted();
+        }
+        let ran = call.receive_notices().and_then(|()| body(&mut call));
+        if let Err(error) = ran.and_then(|()| call.finish_all()) {
             return Err(call.fail(error));
         }
-        call.is_settled = true;
+        call.is_finished = true;
         Ok(())
     }
 }
@@ -122,78 +125,50 @@ impl<'c> Call<'c> {
         Ok(unsafe { Target::from_raw(&raw mut self.worker.collectives.scratch[at][..len]) })
     }
 
-    pub(super) fn is_in_heap(&self, bytes: Source) -> bool {
-        self.worker.engine.is_in_heap(bytes.raw())
-    }
-
-    /// Has long buffers registered once for the call. For each of their messages, that would cost so
-    /// much that the route would keep to the lane, and so to one rail.
+    /// Registers long buffers once for the whole call. Registering for each message would cost so
+    /// much that the route would copy through the lane instead, and so use only one rail.
     #[inline]
-    pub(super) fn enrol(&mut self, input: Source<'c>, output: Target<'c>) {
+    pub(super) fn register(&mut self, input: Source<'c>, output: Target<'c>) {
         if !self.group.layout.spans_hosts {
             return;
         }
-        let Worker { engine, collectives, .. } = self.worker;
+        let (engine, collectives) = (self.worker.core.lock(), &mut self.worker.collectives);
         // The output goes first, since it may be the input too.
         for (bytes, access) in [(output.source(), Access::Buffer), (input, Access::Source)] {
-            let registry = engine.registry().filter(|_| bytes.len() >= LEAST_ENROLLED);
-            let enrolment = registry.and_then(|it| it.enrol_borrowed(bytes.raw(), access));
-            collectives.enrolments.extend(enrolment);
+            let registry = engine.registry().filter(|_| bytes.len() >= LEAST_REGISTERED);
+            let registration = registry.and_then(|it| it.register_borrowed(bytes.raw(), access));
+            collectives.registrations.extend(registration);
         }
     }
 
     /// Starts a send. Messages match by `tag`, in order.
     #[inline]
     pub(super) fn send(&mut self, to: usize, tag: u32, bytes: Source<'c>) -> Transfer {
-        // SAFETY: the bytes outlive the call, and algorithms write none while it is being sent.
-        let loan = unsafe { Loan::new(bytes.raw()) };
-        let (peer, label) = (self.group.peer(to), label(self.group.id, tag, self.stamp));
-        if self.worker.engine.send_at_once(peer, label, loan.bytes()) {
-            return Transfer::OVER;
-        }
-        let handle = self.worker.engine.send(peer, label, false, loan);
-        self.track(handle, loan)
+        self.start_send(to, tag, bytes, false)
     }
 
     /// The same, but it ends only when it is received, or [taken](Self::take) where it lies.
     pub(super) fn offer(&mut self, to: usize, tag: u32, bytes: Source<'c>) -> Transfer {
-        // SAFETY: as in `send`.
-        let loan = unsafe { Loan::new(bytes.raw()) };
-        let label = label(self.group.id, tag, self.stamp);
-        let handle = self.worker.engine.send(self.group.peer(to), label, true, loan);
-        self.track(handle, loan)
+        self.start_send(to, tag, bytes, true)
     }
 
     /// Starts to receive a message that fills `room`.
     #[inline]
     pub(super) fn receive(&mut self, from: usize, tag: u32, room: Target<'c>) -> Transfer {
         // SAFETY: the bytes outlive the call, and algorithms leave them alone until they have come.
-        let loan = unsafe { Loan::new(room.raw()) };
-        let handle = self.worker.engine.receive(self.pattern(from, tag), loan);
-        self.track(Some(handle), loan)
+        let (pattern, memory) = (self.pattern(from, tag), unsafe { Memory::new(room.raw()) });
+        self.start(
+            room.len(),
+            #[inline(always)]
+            |engine| engine.receive(pattern, memory),
+        )
     }
 
-    /// Waits for a message of tag 0 that is as long as `room`, and lends it to `read`. It is put in
-    /// `room` only if it cannot be read in its lane.
-    #[inline]
-    pub(super) fn read(
-        &mut self,
-        from: usize,
-        room: Target<'c>,
-        read: impl FnOnce(Source),
-    ) -> Result<()> {
-        let pattern = self.pattern(from, 0);
-        if let Some((message, bytes)) = self.worker.engine.take_at_once(pattern) {
-            return agree(message, self.stamp, room.len()).map(|()| read(Source::of(bytes)));
-        }
-        let transfer = self.receive(from, 0, room);
-        self.finish(transfer).map(|()| read(room.source()))
-    }
-
-    /// The same, into `room`.
+    /// Receives a message of tag 0 that fills `room`.
     #[inline]
     pub(super) fn fill(&mut self, from: usize, room: Target<'c>) -> Result<()> {
-        self.read(from, room, |bytes| room.fill(bytes))
+        let transfer = self.receive(from, 0, room);
+        self.finish(transfer)
     }
 
     /// Once an [`offer`](Self::offer) has come, lends it to `read` in the sender's memory. If that
@@ -206,15 +181,16 @@ impl<'c> Call<'c> {
         read: impl Fn(Source),
     ) -> Result<Poll<Option<Transfer>>> {
         let (pattern, peer) = (self.pattern(from, tag), self.group.peer(from));
-        self.worker.engine.dial(peer);
-        let Some((serial, message)) = self.worker.engine.stored_match(&pattern) else {
-            self.worker.known_failure(peer)?;
+        let Some((serial, message)) = self.probe(&pattern) else {
+            self.worker.core.lock().check(peer)?;
             return Ok(Poll::Pending);
         };
-        agree(message, self.stamp, room.len())?;
+        if (message.label.data, message.len) != (self.stamp, room.len()) {
+            return Err(DISAGREEMENT);
+        }
         // SAFETY: the bytes are mapped while the closure runs.
         let read = |bytes| read(unsafe { Source::from_raw(bytes) });
-        match self.worker.engine.read_in_place(serial, &read) {
+        match self.worker.core.run(|engine| engine.read_in_place(serial, &read))? {
             InPlace::Read => Ok(Poll::Ready(None)),
             InPlace::Declined => Ok(Poll::Ready(Some(self.receive(from, tag, room)))),
             InPlace::Spoilt => Err(self.loss(from, Loss::Closed)),
@@ -237,15 +213,17 @@ impl<'c> Call<'c> {
 
     /// Whether the transfer is over. It makes no progress.
     #[inline]
-    pub(super) fn is_over(&mut self, Transfer { handle, len }: Transfer) -> Result<bool> {
-        let Some(handle) = handle.filter(|&handle| self.worker.engine.holds(handle)) else {
+    pub(super) fn is_over(&mut self, Transfer(id): Transfer) -> Result<bool> {
+        self.check_fault()?;
+        let mut engine = self.worker.core.lock();
+        let Some((id, memory)) = id.and_then(|id| Some((id, engine.memory(id)?))) else {
             return Ok(true);
         };
-        if self.worker.engine.role(handle).is_some() {
+        if engine.is_pending(id) {
             return Ok(false);
         }
-        match self.worker.finish(handle) {
-            Ok(status) if (status.data, status.len) == (self.stamp, len) => Ok(true),
+        match engine.take_done(id, |it| it).map_or_else(|| engine.collect(id), Ok) {
+            Ok(status) if (status.data, status.len) == (self.stamp, memory.len()) => Ok(true),
             Ok(_) | Err(Error::Truncated { .. }) => Err(DISAGREEMENT),
             Err(error) => Err(error),
         }
@@ -253,11 +231,9 @@ impl<'c> Call<'c> {
 
     #[inline]
     pub(super) fn finish(&mut self, transfer: Transfer) -> Result<()> {
-        if transfer.handle.is_some() {
-            let mut patience = self.patience();
-            while !self.is_over(transfer)? {
-                self.step(&mut patience)?;
-            }
+        let mut wait = self.begin_wait();
+        while !self.is_over(transfer)? {
+            self.step(&mut wait)?;
         }
         Ok(())
     }
@@ -265,50 +241,90 @@ impl<'c> Call<'c> {
     /// Waits for every transfer so far.
     #[inline]
     pub(super) fn finish_all(&mut self) -> Result<()> {
-        for at in 0..self.worker.collectives.transfers.len() {
-            let (handle, len) = self.worker.collectives.transfers[at];
-            self.finish(Transfer { handle: Some(handle), len })?;
+        while let Some(id) =
+            self.worker.core.read(|engine| self.worker.collectives.transfers.oldest(engine))
+        {
+            self.finish(Transfer(Some(id)))?;
         }
-        self.worker.collectives.transfers.clear();
-        Ok(())
+        self.check_fault()
     }
 
     #[inline]
-    pub(super) fn patience(&self) -> Patience {
-        self.worker.engine.patience(None).with_grace(self.grace)
+    pub(super) fn begin_wait(&self) -> Wait {
+        self.worker.core.read(|engine| engine.begin_wait(None)).with_grace(self.grace)
     }
 
-    /// Makes progress, or lets some time pass. It fails if another rank has given the call up.
-    pub(super) fn step(&mut self, patience: &mut Patience) -> Result<()> {
-        self.heed_notices()?;
-        if self.worker.engine.is_out_of(patience) {
-            self.call_roll();
+    /// Makes progress, or lets some time pass. It fails if another rank has aborted the call.
+    pub(super) fn step(&mut self, wait: &mut Wait) -> Result<()> {
+        self.check_fault()?;
+        self.receive_notices()?;
+        if self.worker.core.lock().has_expired(wait) {
+            self.send_wait_notice();
             self.grace = self.grace.saturating_mul(2);
-            *patience = self.patience();
+            *wait = self.begin_wait();
         }
-        self.worker.engine.step(patience);
-        self.worker.engine.resume_panic();
-        Ok(())
+        Ok(self.worker.step(wait, None)?)
     }
 
     /// Ends every transfer as soon as no peer can touch its bytes.
     pub(super) fn cancel_all(&mut self) {
-        let transfers = std::mem::take(&mut self.worker.collectives.transfers);
-        transfers.iter().for_each(|&(handle, _)| self.worker.engine.cancel(handle));
-        // The call is failing already, for its own reason.
-        transfers.iter().for_each(|&(handle, _)| _ = self.worker.finish(handle));
+        let mut transfers = std::mem::take(&mut self.worker.collectives.transfers);
+        self.worker.abandon(&mut transfers);
+    }
+
+    /// The stored message that a receive would get.
+    #[inline]
+    pub(super) fn probe(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
+        self.worker.core.run(|engine| engine.probe(pattern)).ok()?
     }
 
     #[inline]
-    fn track(&mut self, handle: Option<Handle>, loan: Loan) -> Transfer {
-        let Worker { engine, collectives, .. } = self.worker;
-        let transfers = &mut collectives.transfers;
-        if transfers.len() == transfers.capacity() {
-            transfers.retain(|&(handle, _)| engine.holds(handle));
-            transfers.reserve(transfers.len() + 16);
+    fn start_send(
+        &mut self,
+        to: usize,
+        tag: u32,
+        bytes: Source<'c>,
+        synchronous: bool,
+    ) -> Transfer {
+        // SAFETY: the bytes outlive the call, and algorithms write none while it is being sent.
+        let memory = unsafe { Memory::new(bytes.raw()) };
+        let (peer, label) = (self.group.peer(to), label(self.group.id, tag, self.stamp));
+        self.start(
+            bytes.len(),
+            #[inline(always)]
+            |engine| engine.send(peer, label, synchronous, memory),
+        )
+    }
+
+    #[inline(always)]
+    fn start(
+        &mut self,
+        len: usize,
+        post: impl FnOnce(&mut Engine) -> Result<Posted, Refusal>,
+    ) -> Transfer {
+        let (stamp, transfers) = (self.stamp, &mut self.worker.collectives.transfers);
+        let posted = self.worker.core.enter(
+            #[inline(always)]
+            |engine| {
+                let posted = post(engine)?;
+                if let Posted::Pending(id) = posted {
+                    transfers.add(engine, id);
+                }
+                Ok(posted)
+            },
+        );
+        match posted {
+            Ok(Posted::Pending(id)) => return Transfer(Some(id)),
+            Ok(Posted::Done(message)) if (message.label.data, message.len) == (stamp, len) => {}
+            Ok(Posted::Done(_)) => self.fault = Some(DISAGREEMENT),
+            Err(why) => self.fault = Some(why.into()),
         }
-        transfers.extend(handle.map(|handle| (handle, loan.len())));
-        Transfer { handle, len: loan.len() }
+        Transfer(None)
+    }
+
+    #[inline]
+    fn check_fault(&self) -> Result<()> {
+        self.fault.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     #[inline]
@@ -320,10 +336,10 @@ impl<'c> Call<'c> {
 impl Drop for Call<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.is_settled {
+        if !self.is_finished {
             self.abandon();
         }
-        self.worker.collectives.enrolments.clear();
+        self.worker.collectives.registrations.clear();
         if self.scratches != 0 {
             self.worker.collectives.scratch.retain(|buffer| buffer.len() <= KEEP_SCRATCH);
         }
@@ -341,9 +357,4 @@ pub(super) fn label(group: u64, tag: u32, data: u64) -> Label {
 pub(super) fn pattern(group: u64, tag: u32) -> Pattern {
     let Label { context, tag, .. } = label(group, tag, 0);
     Pattern { source: None, context, tag, mask: u64::MAX }
-}
-
-#[inline]
-fn agree(message: Arrival, stamp: u64, len: usize) -> Result<()> {
-    if (message.label.data, message.len) == (stamp, len) { Ok(()) } else { Err(DISAGREEMENT) }
 }

@@ -47,7 +47,7 @@ pub struct Group {
     /// A digest of the places, on which the ranks must agree too.
     pub(super) shape: u64,
     pub(super) layout: Layout,
-    /// The ranks are on one host, and take turns on its cores.
+    /// The ranks are on one host, and oversubscribe its cores.
     pub(super) is_crowded: bool,
 }
 
@@ -61,10 +61,8 @@ struct Member {
 impl Group {
     /// The workers at `addresses`, of which `worker` is one. Their sockets count as unknown.
     pub fn new(worker: &mut Worker, addresses: &[Address]) -> Result<Self> {
-        Self::with_places(
-            worker,
-            addresses.iter().map(|address| (address.clone(), Place::default())),
-        )
+        let members = addresses.iter().map(|address| (address.clone(), Place::default()));
+        Self::with_places(worker, members)
     }
 
     /// The same, with each worker's [place](crate::numa::Topology::here) in its host, so that data
@@ -144,11 +142,6 @@ impl Group {
     }
 
     #[inline]
-    pub(super) fn own_endpoint(&self) -> Endpoint {
-        self.members[self.rank].endpoint
-    }
-
-    #[inline]
     pub(super) fn peer(&self, rank: usize) -> PeerId {
         PeerId(self.members[rank].endpoint.number)
     }
@@ -158,7 +151,7 @@ impl Group {
         self.members[self.rank].address.is_beside(&self.members[rank].address)
     }
 
-    /// The other ranks, from the next one round. No two ranks start with the same.
+    /// The other ranks, cyclically from the next one, so that no two ranks start with the same.
     #[inline]
     pub(super) fn others(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
         (self.rank + 1..self.size()).chain(0..self.rank)

@@ -17,7 +17,7 @@ const MOST_CHILDREN: usize = 80;
 pub(super) struct Layout {
     /// The rank at each position.
     pub(super) ranks: Vec<usize>,
-    positions: Vec<usize>,
+    pub(super) positions: Vec<usize>,
     /// From the outside in, without those that have a single cluster. All ranks have the same first.
     levels: Vec<Level>,
     pub(super) spans_hosts: bool,
@@ -89,11 +89,6 @@ impl Layout {
         Self { ranks: keys.iter().map(|key| key.2).collect(), positions, levels, spans_hosts }
     }
 
-    #[inline]
-    pub(super) fn position(&self, rank: usize) -> usize {
-        self.positions[rank]
-    }
-
     /// Whether every tree of this radix is its root and the root's children.
     #[inline]
     pub(super) fn is_star(&self, radix: usize) -> bool {
@@ -107,9 +102,9 @@ impl Layout {
         (self.levels[0].count(), self.levels[0].own)
     }
 
-    /// The ranks in an order that takes each outermost cluster in turn, round and round.
+    /// The rank at index `turn` of a round-robin over the outermost clusters.
     #[inline]
-    pub(super) fn dealt(&self, turn: usize) -> usize {
+    pub(super) fn round_robin(&self, turn: usize) -> usize {
         let level = &self.levels[0];
         if turn < level.count() {
             return self.ranks[level.bounds[turn]];
@@ -126,7 +121,7 @@ impl Layout {
     /// The tree of this rank's outermost cluster alone, under its first rank.
     #[inline]
     pub(super) fn inner_tree(&self, shape: Shape) -> Tree {
-        self.grow(&self.levels[1..], self.dealt(self.levels[0].own), shape)
+        self.grow(&self.levels[1..], self.round_robin(self.levels[0].own), shape)
     }
 
     #[inline]
@@ -144,18 +139,18 @@ impl Layout {
                 cluster.start + if place < cluster.len() { place } else { place % cluster.len() }
             };
             let own = wrap(level.own + count - home, count);
-            let mut meet = |is_parent, nth| tree.add(is_parent, self.ranks[delegate(nth)]);
+            let mut visit = |is_parent, nth| tree.add(is_parent, self.ranks[delegate(nth)]);
             if self.is_own(delegate(own)) {
                 match relay.map(|turn| turn % (count - 1)) {
-                    None => k_nomial(own, count, radix, meet),
-                    Some(relay) if own == 0 => meet(false, 1 + relay),
+                    None => k_nomial(own, count, radix, visit),
+                    Some(relay) if own == 0 => visit(false, 1 + relay),
                     Some(relay) => {
                         let rest = count - 1;
                         if own == 1 + relay {
-                            meet(true, 0);
+                            visit(true, 0);
                         }
                         k_nomial(wrap(own - 1 + rest - relay, rest), rest, radix, |up, nth| {
-                            meet(up, 1 + wrap(nth + relay, rest));
+                            visit(up, 1 + wrap(nth + relay, rest));
                         });
                     }
                 }
@@ -166,7 +161,7 @@ impl Layout {
     }
 
     /// This rank's parent and children in a tree that halves the clusters of each level in turn.
-    pub(super) fn halves(&self, root: usize) -> (Option<Branch>, Vec<Branch>) {
+    pub(super) fn bisection_tree(&self, root: usize) -> (Option<Branch>, Vec<Branch>) {
         let (mut parent, mut children, mut holder) = (None, Vec::new(), self.positions[root]);
         for level in &self.levels {
             let mut clusters = 0..level.count();
@@ -234,18 +229,18 @@ impl Tree {
 
 /// Names the neighbours of node `own` in a tree of `count` under node 0, with true for its parent.
 #[inline]
-fn k_nomial(own: usize, count: usize, radix: usize, mut meet: impl FnMut(bool, usize)) {
+fn k_nomial(own: usize, count: usize, radix: usize, mut visit: impl FnMut(bool, usize)) {
     let mut span = 1;
     while span < count && own & (span * radix - 1) == 0 {
         span *= radix;
     }
     if own != 0 {
-        meet(true, own & !(span * radix - 1));
+        visit(true, own & !(span * radix - 1));
     }
     while span > 1 {
         span >>= radix.trailing_zeros();
         let children = (1..radix).map(|nth| own + nth * span);
-        children.take_while(|&child| child < count).for_each(|child| meet(false, child));
+        children.take_while(|&child| child < count).for_each(|child| visit(false, child));
     }
 }
 

@@ -1,22 +1,21 @@
 //! Operations in which every rank of a [`Group`] takes part.
 //!
 //! `moving` and `reducing` check the arguments and choose an algorithm: `short` ones take few steps,
-//! `long` ones load every link evenly, and `direct` ones send each block straight to its rank. They
+//! `long` ones load every link evenly, and direct ones send each block straight to its rank. They
 //! get their trees from `layout`, and their messages from a `call`, which also sees to failure.
 
 mod blocks;
 mod call;
-mod direct;
 mod failure;
 mod group;
 mod layout;
 mod long;
 mod moving;
+mod pipeline;
 mod reducing;
 mod reduction;
 mod short;
 mod span;
-mod strand;
 
 pub use group::Group;
 pub(crate) use group::NO_SUCH_RANK;

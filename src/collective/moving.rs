@@ -6,7 +6,7 @@ use super::{
     Group,
     blocks::Blocks,
     call::{Call, Kind},
-    direct, long, short,
+    long, short,
     span::{Source, Target},
 };
 use crate::{Result, Worker, protocol::EAGER_FLOOR};
@@ -32,7 +32,8 @@ impl Group {
     ) -> Result<()> {
         let blocks = self.at_root(root, || Blocks::equal(input, output, self.size()))?;
         let block = Some(size_of_val(output));
-        self.scatter_bytes(worker, (root, blocks), block, (Source::of(input), Target::of(output)))
+        let buffers = (Source::of(input), Target::of(output));
+        self.rooted(worker, (Kind::Scatter, root, block), blocks, buffers)
     }
 
     /// Like [`scatter`](Self::scatter), with `counts[rank]` items in each block. Only the root's
@@ -46,7 +47,8 @@ impl Group {
         output: &mut [T],
     ) -> Result<()> {
         let blocks = self.at_root(root, || self.counted(input, counts, output))?;
-        self.scatter_bytes(worker, (root, blocks), None, (Source::of(input), Target::of(output)))
+        let buffers = (Source::of(input), Target::of(output));
+        self.rooted(worker, (Kind::Scatter, root, None), blocks, buffers)
     }
 
     /// Puts every rank's `input` in the root's `output`, in rank order. Only the root's `output` is
@@ -60,7 +62,8 @@ impl Group {
     ) -> Result<()> {
         let blocks = self.at_root(root, || Blocks::equal(output, input, self.size()))?;
         let block = Some(size_of_val(input));
-        self.gather_bytes(worker, (root, blocks), block, (Source::of(input), Target::of(output)))
+        let buffers = (Source::of(input), Target::of(output));
+        self.rooted(worker, (Kind::Gather, root, block), blocks, buffers)
     }
 
     /// Like [`gather`](Self::gather), with `counts[rank]` items from each. Only the root's `counts`
@@ -74,7 +77,8 @@ impl Group {
         counts: &[usize],
     ) -> Result<()> {
         let blocks = self.at_root(root, || self.counted(output, counts, input))?;
-        self.gather_bytes(worker, (root, blocks), None, (Source::of(input), Target::of(output)))
+        let buffers = (Source::of(input), Target::of(output));
+        self.rooted(worker, (Kind::Gather, root, None), blocks, buffers)
     }
 
     /// Puts every rank's `input` in every rank's `output`, in rank order.
@@ -145,45 +149,35 @@ impl Group {
     fn bcast_bytes(&self, worker: &mut Worker, root: usize, bytes: Target) -> Result<()> {
         self.check_root(root)?;
         let terms = (Kind::Bcast, [root as u64, bytes.len() as u64, 0]);
-        self.call(worker, terms, (bytes.source(), bytes), |call, _, bytes| bcast(call, root, bytes))
+        self.call(worker, terms, (bytes.source(), bytes), |call| bcast(call, root))
     }
 
-    /// `block` is the length of all blocks, if they are equal.
-    fn scatter_bytes(
+    /// A scatter or a gather. `block` is the length of all blocks, if they are equal.
+    fn rooted(
         &self,
         worker: &mut Worker,
-        (root, blocks): (usize, AtRoot),
-        block: Option<usize>,
+        (kind, root, block): (Kind, usize, Option<usize>),
+        blocks: AtRoot,
         buffers: (Source, Target),
     ) -> Result<()> {
-        let terms = (Kind::Scatter, [root as u64, block.unwrap_or(usize::MAX) as u64, 0]);
-        self.call(worker, terms, buffers, |call, input, output| {
-            match (blocks.transpose()?, block) {
-                (_, Some(len)) if self.is_bundled(len) => short::scatter(call, root, input, output),
-                (Some(blocks), _) => direct::scatter(call, &blocks, input, output),
-                (None, _) => call.fill(root, output),
+        let terms = (kind, [root as u64, block.unwrap_or(usize::MAX) as u64, 0]);
+        let bundled = block.filter(|&len| self.is_bundled(len));
+        self.call(worker, terms, buffers, |call| match (kind, blocks.transpose()?, bundled) {
+            (Kind::Scatter, _, Some(_)) => short::scatter(call, root),
+            (Kind::Scatter, Some(blocks), _) => {
+                call.register(call.input, Target::empty());
+                for rank in call.group.others() {
+                    call.send(rank, 0, call.input.part(blocks.of(rank)));
+                }
+                call.copy(call.output, call.input.part(blocks.of(root)));
+                Ok(())
             }
-        })
-    }
-
-    fn gather_bytes(
-        &self,
-        worker: &mut Worker,
-        (root, blocks): (usize, AtRoot),
-        block: Option<usize>,
-        buffers: (Source, Target),
-    ) -> Result<()> {
-        let terms = (Kind::Gather, [root as u64, block.unwrap_or(usize::MAX) as u64, 0]);
-        self.call(worker, terms, buffers, |call, input, output| {
-            match (blocks.transpose()?, block) {
-                (_, Some(len)) if self.is_bundled(len) => {
-                    short::gather(call, root, &Blocks::Equal(len), input, output)
-                }
-                (Some(blocks), _) => direct::gather(call, &blocks, input, output),
-                (None, _) => {
-                    call.send(root, 0, input);
-                    Ok(())
-                }
+            (Kind::Scatter, None, _) => call.fill(root, call.output),
+            (_, _, Some(len)) => short::gather(call, root, &Blocks::Equal(len)),
+            (_, Some(blocks), _) => exchange(call, |_| None, call.input, &blocks),
+            (_, None, _) => {
+                call.send(root, 0, call.input);
+                Ok(())
             }
         })
     }
@@ -195,15 +189,16 @@ impl Group {
         buffers: (Source, Target),
     ) -> Result<()> {
         let terms = (Kind::Allgather, [blocks.digest(), 0, 0]);
-        self.call(worker, terms, buffers, |call, input, output| {
-            let mean = output.len() / self.size();
+        self.call(worker, terms, buffers, |call| {
+            let (input, mean) = (call.input, call.output.len() / self.size());
             if self.is_bundled(mean) {
-                short::gather(call, 0, blocks, input, output)?;
-                bcast(call, 0, output)
+                short::gather(call, 0, blocks)?;
+                call.input = call.output.source();
+                bcast(call, 0)
             } else if self.size() <= 2 || mean <= SHORT_BLOCK {
-                direct::exchange(call, |_| Some(input), input, blocks, output)
+                exchange(call, |_| Some(input), input, blocks)
             } else {
-                long::allgather(call, blocks, input, output)
+                long::by_blocks(call, None, blocks)
             }
         })
     }
@@ -219,14 +214,15 @@ impl Group {
         let incoming = incoming?.with_own(self.rank(), own.len())?;
         let block = if let Blocks::Equal(len) = incoming { len } else { usize::MAX };
         let terms = (Kind::Alltoall, [block as u64, 0, 0]);
-        self.call(worker, terms, buffers, |call, input, output| {
+        self.call(worker, terms, buffers, |call| {
             // Bundles carry each block several times, so they pay only for shorter ones.
             if self.is_bundled(block.saturating_mul(4)) {
-                return short::alltoall(call, input, output);
+                return short::alltoall(call);
             }
-            call.enrol(input, output);
+            let input = call.input;
+            call.register(input, call.output);
             let block = |rank| Some(input.part(outgoing.of(rank)));
-            direct::exchange(call, block, input.part(own), &incoming, output)
+            exchange(call, block, input.part(own), &incoming)
         })
     }
 }
@@ -234,12 +230,37 @@ impl Group {
 /// The root's blocks, or what is wrong with its arguments. `None` on the other ranks.
 type AtRoot = Option<Result<Blocks>>;
 
+/// Sends each other rank its `outgoing` block, if it has one, and receives one from each, all at
+/// once. Every link is then busy until its last byte, and this rank's own block is copied meanwhile.
 #[inline]
-fn bcast<'c>(call: &mut Call<'c>, root: usize, bytes: Target<'c>) -> Result<()> {
+fn exchange<'c>(
+    call: &mut Call<'c>,
+    outgoing: impl Fn(usize) -> Option<Source<'c>>,
+    own: Source<'c>,
+    blocks: &Blocks,
+) -> Result<()> {
+    let Call { group, output, .. } = *call;
+    // A short message is best taken from its lane. A long one's receive has to be there first.
+    let is_short = output.len() <= EAGER_FLOOR;
+    let incoming = || group.others().rev().map(|rank| (rank, output.part(blocks.of(rank))));
+    if !is_short {
+        call.register(Target::empty().source(), output);
+        incoming().for_each(|(rank, room)| _ = call.receive(rank, 0, room));
+    }
+    for (rank, block) in group.others().filter_map(|rank| Some((rank, outgoing(rank)?))) {
+        call.send(rank, 0, block);
+    }
+    call.copy(output.part(blocks.of(group.rank())), own);
+    if is_short { incoming().try_for_each(|(rank, room)| call.fill(rank, room)) } else { Ok(()) }
+}
+
+/// The call's input must be its output.
+#[inline]
+fn bcast(call: &mut Call, root: usize) -> Result<()> {
     // With two ranks nothing is passed on, so there is nothing to overlap.
-    if bytes.len() <= EAGER_FLOOR || call.group.size() <= 2 {
-        short::bcast(call, root, bytes)
+    if call.output.len() <= EAGER_FLOOR || call.group.size() <= 2 {
+        short::bcast(call, root)
     } else {
-        long::bcast(call, root, bytes)
+        long::bcast(call, root)
     }
 }

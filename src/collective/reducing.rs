@@ -111,15 +111,15 @@ impl Group {
     ) -> Result<()> {
         self.check_root(root)?;
         let terms = (Kind::Reduce, [root as u64, buffers.0.len() as u64, kernel.code]);
-        self.call(worker, terms, buffers, |call, input, output| {
-            if root == self.rank() && output.len() != input.len() {
+        self.call(worker, terms, buffers, |call| {
+            if root == self.rank() && call.output.len() != call.input.len() {
                 Err(UNEQUAL)
             } else if self.size() == 1 {
-                allreduce(call, kernel, input, output)
-            } else if input.len() <= EAGER_FLOOR {
-                short::reduce(call, kernel, root, input, output)
+                allreduce(call, kernel)
+            } else if call.input.len() <= EAGER_FLOOR {
+                short::reduce(call, kernel, root)
             } else {
-                long::reduce(call, kernel, root, input, output)
+                long::reduce(call, kernel, root)
             }
         })
     }
@@ -135,9 +135,7 @@ impl Group {
             return Err(UNEQUAL);
         }
         let terms = (kind, [input.len() as u64, kernel.code, 0]);
-        self.call(worker, terms, (input, output), |call, input, output| {
-            allreduce(call, kernel, input, output)
-        })
+        self.call(worker, terms, (input, output), |call| allreduce(call, kernel))
     }
 
     fn reduce_scatter_bytes(
@@ -148,16 +146,17 @@ impl Group {
         buffers: (Source, Target),
     ) -> Result<()> {
         let terms = (Kind::ReduceScatter, [blocks.digest(), kernel.code, 0]);
-        self.call(worker, terms, buffers, |call, input, output| {
+        self.call(worker, terms, buffers, |call| {
             if self.size() == 1 {
-                return allreduce(call, kernel, input, output);
-            } else if input.len() > EAGER_FLOOR.max(SHORT_BLOCK * self.size()) {
-                return long::reduce_scatter(call, kernel, blocks, input, output);
-            } else if self.size() > FEW_RANKS && input.len() > SHORT_BLOCK {
-                return short::reduce_scatter(call, kernel, blocks, input, output);
+                return allreduce(call, kernel);
+            } else if call.input.len() > EAGER_FLOOR.max(SHORT_BLOCK * self.size()) {
+                return long::by_blocks(call, Some(kernel), blocks);
+            } else if self.size() > FEW_RANKS && call.input.len() > SHORT_BLOCK {
+                return short::reduce_scatter(call, kernel, blocks);
             }
-            let whole = call.scratch(input.len())?;
-            allreduce(call, kernel, input, whole)?;
+            let whole = call.scratch(call.input.len())?;
+            let output = std::mem::replace(&mut call.output, whole);
+            allreduce(call, kernel)?;
             output.fill(whole.source().part(blocks.of(self.rank())));
             Ok(())
         })
@@ -165,18 +164,13 @@ impl Group {
 }
 
 #[inline]
-fn allreduce<'c>(
-    call: &mut Call<'c>,
-    kernel: Kernel,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
+fn allreduce(call: &mut Call, kernel: Kernel) -> Result<()> {
     if call.group.size() == 1 {
-        output.fill(input);
+        call.output.fill(call.input);
         Ok(())
-    } else if input.len() <= EAGER_FLOOR {
-        short::allreduce(call, kernel, input, output)
+    } else if call.input.len() <= EAGER_FLOOR {
+        short::allreduce(call, kernel)
     } else {
-        long::allreduce(call, kernel, input, output)
+        long::allreduce(call, kernel)
     }
 }

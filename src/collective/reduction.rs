@@ -4,7 +4,7 @@
 use bytemuck::Pod;
 
 use super::span::{Source, Target};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The usual ways to combine two [`Number`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,7 +122,7 @@ const UNSIGNED: u64 = 2;
 const FLOAT: u64 = 3;
 
 macro_rules! numbers {
-    ($family:ident: $($type:ty),* => $table:tt) => {$(numbers!($family, $type, $table);)*};
+    ($($family:ident: $($type:ty),*);+ => $table:tt) => {$($(numbers!($family, $type, $table);)*)+};
     ($family:ident, $type:ty, {$($op:pat => $function:expr,)*}) => {
         impl Number for $type {}
 
@@ -137,22 +137,15 @@ macro_rules! numbers {
     };
 }
 
-macro_rules! integers {
-    ($family:ident: $($type:ty),*) => {
-        numbers!($family: $($type),* => {
-            Op::Sum => Self::wrapping_add,
-            Op::Product => Self::wrapping_mul,
-            Op::Min => Self::min,
-            Op::Max => Self::max,
-            Op::And => |a, b| a & b,
-            Op::Or => |a, b| a | b,
-            Op::Xor => |a, b| a ^ b,
-        });
-    };
-}
-
-integers!(SIGNED: i8, i16, i32, i64, isize);
-integers!(UNSIGNED: u8, u16, u32, u64, usize);
+numbers!(SIGNED: i8, i16, i32, i64, isize; UNSIGNED: u8, u16, u32, u64, usize => {
+    Op::Sum => Self::wrapping_add,
+    Op::Product => Self::wrapping_mul,
+    Op::Min => Self::min,
+    Op::Max => Self::max,
+    Op::And => |a, b| a & b,
+    Op::Or => |a, b| a | b,
+    Op::Xor => |a, b| a ^ b,
+});
 // Not `min` and `max`, which may give either zero for 0.0 and -0.0, and differ with the processor.
 numbers!(FLOAT: f32, f64 => {
     Op::Sum => |a, b| a + b,

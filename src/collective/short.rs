@@ -1,6 +1,7 @@
 //! Algorithms for short messages, whose steps grow as the logarithm of the number of ranks.
 
 use super::{
+    Group,
     blocks::Blocks,
     call::Call,
     layout::{Shape, Tree, WIDEST_RADIX},
@@ -9,116 +10,94 @@ use super::{
 };
 use crate::Result;
 
-/// A short send costs far less than its journey, so trees are wide.
+/// A short send's overhead is far less than its latency, so trees are wide.
 const SHAPE: Shape = Shape { radix: 4, relay: None };
 
 #[inline]
-pub(super) fn bcast<'c>(call: &mut Call<'c>, root: usize, bytes: Target<'c>) -> Result<()> {
+pub(super) fn bcast(call: &mut Call, root: usize) -> Result<()> {
     if !call.group.layout.is_star(SHAPE.radix) {
-        return descend(call, &call.group.layout.tree(root, SHAPE), bytes);
+        return bcast_down(call, &call.group.layout.tree(root, SHAPE));
     } else if root != call.group.rank() {
-        return call.fill(root, bytes);
+        return call.fill(root, call.output);
     }
-    call.group.others().for_each(|rank| _ = call.send(rank, 0, bytes.source()));
+    call.group.others().for_each(|rank| _ = call.send(rank, 0, call.output.source()));
     Ok(())
 }
 
 #[inline]
-pub(super) fn reduce<'c>(
-    call: &mut Call<'c>,
-    kernel: Kernel,
-    root: usize,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
+pub(super) fn reduce(call: &mut Call, kernel: Kernel, root: usize) -> Result<()> {
     let tree = call.group.layout.tree(root, SHAPE);
     let is_inner = tree.parent.is_some() && tree.children().len() != 0;
-    let sum = if is_inner { call.scratch(input.len())? } else { output };
-    ascend(call, kernel, &tree, input, sum).map(drop)
+    let sum = if is_inner { call.scratch(call.input.len())? } else { call.output };
+    reduce_up(call, kernel, &tree, sum).map(drop)
 }
 
 /// Sums each host, or each socket of the only host. Their first ranks then swap sums by recursive
 /// doubling. Both of a pair put the lower one's on the left, so all get the same bits.
 #[inline]
-pub(super) fn allreduce<'c>(
-    call: &mut Call<'c>,
-    kernel: Kernel,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
-    let layout = &call.group.layout;
+pub(super) fn allreduce(call: &mut Call, kernel: Kernel) -> Result<()> {
+    let Call { group: Group { layout, .. }, input, output, .. } = *call;
     if call.group.is_crowded {
-        return allreduce_in_turns(call, kernel, input, output);
+        return allreduce_oversubscribed(call, kernel);
     }
     let tree = layout.inner_tree(SHAPE);
-    let mut sum = ascend(call, kernel, &tree, input, output)?;
+    let mut sum = reduce_up(call, kernel, &tree, output)?;
     if tree.parent.is_some() {
-        return descend(call, &tree, output);
+        return bcast_down(call, &tree);
     }
 
     let (count, own) = layout.outermost();
     let paired = 1 << count.ilog2();
     if own >= paired {
-        let proxy = layout.dealt(own - paired);
+        let proxy = layout.round_robin(own - paired);
         call.send(proxy, 0, sum);
         call.fill(proxy, output)?;
-        return descend(call, &tree, output);
+        return bcast_down(call, &tree);
     }
-    let landing = call.scratch(input.len())?;
-    let unpaired = (own + paired < count).then(|| layout.dealt(own + paired));
+    let incoming_sum = call.scratch(input.len())?;
+    let unpaired = (own + paired < count).then(|| layout.round_robin(own + paired));
     if let Some(unpaired) = unpaired {
-        call.read(unpaired, landing, |theirs| kernel.combine(output, sum, theirs))?;
+        call.fill(unpaired, incoming_sum)?;
+        kernel.combine(output, sum, incoming_sum.source());
         sum = output.source();
     }
     for other in (0..paired.ilog2()).map(|bit| own ^ 1 << bit) {
-        let partner = layout.dealt(other);
-        let combine = |theirs: Source| match own < other {
-            true => kernel.combine(output, sum, theirs),
-            false => kernel.combine(output, theirs, sum),
-        };
+        let partner = layout.round_robin(other);
         let send = call.send(partner, 0, sum);
-        if call.is_over(send)? {
-            call.read(partner, landing, combine)?;
-        } else {
-            // The sum must not change under the send, which may be waiting for this receive.
-            call.fill(partner, landing)?;
+        let is_sent = call.is_over(send)?;
+        call.fill(partner, incoming_sum)?;
+        // The sum must not change under the send, which may have been waiting for that receive.
+        if !is_sent {
             call.finish(send)?;
-            combine(landing.source());
+        }
+        match own < other {
+            true => kernel.combine(output, sum, incoming_sum.source()),
+            false => kernel.combine(output, incoming_sum.source(), sum),
         }
         sum = output.source();
     }
     unpaired.into_iter().for_each(|unpaired| _ = call.send(unpaired, 0, sum));
-    descend(call, &tree, output)
+    bcast_down(call, &tree)
 }
 
-/// Where ranks share a core, each step waits for a turn on it. The widest tree has the fewest.
+/// With oversubscribed cores each step waits for a time slice, so the widest tree is fastest.
 #[inline(never)]
-fn allreduce_in_turns<'c>(
-    call: &mut Call<'c>,
-    kernel: Kernel,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
+fn allreduce_oversubscribed(call: &mut Call, kernel: Kernel) -> Result<()> {
     let tree = call.group.layout.tree(0, Shape { radix: WIDEST_RADIX, relay: None });
-    ascend(call, kernel, &tree, input, output)?;
-    descend(call, &tree, output)
+    reduce_up(call, kernel, &tree, call.output)?;
+    bcast_down(call, &tree)
 }
 
 /// Each rank holds sums for the ranks after it, round the circle. In each step it hands on the far
 /// half, so that it sends every block once.
-pub(super) fn reduce_scatter<'c>(
-    call: &mut Call<'c>,
-    kernel: Kernel,
-    blocks: &Blocks,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
-    let (own, ranks, len) = (call.group.rank(), call.group.size(), input.len());
+pub(super) fn reduce_scatter(call: &mut Call, kernel: Kernel, blocks: &Blocks) -> Result<()> {
+    let Call { group, input, output, .. } = *call;
+    let (own, ranks, len) = (group.rank(), group.size(), input.len());
     let start = blocks.of(own).start;
     let offset = |distance: usize| {
         (own + distance) / ranks * len + blocks.of((own + distance) % ranks).start - start
     };
-    let (sums, landing) = (call.scratch(len)?, call.scratch(offset(ranks / 2))?);
+    let (sums, incoming_sum) = (call.scratch(len)?, call.scratch(offset(ranks / 2))?);
     sums.part(0..len - start).fill(input.part(start..len));
     sums.part(len - start..len).fill(input.part(0..start));
     let mut held = ranks;
@@ -126,28 +105,28 @@ pub(super) fn reduce_scatter<'c>(
         let kept = held.div_ceil(2);
         call.send((own + kept) % ranks, 0, sums.source().part(offset(kept)..offset(held)));
         let near = sums.part(0..offset(held - kept));
-        call.read((own + ranks - kept) % ranks, landing.part(0..near.len()), |theirs| {
-            kernel.combine(near, near.source(), theirs);
-        })?;
+        let theirs = incoming_sum.part(0..near.len());
+        call.fill((own + ranks - kept) % ranks, theirs)?;
+        kernel.combine(near, near.source(), theirs.source());
         held = kept;
     }
     output.fill(sums.source().part(0..output.len()));
     Ok(())
 }
 
-/// Sums the subtree, and sends that to the parent. Returns where it is: `sum`, or for a leaf, `input`.
+/// Sums the subtree, and sends that to the parent. Returns where it is: `sum`, or for a leaf, the input.
 #[inline]
-fn ascend<'c>(
+fn reduce_up<'c>(
     call: &mut Call<'c>,
     kernel: Kernel,
     tree: &Tree,
-    input: Source<'c>,
     sum: Target<'c>,
 ) -> Result<Source<'c>> {
-    let mut so_far = input;
-    let landing = call.scratch(if tree.children().len() == 0 { 0 } else { input.len() })?;
+    let mut so_far = call.input;
+    let incoming_sum = call.scratch(if tree.children().len() == 0 { 0 } else { so_far.len() })?;
     for child in tree.children().rev() {
-        call.read(child, landing, |theirs| kernel.combine(sum, so_far, theirs))?;
+        call.fill(child, incoming_sum)?;
+        kernel.combine(sum, so_far, incoming_sum.source());
         so_far = sum.source();
     }
     tree.parent.into_iter().for_each(|parent| _ = call.send(parent, 0, so_far));
@@ -155,23 +134,19 @@ fn ascend<'c>(
 }
 
 #[inline]
-fn descend<'c>(call: &mut Call<'c>, tree: &Tree, bytes: Target<'c>) -> Result<()> {
+fn bcast_down(call: &mut Call, tree: &Tree) -> Result<()> {
     if let Some(parent) = tree.parent {
-        call.fill(parent, bytes)?;
+        call.fill(parent, call.output)?;
     }
-    tree.children().for_each(|child| _ = call.send(child, 0, bytes.source()));
+    tree.children().for_each(|child| _ = call.send(child, 0, call.output.source()));
     Ok(())
 }
 
 /// Each rank passes on the blocks of half of the ranks that it holds them for.
-pub(super) fn scatter<'c>(
-    call: &mut Call<'c>,
-    root: usize,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
-    let (layout, len) = (&call.group.layout, output.len());
-    let (parent, children) = layout.halves(root);
+pub(super) fn scatter(call: &mut Call, root: usize) -> Result<()> {
+    let Call { group: Group { layout, .. }, input, output, .. } = *call;
+    let len = output.len();
+    let (parent, children) = layout.bisection_tree(root);
     let held = parent.as_ref().map_or(0..layout.ranks.len(), |parent| parent.positions.clone());
     let store = call.scratch(held.len() * len)?;
     let blocks = |start, end| store.part((start - held.start) * len..(end - held.start) * len);
@@ -184,26 +159,20 @@ pub(super) fn scatter<'c>(
     for child in children {
         call.send(child.rank, 0, blocks(child.positions.start, child.positions.end).source());
     }
-    let own = layout.position(call.group.rank());
+    let own = layout.positions[call.group.rank()];
     output.fill(blocks(own, own + 1).source());
     Ok(())
 }
 
 /// A [`scatter`] backwards.
-pub(super) fn gather<'c>(
-    call: &mut Call<'c>,
-    root: usize,
-    blocks: &Blocks,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
-    let layout = &call.group.layout;
-    let (parent, children) = layout.halves(root);
+pub(super) fn gather(call: &mut Call, root: usize, blocks: &Blocks) -> Result<()> {
+    let Call { group: Group { layout, .. }, input, output, .. } = *call;
+    let (parent, children) = layout.bisection_tree(root);
     let held = parent.as_ref().map_or(0..layout.ranks.len(), |parent| parent.positions.clone());
     let len = |ranks: &[usize]| ranks.iter().map(|&rank| blocks.of(rank).len()).sum::<usize>();
     let offset = |position| len(&layout.ranks[held.start..position]);
     let store = call.scratch(offset(held.end))?;
-    let own = layout.position(call.group.rank());
+    let own = layout.positions[call.group.rank()];
     store.part(offset(own)..offset(own + 1)).fill(input);
     for child in children.into_iter().rev() {
         let room = store.part(offset(child.positions.start)..offset(child.positions.end));
@@ -222,12 +191,9 @@ pub(super) fn gather<'c>(
 }
 
 /// Bruck's algorithm. In step `k`, the blocks whose distance to their rank has bit `k` set go that far.
-pub(super) fn alltoall<'c>(
-    call: &mut Call<'c>,
-    input: Source<'c>,
-    output: Target<'c>,
-) -> Result<()> {
-    let (own, ranks) = (call.group.rank(), call.group.size());
+pub(super) fn alltoall(call: &mut Call) -> Result<()> {
+    let Call { group, input, output, .. } = *call;
+    let (own, ranks) = (group.rank(), group.size());
     let len = input.len() / ranks;
     let block = |index: usize| index * len..(index + 1) * len;
     // The block with `distance` to go lies where it will end up: at its sender's place.
@@ -240,9 +206,8 @@ pub(super) fn alltoall<'c>(
         moving().for_each(|(at, distance)| outgoing.part(block(at)).fill(held(distance).source()));
         let used = 0..moving().count() * len;
         call.send((own + hop) % ranks, 0, outgoing.source().part(used.clone()));
-        call.read((own + ranks - hop) % ranks, incoming.part(used), |theirs| {
-            moving().for_each(|(at, distance)| held(distance).fill(theirs.part(block(at))));
-        })?;
+        call.fill((own + ranks - hop) % ranks, incoming.part(used))?;
+        moving().for_each(|(at, distance)| held(distance).fill(incoming.source().part(block(at))));
         call.finish_all()?;
     }
     Ok(())

@@ -1,5 +1,5 @@
-//! Bytes that a collective reads or writes. Input and output may be the same, and transfers fill
-//! them behind the algorithm's back, so these are not slices.
+//! Bytes that a collective reads or writes. Input and output may be the same, and transfers write
+//! them asynchronously, so these are not slices.
 #![allow(unsafe_code)]
 
 use std::{marker::PhantomData, ops::Range, ptr};
@@ -17,7 +17,7 @@ pub(super) struct Source<'a> {
 }
 
 /// Bytes that are valid to write for `'a`, and may take any value. Copies alias, as `&[Cell<u8>]` do.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, derive_more::Deref)]
 pub(super) struct Target<'a>(Source<'a>);
 
 impl<'a> Source<'a> {
@@ -68,11 +68,6 @@ impl<'a> Target<'a> {
     pub(super) unsafe fn from_raw(bytes: *mut [u8]) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { Source::from_raw(bytes) })
-    }
-
-    #[inline]
-    pub(super) fn len(self) -> usize {
-        self.0.len
     }
 
     #[inline]

@@ -3,7 +3,15 @@
 use std::{ffi::OsStr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use super::{DeviceName, Lanes, spelling};
-use crate::{Error, Mover, Result, log::Log, mover::Movers, numa::Placement};
+use crate::{
+    error::{Error, Result},
+    log::Log,
+    mover::{Mover, Movers},
+    numa::Placement,
+};
+
+/// A value, or what is wrong with its text.
+type Parsed<T> = Result<T, String>;
 
 const MAX_EAGER_LIMIT: usize = 1 << 20;
 const TIMEOUTS: RangeInclusive<Duration> =
@@ -30,7 +38,7 @@ pub fn parse_size(text: &str) -> Result<usize> {
     })
 }
 
-fn size(text: &str) -> Result<usize, String> {
+fn size(text: &str) -> Parsed<usize> {
     let too_large = || format!("{text:?} is too large");
     match parse_size::Config::new().with_binary().parse_size(text.trim()) {
         Ok(bytes) => bytes.try_into().map_err(|_| too_large()),
@@ -39,7 +47,7 @@ fn size(text: &str) -> Result<usize, String> {
     }
 }
 
-pub(super) fn eager_limit(value: &OsStr) -> Result<Option<usize>, String> {
+pub(super) fn eager_limit(value: &OsStr) -> Parsed<Option<usize>> {
     let text = value.to_string_lossy().to_lowercase();
     match size(&text) {
         Ok(bytes @ ..=MAX_EAGER_LIMIT) => Ok(Some(bytes)),
@@ -53,30 +61,22 @@ pub(super) fn movers() -> impl Iterator<Item = (&'static str, Mover)> + Clone {
     Mover::ALL.iter().map(|&mover| (mover.name(), mover))
 }
 
-pub(super) fn mover_list(value: &OsStr) -> Result<Movers, String> {
-    let text = value.to_string_lossy();
+pub(super) fn mover_list(value: &OsStr) -> Parsed<Movers> {
     let choices = movers().map(|(name, mover)| (name, Some(mover))).chain([("auto", None)]);
-    let chosen: Vec<_> =
-        words(&text).map(|word| choose(word, choices.clone())).collect::<Result<_, _>>()?;
-    if chosen.is_empty() {
-        return Err(format!("{text:?} names no mover"));
-    }
+    let chosen = list(value, "mover", |word| choose(word, choices.clone()))?;
     Ok(chosen.into_iter().collect::<Option<_>>().unwrap_or(Movers::AUTO))
 }
 
-pub(super) fn lanes(value: &OsStr) -> Result<Lanes, String> {
-    let text = value.to_string_lossy();
-    let chosen: Vec<_> = words(&text).map(|word| choose(word, LANES)).collect::<Result<_, _>>()?;
-    let either = |a, b| if a == b { a } else { Lanes::Both };
-    chosen.into_iter().reduce(either).ok_or_else(|| format!("{text:?} names no lane"))
+pub(super) fn lanes(value: &OsStr) -> Parsed<Lanes> {
+    let chosen = list(value, "lane", |word| choose(word, LANES))?;
+    Ok(if chosen.iter().all(|&lanes| lanes == chosen[0]) { chosen[0] } else { Lanes::Both })
 }
 
-pub(super) fn devices(value: &OsStr) -> Result<Vec<DeviceName>, String> {
-    let text = value.to_string_lossy();
-    if text == "auto" {
+pub(super) fn devices(value: &OsStr) -> Parsed<Vec<DeviceName>> {
+    if value == "auto" {
         return Ok(Vec::new());
     }
-    let device = |word: &str| {
+    list(value, "device", |word| {
         let (name, port) = word.split_once(':').map_or((word, None), |(a, b)| (a, Some(b)));
         match port.map(str::parse).transpose() {
             Ok(port) if !name.is_empty() && port != Some(0) => {
@@ -84,18 +84,16 @@ pub(super) fn devices(value: &OsStr) -> Result<Vec<DeviceName>, String> {
             }
             _ => Err(format!("{word:?} is not a device, or a device and a port from 1 up")),
         }
-    };
-    let devices: Vec<_> = words(&text).map(device).collect::<Result<_, _>>()?;
-    if devices.is_empty() { Err(format!("{text:?} names no device")) } else { Ok(devices) }
+    })
 }
 
-pub(super) fn switch(value: &OsStr) -> Result<bool, String> {
+pub(super) fn switch(value: &OsStr) -> Parsed<bool> {
     let on = ["on", "1", "yes", "y", "true"].map(|word| (word, true));
     let off = ["off", "0", "no", "n", "false"].map(|word| (word, false));
     choose(&value.to_string_lossy(), on.into_iter().chain(off))
 }
 
-pub(super) fn timeout(value: &OsStr) -> Result<Option<Duration>, String> {
+pub(super) fn timeout(value: &OsStr) -> Parsed<Option<Duration>> {
     let text = value.to_string_lossy().to_lowercase();
     if text == "auto" {
         return Ok(None);
@@ -108,20 +106,19 @@ pub(super) fn timeout(value: &OsStr) -> Result<Option<Duration>, String> {
     }
 }
 
-pub(super) fn placement(value: &OsStr) -> Result<Placement, String> {
+pub(super) fn placement(value: &OsStr) -> Parsed<Placement> {
     let text = value.to_string_lossy().to_lowercase();
     let node = text.trim_start_matches("node").trim_start_matches([':', '=', ' ']);
     if node.starts_with(char::is_alphabetic) {
-        let (receiver, sender) = (("receiver", Placement::Receiver), ("sender", Placement::Sender));
+        let named = [("receiver", Placement::Receiver), ("sender", Placement::Sender)];
         // The second is numactl's spelling.
-        let [interleaved, alias] =
-            ["interleaved", "interleave"].map(|it| (it, Placement::Interleaved));
-        return choose(&text, [receiver, sender, interleaved, alias]);
+        let interleaved = ["interleaved", "interleave"].map(|it| (it, Placement::Interleaved));
+        return choose(&text, named.into_iter().chain(interleaved));
     }
     node.parse().map(Placement::Node).map_err(|_| format!("{text:?} is not a NUMA node's number"))
 }
 
-pub(super) fn count(value: &OsStr) -> Result<Option<usize>, String> {
+pub(super) fn count(value: &OsStr) -> Parsed<Option<usize>> {
     match value.to_string_lossy().parse() {
         Ok(count @ 1..) => Ok(Some(count)),
         _ if value == "auto" => Ok(None),
@@ -129,11 +126,15 @@ pub(super) fn count(value: &OsStr) -> Result<Option<usize>, String> {
     }
 }
 
-fn words(list: &str) -> impl Iterator<Item = &str> {
-    list.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
+/// Reads each word of a list, which must name at least one `noun`.
+fn list<T>(value: &OsStr, noun: &str, read: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
+    let text = value.to_string_lossy();
+    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let items = words.map(read).collect::<Parsed<Vec<T>>>()?;
+    if items.is_empty() { Err(format!("{text:?} names no {noun}")) } else { Ok(items) }
 }
 
-pub(super) fn directory(value: &OsStr) -> Result<Option<PathBuf>, String> {
+pub(super) fn directory(value: &OsStr) -> Parsed<Option<PathBuf>> {
     match value.as_encoded_bytes() {
         b"auto" => Ok(None),
         [b'~', ..] => Err(format!("no shell has expanded {value:?}; write the full path")),
@@ -144,7 +145,7 @@ pub(super) fn directory(value: &OsStr) -> Result<Option<PathBuf>, String> {
     }
 }
 
-pub(super) fn level(value: &OsStr) -> Result<Log, String> {
+pub(super) fn level(value: &OsStr) -> Parsed<Log> {
     // The log itself prints "warning", so people type that too.
     if value.eq_ignore_ascii_case("warning") {
         return Ok(Log::Warn);
@@ -159,7 +160,7 @@ pub(super) fn names<T>(choices: impl IntoIterator<Item = (&'static str, T)>) -> 
 fn choose<T>(
     word: &str,
     choices: impl IntoIterator<Item = (&'static str, T)> + Clone,
-) -> Result<T, String> {
+) -> Parsed<T> {
     let lower = word.to_lowercase();
     let found = choices.clone().into_iter().find(|(name, _)| *name == lower);
     found.map(|(_, value)| value).ok_or_else(|| {

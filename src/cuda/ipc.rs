@@ -15,6 +15,7 @@ use super::{
 use crate::{
     address::Address,
     api::Worker,
+    codec::{checksummed, take, verified},
     error::{Error, Result},
 };
 
@@ -42,19 +43,15 @@ struct Place {
 impl Place {
     fn encode(&self, owner: &[u8]) -> Vec<u8> {
         let words = [self.process, self.span.address, self.span.len as u64].map(u64::to_le_bytes);
-        let body = [PREFIX, words.as_flattened(), &self.uuid, &self.handle, owner].concat();
-        [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat()
+        checksummed(&[PREFIX, words.as_flattened(), &self.uuid, &self.handle, owner])
     }
 
     /// Also returns the owner's address, which has a version of its own.
     fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (body, sum) = bytes.split_last_chunk()?;
-        (crc32fast::hash(body) == u32::from_le_bytes(*sum)).then_some(())?;
-        let (words, rest) = body.strip_prefix(PREFIX)?.split_first_chunk::<24>()?;
-        let [process, address, len] = cast::<_, [[u8; 8]; 3]>(*words).map(u64::from_le_bytes);
-        let (&uuid, rest) = rest.split_first_chunk()?;
-        let (&handle, owner) = rest.split_first_chunk()?;
-        Some((Self { process, span: Span { address, len: len as usize }, uuid, handle }, owner))
+        let mut rest = verified(bytes, PREFIX)?;
+        let mut word = || take(&mut rest).map(u64::from_le_bytes);
+        let (process, span) = (word()?, Span { address: word()?, len: word()? as usize });
+        Some((Self { process, span, uuid: take(&mut rest)?, handle: take(&mut rest)? }, rest))
     }
 }
 
@@ -87,10 +84,8 @@ impl GpuMemory {
             sys::cuIpcGetMemHandle(handle, span.address)
         })?;
         let (uuid, handle) = (uuid(self.gpu.0.primary.device)?, cast(handle.reserved));
-        Ok(GpuKey {
-            owner: owner.address(),
-            place: Place { process: *PROCESS, span, uuid, handle },
-        })
+        let place = Place { process: *PROCESS, span, uuid, handle };
+        Ok(GpuKey { owner: owner.address(), place })
     }
 }
 
@@ -118,10 +113,8 @@ impl Gpu {
             let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
             // SAFETY: the result has room, and the driver checks the handle.
             let open = |address| unsafe { sys::cuIpcOpenMemHandle_v2(address, handle, flags) };
-            return Ok(Imported {
-                address: self.ask(action, 0, open)?,
-                opener: Some(self.clone()),
-            });
+            let address = self.ask(action, 0, open)?;
+            return Ok(Imported { address, opener: Some(self.clone()) });
         }
         if let Some(other) = other.map(Primary::retain).transpose()? {
             // SAFETY: both contexts are retained.
@@ -169,6 +162,7 @@ impl Drop for Imported {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::codec::damaged;
 
     #[test]
     fn version_one_still_reads_and_writes_the_same_and_damage_is_noticed() {
@@ -177,10 +171,6 @@ mod tests {
         let bytes = hex::decode(include_str!("../../tests/golden/gpu-key-v1.txt").trim()).unwrap();
         assert_eq!(place.encode(b"owner"), bytes);
         assert_eq!(Place::decode(&bytes), Some((place, &b"owner"[..])));
-        for at in 0..bytes.len() {
-            let mut garbled = bytes.clone();
-            garbled[at] ^= 4;
-            assert_eq!((Place::decode(&garbled), Place::decode(&bytes[..at])), (None, None));
-        }
+        assert!(damaged(&bytes).all(|bytes| Place::decode(&bytes).is_none()));
     }
 }

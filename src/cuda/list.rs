@@ -50,7 +50,8 @@ impl GpuList {
         plan.check_source(source.len)?;
         // It opens the lane, which tells whether the owner is near, and finds a stale key out.
         worker.fetch(window, plan.counter, Atomic::Add(0u64))?;
-        let target = match worker.engine.mapped_bytes(&window.remote) {
+        let mapped = worker.core.lock().mapped_bytes(&window.remote);
+        let target = match mapped {
             Some(start) => {
                 let bytes = std::ptr::slice_from_raw_parts_mut(start, window.len());
                 Target::Mapped(gpu.pin_shared(bytes)?, window.remote)
@@ -63,7 +64,8 @@ impl GpuList {
     /// A list to GPU memory on this machine. The rest is as for [`PutList::new`].
     ///
     /// # Safety
-    /// The key's memory must not be dropped before this list is.
+    /// The key must be one that [`GpuMemory::key`] gave, unaltered, since nothing can check its
+    /// address and length. Its memory must not be dropped before this list is.
     pub unsafe fn to_gpu(
         gpu: &Gpu,
         worker: &mut Worker,
@@ -105,7 +107,7 @@ impl GpuList {
         let queue = Arc::new(Queue::new(worker.buffer(len)?, origin));
         let pinned = gpu.pin_shared(queue.bytes())?;
         gpu.adopt(&queue);
-        worker.engine.add_feed(Arc::clone(&queue), PeerId(endpoint.number), remote);
+        worker.core.lock().add_feed(Arc::clone(&queue), PeerId(endpoint.number), remote);
 
         let (state, count) = (tables.span().address, entries.len() as u64);
         let (entries, shared) = (state + STATE as u64, pinned.span().address);

@@ -2,61 +2,39 @@
 
 use std::{
     io,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, RawFd},
     sync::Arc,
     time::Duration,
 };
 
-use super::Engine;
-use crate::{
-    shm::alarm::{Timer, Wakeup},
-    transport::Fabric,
-};
+use super::{parts::Engine, poll::Interest};
+use crate::shm::alarm::{Timer, Wakeup};
 
 /// About what it takes a sleeping peer to wake and answer.
-const VIGIL: Duration = Duration::from_micros(20);
-const MOST_PENALTY: u32 = 63;
-
-/// Each descriptor is made when it is first needed.
-#[derive(Debug, Default)]
-pub(super) struct Alarms {
-    wakeup: Option<Arc<Wakeup>>,
-    timer: Option<Timer>,
-    /// [`Engine::news`] at the end of the last `arm`.
-    news: u64,
-    /// There has been news since the last arming.
-    lively: bool,
-    /// Armings that go without a vigil, and how many the next one in vain will add.
-    skips: u32,
-    penalty: u32,
-}
+const BUSY_POLL: Duration = Duration::from_micros(20);
+const MOST_SKIPS: u32 = 63;
+/// Active messages stay in their lanes, and count as news.
+const INTEREST: Interest<'_> = Interest { handlers: true, watch: None };
 
 impl Engine {
-    /// `None` in the simulator.
-    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.transport.poller().map(AsFd::as_fd)
+    /// The epoll descriptor, if the node has one. It is open for as long as the engine lives.
+    pub(crate) fn descriptor(&self) -> Option<RawFd> {
+        self.base.transport.poller().map(|poller| poller.as_fd().as_raw_fd())
     }
 
     pub(crate) fn wakeup(&mut self) -> io::Result<Arc<Wakeup>> {
         if let Some(wakeup) = &self.alarms.wakeup {
             return Ok(Arc::clone(wakeup));
         }
-        let wakeup = Arc::new(Wakeup::new(self.transport.poller())?);
+        let wakeup = Arc::new(Wakeup::new(self.base.transport.poller())?);
         Ok(Arc::clone(self.alarms.wakeup.insert(wakeup)))
-    }
-
-    /// Whether another thread has asked to end this sleep. That counts as news.
-    pub(super) fn is_woken(&mut self) -> bool {
-        let woken = self.alarms.wakeup.as_ref().is_some_and(|wakeup| wakeup.take());
-        self.stirred |= woken;
-        woken
     }
 
     /// Makes the descriptor readable at the next news. False if there has been any since the last call.
     pub(crate) fn arm(&mut self) -> io::Result<bool> {
         let longest = self.arm_transport();
-        self.alarms.news = self.latest_news();
-        let (Some(longest), Some(poller)) = (longest, self.transport.poller()) else {
+        self.alarms.news = self.news();
+        let (Some(longest), Some(poller)) = (longest, self.base.transport.poller()) else {
             return Ok(false);
         };
         if longest != Duration::MAX {
@@ -64,43 +42,44 @@ impl Engine {
                 Some(timer) => timer,
                 none => none.insert(Timer::new(poller)?),
             };
-            timer.fire_within(self.transport.now(), longest)?;
+            timer.fire_within(self.base.transport.now(), longest)?;
         }
         Ok(true)
     }
 
     fn arm_transport(&mut self) -> Option<Duration> {
-        if self.latest_news() != self.alarms.news {
+        if self.news() != self.alarms.news || self.base.in_handler {
             self.alarms.lively = true;
             return None;
         }
-        // The tick empties the descriptor, and the poll takes back the last arming.
-        if self.keep_vigil() || self.tick() || self.poll() {
+        // The tick empties the descriptor, and the round takes back the last arming.
+        if self.busy_poll() || self.tick() || self.round(INTEREST) {
             return None;
         }
-        self.transport.prepare_sleep(self.protocol.backlogged());
-        if self.poll() || self.is_woken() || self.latest_news() != self.alarms.news {
+        self.base.transport.prepare_sleep(self.base.protocol.backlogged());
+        if self.round(INTEREST) || self.is_woken() || self.news() != self.alarms.news {
             return None;
         }
-        self.transport.arm(self.longest_sleep())
+        let longest = self.longest_sleep();
+        self.base.transport.arm(longest)
     }
 
     /// Once one side of a conversation has slept, its answers come too late for the other to stay
-    /// awake. So after news this polls for a moment, ever more seldom while that finds nothing.
-    fn keep_vigil(&mut self) -> bool {
-        if !self.alarms.lively || self.transport.poller().is_none() {
+    /// awake. So after news this polls for a moment, and backs off exponentially while that finds nothing.
+    fn busy_poll(&mut self) -> bool {
+        if !self.alarms.lively || self.base.transport.poller().is_none() {
             return false;
         }
         if self.alarms.skips == 0 {
-            let end = self.transport.now() + VIGIL;
-            while self.transport.now() < end {
-                if self.poll() {
-                    self.alarms.penalty = 0;
+            let end = self.base.transport.now() + BUSY_POLL;
+            while self.base.transport.now() < end {
+                if self.round(INTEREST) {
+                    self.alarms.backoff = 0;
                     return true;
                 }
             }
-            self.alarms.penalty = (2 * self.alarms.penalty + 1).min(MOST_PENALTY);
-            self.alarms.skips = self.alarms.penalty + 1;
+            self.alarms.backoff = (2 * self.alarms.backoff + 1).min(MOST_SKIPS);
+            self.alarms.skips = self.alarms.backoff + 1;
         }
         (self.alarms.skips, self.alarms.lively) = (self.alarms.skips - 1, false);
         false

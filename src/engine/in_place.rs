@@ -1,11 +1,19 @@
-//! Stored messages that need no copy: those that are read in the sender's heap, or not at all.
+//! Messages that are read where they lie: in their lane, in the store, or in the sender's heap.
 
-use super::{Engine, Loan};
+use super::parts::Engine;
 use crate::{
+    error::Loss,
     mover::Mover,
-    protocol::{Arrival, Pattern, Serial},
-    transport::reach::Reach,
+    protocol::{Arrival, Pattern, Serial, wire::Header},
 };
+
+/// Where a message was found.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Found {
+    Stored(Serial, Arrival),
+    /// At the front of its lane, until the next poll or receive.
+    InLane(Arrival),
+}
 
 /// What came of trying to read a message in its sender's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,40 +26,67 @@ pub(crate) enum InPlace {
 }
 
 impl Engine {
-    /// Like [`probe`](Self::probe), but makes no progress.
-    #[inline]
-    pub(crate) fn stored_match(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
-        self.protocol.probe(pattern)
+    /// The message that a receive would get now, or that the last [`step`](Self::step) has left.
+    #[inline(always)]
+    pub(crate) fn find(&mut self, pattern: &Pattern) -> Option<Found> {
+        if let Some((serial, message)) = self.probe(pattern) {
+            return Some(Found::Stored(serial, message));
+        }
+        let left = self.found.take_if(|message| !self.base.in_handler && pattern.accepts(message));
+        left.or_else(|| Some(self.front(pattern)?.0)).map(Found::InLane)
     }
 
-    /// Receives a stored message into nothing.
-    pub(crate) fn discard_stored(&mut self, serial: Serial) {
-        if let Some(receive) = self.receive_stored(serial, Loan::NOTHING) {
-            self.wait(receive);
-            self.collect(receive);
+    /// The bytes of the message [`Found::InLane`], if it is one plain frame. It stays there.
+    #[inline]
+    pub(crate) fn peek_in_lane(&mut self, message: &Arrival) -> Option<&[u8]> {
+        let frame = self.base.transport.peek(message.source, false).ok()??;
+        let (label, bytes) = Header::decode_plain(frame)?;
+        (label == message.label && bytes.len() == message.len).then_some(bytes)
+    }
+
+    /// Receives the message [`Found::InLane`], if it is one whole frame.
+    #[inline]
+    pub(crate) fn take_in_lane(&mut self, message: &Arrival) -> Option<&[u8]> {
+        let (base, peer) = (&mut self.base, message.source);
+        let frame = base.transport.peek(peer, false).ok()??;
+        let end = frame.len();
+        match base.protocol.accept_in_place(peer, frame, &mut base.requests) {
+            Ok(payload) => _ = payload.filter(|payload| payload.len() == message.len)?,
+            Err(violation) => {
+                self.reject(peer, Loss::Corrupt(violation.0));
+                return None;
+            }
         }
+        self.follow_up();
+        Some(self.base.transport.take(peer, end - message.len..end))
+    }
+
+    /// Receives a stored message by taking over its bytes, if they are all here.
+    pub(crate) fn take_stored(&mut self, serial: Serial) -> Option<Vec<u8>> {
+        let bytes = self.base.protocol.take_whole(serial, &mut self.base.requests);
+        self.follow_up();
+        bytes
     }
 
     /// Receives a stored offer by lending it to `read`, if it lies in a local peer's heap.
     pub(crate) fn read_in_place(&mut self, serial: Serial, read: &dyn Fn(*const [u8])) -> InPlace {
-        let offer = self.protocol.stored(serial).zip(self.protocol.offered_region(serial));
-        let Some((Arrival { source, len, .. }, offset)) =
-            offer.and_then(|(message, region)| Some((message, region.heap_offset?)))
+        let base = &mut self.base;
+        let offset = base.protocol.offered_region(serial).and_then(|region| region.heap_offset);
+        let Some((Arrival { source, len, .. }, offset)) = base.protocol.stored(serial).zip(offset)
         else {
             return InPlace::Declined;
         };
-        if !self.movers.contains(Mover::Mapped) || self.loss(source).is_some() {
+        if !base.movers.contains(Mover::Mapped) || base.peers.loss(source).is_some() {
             return InPlace::Declined;
         }
-        match self.transport.view(source, offset, len, read) {
+        match base.transport.view(source, offset, len, read) {
             Err(_) => InPlace::Declined,
             Ok(false) => InPlace::Spoilt,
             Ok(true) => {
-                if let Some(open) = self.open_mut(source) {
-                    let (messages, bytes) = &mut open.tally.moved[Mover::Mapped as usize];
-                    (*messages, *bytes) = (*messages + 1, *bytes + len as u64);
+                if let Some(link) = base.peers.link_mut(source) {
+                    link.counters.note_move(Mover::Mapped, len, true);
                 }
-                self.discard_stored(serial);
+                self.discard(serial);
                 InPlace::Read
             }
         }

@@ -1,43 +1,93 @@
-//! What the simulator needs of an engine.
+//! A look inside, for statistics and reports.
 
-use super::{Engine, Role};
+use std::{any::Any, sync::Arc};
+
+use super::{parts::Engine, peers::Counters, requests::Role};
 use crate::{
-    protocol::{Pattern, PeerId},
-    transport::{Near, simulated::Standing},
+    mover::ByMover,
+    numa::Place,
+    protocol::{Counts, Pattern, PeerId, Protocol, Snapshot},
+    rdma::registry::Registry,
+    route::Route,
+    transport::network::RailStats,
 };
 
+/// What is known of one peer, gathered from the parts that count it.
+pub(crate) struct Account<'a> {
+    pub(crate) name: Option<&'a str>,
+    pub(crate) route: Option<&'a Route>,
+    pub(crate) counts: Counts,
+    pub(crate) counters: Counters,
+    pub(crate) throttled: u64,
+    pub(crate) unhandled: u64,
+    pub(crate) accessed: ByMover<u64>,
+    pub(crate) rails: Vec<RailStats>,
+}
+
 impl Engine {
-    /// If the rank has been stopped, says what it was waiting for and unwinds it. Where that has
-    /// begun already, its waits are made to fail.
-    pub(super) fn end_if_stopped(&mut self, watch: Option<&Pattern>) {
-        let Near::Simulated(fabric) = &self.transport.near else { return };
-        let Some(port) = fabric.stopped() else { return };
-        port.leave_word(|| self.standing(watch));
-        port.unwind();
-        if let Near::Simulated(fabric) = &mut self.transport.near {
-            fabric.lose_everyone();
+    pub(crate) fn account(&self, peer: PeerId) -> Account<'_> {
+        let (base, link) = (&self.base, self.base.peers.link(peer));
+        Account {
+            name: base.peers.names.get(&peer).map(|name| &**name),
+            route: link.map(|link| &link.route),
+            counts: base.protocol.counts(peer),
+            counters: link.map(|link| link.counters).unwrap_or_default(),
+            throttled: base.protocol.throttled(peer),
+            unhandled: self.active.refused.get(&peer).copied().unwrap_or_default(),
+            accessed: self.rma.accessed(peer),
+            rails: base.transport.rails().map(|it| it.counters(peer)).unwrap_or_default(),
         }
     }
 
-    pub(crate) fn standing(&self, watch: Option<&Pattern>) -> Standing {
+    pub(crate) fn place(&self) -> Place {
+        self.base.planner.place
+    }
+
+    /// The peer's place, once it is known. A remote peer counts as being here.
+    pub(crate) fn place_of(&self, peer: PeerId) -> Option<Place> {
+        match self.base.peers.link(peer) {
+            Some(link) => Some(link.route.local_place().unwrap_or(self.place())),
+            None => (peer == PeerId::OWN).then(|| self.place()),
+        }
+    }
+
+    /// The peers that either side has dialled, and the worker itself.
+    pub(crate) fn peers_in_use(&self) -> impl Iterator<Item = PeerId> {
+        self.base.peers.ids().filter(|&peer| self.base.peers.is_dialled(peer))
+    }
+
+    pub(crate) fn registry(&self) -> Option<&Arc<Registry>> {
+        self.base.registry()
+    }
+
+    pub(crate) fn is_in_heap(&self, bytes: *const [u8]) -> bool {
+        self.base.transport.heap_offset(bytes.addr(), bytes.len()).is_some()
+    }
+
+    /// The protocol and the node, for whoever made the node to hold one against the other.
+    pub(crate) fn layers(&self) -> (&Protocol, &dyn Any) {
+        (&self.base.protocol, &*self.base.transport)
+    }
+
+    /// `watch` is what the caller waits for besides its requests.
+    pub(crate) fn snapshot(&self, watch: Option<&Pattern>) -> Snapshot {
         let (mut sends, mut receives) = (Vec::new(), 0);
-        for handle in self.operations.all_pending() {
-            match self.role(handle) {
-                Some(Role::Send(to)) => sends.push((to, self.operations.message(handle.id))),
+        for (_, request) in self.base.requests.all_pending() {
+            match request.role {
+                Role::Send(to) => sends.push((to, request.message())),
                 _ => receives += 1,
             }
         }
-        let mut wanted = self.protocol.wanted();
+        let mut wanted = self.base.protocol.wanted();
         let receiving = receives - wanted.len();
         wanted.extend(watch);
-        Standing { wanted, receiving, sends, unmatched: self.protocol.unmatched() }
+        Snapshot { wanted, receiving, sends, unmatched: self.base.protocol.unmatched() }
     }
 
-    /// Finds a peer with which credit has been made or lost.
-    pub(crate) fn audit(&self) -> Result<(), (PeerId, String)> {
-        let Near::Simulated(fabric) = &self.transport.near else { return Ok(()) };
-        fabric.flows().try_for_each(|(peer, sent, read)| {
-            self.protocol.audit(peer, sent, read).map_err(|fault| (peer, fault))
-        })
+    pub(super) fn stop_if_asked(&mut self, watch: Option<&Pattern>) {
+        if self.base.transport.is_stopped() {
+            let unfinished = self.snapshot(watch);
+            self.base.transport.stop(unfinished);
+        }
     }
 }

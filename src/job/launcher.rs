@@ -1,16 +1,11 @@
 //! Which launcher started this process, and the one exchange that a job needs of it.
 
-use std::{
-    env,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::{env, time::Duration};
 
-use super::{pmi::Pmi, pmix::Pmix};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Variables that give the size of a job. Slurm's is the step's, which a batch script lacks.
-const SIZES: [&str; 6] = [
+const SIZE_VARIABLES: [&str; 6] = [
     "PMI_SIZE",
     "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_SIZE",
@@ -19,68 +14,27 @@ const SIZES: [&str; 6] = [
     "JSM_NAMESPACE_SIZE",
 ];
 /// Variables that show a launcher, but not how many ranks it has started.
-const TRACES: [&str; 5] = ["PMI_RANK", "PMI_PORT", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"];
+const OTHER_VARIABLES: [&str; 5] = ["PMI_RANK", "PMI_PORT", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"];
 
 /// A connection to whatever started the job.
 pub(super) trait Launcher: Send {
     fn rank(&self) -> usize;
 
-    fn size(&self) -> usize;
-
-    /// Gives this rank's bytes to all, and returns every rank's, in order.
+    /// An allgather: publishes this rank's bytes, and returns every rank's, in order.
     fn exchange(&mut self, ours: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>>;
 
-    /// Says that this rank ends in good order. It waits for no other rank.
+    /// Reports a normal exit to the launcher. It waits for no other rank.
     fn finalize(&mut self);
 
     /// Makes sure that the launcher takes this rank for failed.
-    fn desert(&mut self) {}
+    fn abandon(&mut self) {}
 }
 
-/// No launcher.
-struct Alone;
-
-impl Launcher for Alone {
-    fn rank(&self) -> usize {
-        0
-    }
-
-    fn size(&self) -> usize {
-        1
-    }
-
-    fn exchange(&mut self, ours: &[u8], _: Duration) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![ours.into()])
-    }
-
-    fn finalize(&mut self) {}
-}
-
-/// Each answer of the launcher's must come within `timeout`.
-pub(super) fn connect(timeout: Duration) -> Result<Box<dyn Launcher>> {
-    static JOINED: AtomicBool = AtomicBool::new(false);
-    let pmi = variable("PMI_FD").is_some();
-    let pmix = variable("PMIX_NAMESPACE").or_else(|| variable("PMIX_RANK")).is_some();
-    if !pmi && !pmix {
-        return unusable_launcher().map_or(Ok(Box::new(Alone)), Err);
-    }
-    // Relaxed: the flag guards no memory.
-    if JOINED.swap(true, Relaxed) {
-        return Err(Error::Misuse("a process joins its launcher's job once; keep the first `Job`"));
-    }
-    // One launcher may run inside another. The outer one's descriptor is closed by then.
-    match pmi.then(Pmi::inherited_socket) {
-        Some(Ok(socket)) => Ok(Box::new(Pmi::open(socket, timeout)?)),
-        Some(Err(error)) if !pmix => Err(error),
-        _ => Ok(Box::new(Pmix::open()?)),
-    }
-}
-
-fn unusable_launcher() -> Option<Error> {
+pub(super) fn unusable_launcher() -> Option<Error> {
     let present = |name| Some((name, variable(name)?));
-    let sizes = Vec::from_iter(SIZES.into_iter().filter_map(present));
+    let sizes = Vec::from_iter(SIZE_VARIABLES.into_iter().filter_map(present));
     let (name, value) = match &sizes[..] {
-        [] => TRACES.into_iter().find_map(present)?,
+        [] => OTHER_VARIABLES.into_iter().find_map(present)?,
         _ => sizes.into_iter().find(|(_, size)| size != "1")?,
     };
     Some(Error::Job(format!(

@@ -1,20 +1,21 @@
 //! Start-up under a launcher.
 
-mod card;
 mod launcher;
-mod lineage;
 mod pmi;
 mod pmix;
-mod vigil;
+mod procfs;
+mod rank_info;
+mod watchdog;
 
 use std::{
-    fmt,
-    ops::{Deref, DerefMut},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
-use card::Card;
-use launcher::Launcher;
+use launcher::{Launcher, unusable_launcher, variable};
+use pmi::Pmi;
+use pmix::Pmix;
+use rustc_hash::FxHashMap;
 
 use crate::{
     Address, Config, Context, Endpoint, Error, Group, Result, Worker,
@@ -42,14 +43,32 @@ const START_TIMEOUT: Duration = Duration::from_secs(300);
 ///
 /// Drop it before the process exits, or the launcher takes the rank for failed and ends the job.
 /// Dropping waits for no other rank.
+#[derive(derive_more::Debug)]
+#[debug("Job(rank {} of {})", self.rank(), self.size())]
 pub struct Job {
     /// It closes before the session ends, since its last messages may still have to leave.
-    worker: Worker,
+    /// It is boxed, so that the rest can be read while it is lent to a C callback.
+    worker: Box<Worker>,
     context: Context,
     members: Vec<Member>,
-    /// Each endpoint with its rank, sorted.
-    ranks: Vec<(Endpoint, usize)>,
+    ranks: FxHashMap<Endpoint, usize>,
     session: Session,
+}
+
+impl std::ops::Deref for Job {
+    type Target = Worker;
+
+    #[inline]
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}
+
+impl std::ops::DerefMut for Job {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Worker {
+        &mut self.worker
+    }
 }
 
 struct Member {
@@ -59,9 +78,9 @@ struct Member {
     place: Place,
 }
 
-/// Tells the launcher when this rank ends in good order.
+/// Finalizes with the launcher when dropped, unless the thread is panicking.
 struct Session {
-    launcher: Box<dyn Launcher>,
+    launcher: Option<Box<dyn Launcher>>,
     origin: Origin,
 }
 
@@ -87,41 +106,43 @@ impl Job {
         let origin = Origin::here().map_err(Error::system("watch for forks"))?;
         let timeout = config.as_ref().ok().and_then(|it| it.start_timeout).unwrap_or(START_TIMEOUT);
         let declared = config.as_ref().is_ok_and(|config| config.local_ranks.is_some());
-        let mut launcher = launcher::connect(timeout)?;
+        let mut launcher = connect(timeout)?;
 
         // A rank that cannot start still takes part, or the others would wait for it.
         let own = config.and_then(|config| {
             let context = Context::with_config(config)?;
             Ok((context.worker()?, context, Topology::discover()?.here()))
         });
-        let card = match &own {
-            Ok((worker, _, place)) => Card::Ready { place: *place, address: worker.address() },
-            Err(error) => Card::Failed(error.to_string()),
+        let info = rank_info::encode(match &own {
+            Ok((worker, _, place)) => Ok((*place, worker.address())),
+            Err(error) => Err(error.to_string()),
+        });
+        let infos = match &mut launcher {
+            Some(launcher) => launcher.exchange(&info, timeout),
+            None => Ok(vec![info]),
         };
-        let cards = launcher.exchange(&card.to_bytes(), timeout);
-        let session = cards.map(|cards| (Session { launcher, origin }, cards));
+        let session = infos.map(|infos| (Session { launcher, origin }, infos));
         let (mut worker, context, _) = own?;
-        let (session, cards) = session?;
+        let (session, infos) = session?;
 
-        let members = meet(&mut worker, &cards)?;
-        let mut ranks = Vec::from_iter(members.iter().map(|member| member.endpoint).zip(0..));
-        ranks.sort_unstable();
-        let mut job = Self { worker, context, members, ranks, session };
+        let members = connect_all(&mut worker, &infos)?;
+        let ranks = members.iter().map(|member| member.endpoint).zip(0..).collect();
+        let mut job = Self { worker: Box::new(worker), context, members, ranks, session };
         if !declared {
             let local = job.local_size();
-            job.worker.engine.expect_local_ranks(local);
+            job.worker.core.lock().expect_local_ranks(local);
         }
         Ok(job)
     }
 
     /// This process's number, from 0 up.
     pub fn rank(&self) -> usize {
-        self.session.launcher.rank()
+        self.session.launcher.as_ref().map_or(0, |launcher| launcher.rank())
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.session.launcher.size()
+        self.members.len()
     }
 
     /// The number of ranks on this machine, this one included.
@@ -140,8 +161,7 @@ impl Job {
 
     /// The rank behind an endpoint, such as a message's source, if it is of this job.
     pub fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
-        let at = self.ranks.binary_search_by_key(&endpoint, |&(known, _)| known).ok()?;
-        Some(self.ranks[at].1)
+        self.ranks.get(&endpoint).copied()
     }
 
     /// A rank's machine. They are numbered from 0, in the order of their lowest ranks. With
@@ -157,8 +177,12 @@ impl Job {
 
     /// The group of all ranks, for collectives. Making it sends nothing.
     pub fn world(&mut self) -> Result<Group> {
-        let members = self.members.iter().map(|member| (member.address.clone(), member.place));
-        Group::with_places(&mut self.worker, members)
+        Group::with_places(&mut self.worker, places(&self.members))
+    }
+
+    /// The same, where the job's `worker` is borrowed already.
+    pub(crate) fn world_of(&self, worker: &mut Worker) -> Result<Group> {
+        Group::with_places(worker, places(&self.members))
     }
 
     /// For buffers and more workers.
@@ -171,50 +195,48 @@ impl Job {
     }
 }
 
-fn meet(worker: &mut Worker, cards: &[Vec<u8>]) -> Result<Vec<Member>> {
-    let mut hosts = rustc_hash::FxHashMap::default();
-    let member = |(rank, card): (usize, &Vec<u8>)| match Card::from_bytes(card) {
-        Card::Ready { place, address } => {
-            let next = hosts.len();
-            let alone = (address.host == Address::NO_HOST).then_some(rank);
-            let host = *hosts.entry((address.host, alone)).or_insert(next);
-            let endpoint = worker.connect(&address)?;
-            worker.set_name(endpoint, &format!("rank {rank}"))?;
-            Ok(Member { endpoint, address, host, place })
-        }
-        Card::Failed(cause) => Err(Error::Job(format!("rank {rank} cannot start: {cause}"))),
+/// `None` if there is no launcher. Each of its answers must come within `timeout`.
+fn connect(timeout: Duration) -> Result<Option<Box<dyn Launcher>>> {
+    static JOINED: AtomicBool = AtomicBool::new(false);
+    let pmi = variable("PMI_FD").is_some();
+    let pmix = variable("PMIX_NAMESPACE").or_else(|| variable("PMIX_RANK")).is_some();
+    if !pmi && !pmix {
+        return unusable_launcher().map_or(Ok(None), Err);
+    }
+    // Relaxed: the flag guards no memory.
+    if JOINED.swap(true, Relaxed) {
+        return Err(Error::Misuse("a process joins its launcher's job once; keep the first `Job`"));
+    }
+    // One launcher may run inside another. The outer one's descriptor is closed by then.
+    match pmi.then(Pmi::inherited_socket) {
+        Some(Ok(socket)) => Ok(Some(Box::new(Pmi::open(socket, timeout)?))),
+        Some(Err(error)) if !pmix => Err(error),
+        _ => Ok(Some(Box::new(Pmix::open()?))),
+    }
+}
+
+fn places(members: &[Member]) -> impl Iterator<Item = (Address, Place)> {
+    members.iter().map(|member| (member.address.clone(), member.place))
+}
+
+fn connect_all(worker: &mut Worker, infos: &[Vec<u8>]) -> Result<Vec<Member>> {
+    let mut hosts = FxHashMap::default();
+    let member = |(rank, info): (usize, &Vec<u8>)| {
+        let (place, address) = rank_info::decode(info)
+            .map_err(|cause| Error::Job(format!("rank {rank} cannot start: {cause}")))?;
+        let (next, alone) = (hosts.len(), (address.host == Address::NO_HOST).then_some(rank));
+        let host = *hosts.entry((address.host, alone)).or_insert(next);
+        let endpoint = worker.connect(&address)?;
+        worker.set_name(endpoint, &format!("rank {rank}"))?;
+        Ok(Member { endpoint, address, host, place })
     };
-    cards.iter().enumerate().map(member).collect()
-}
-
-impl Deref for Job {
-    type Target = Worker;
-
-    #[inline]
-    fn deref(&self) -> &Worker {
-        &self.worker
-    }
-}
-
-impl DerefMut for Job {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Worker {
-        &mut self.worker
-    }
+    infos.iter().enumerate().map(member).collect()
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        match (self.origin.is_ancestor(), std::thread::panicking()) {
-            (true, _) => {}
-            (false, true) => self.launcher.desert(),
-            (false, false) => self.launcher.finalize(),
+        if let Some(launcher) = self.launcher.as_mut().filter(|_| !self.origin.is_ancestor()) {
+            if std::thread::panicking() { launcher.abandon() } else { launcher.finalize() }
         }
-    }
-}
-
-impl fmt::Debug for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Job(rank {} of {})", self.rank(), self.size())
     }
 }

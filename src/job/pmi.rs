@@ -17,19 +17,18 @@ use rustix::{
 
 use super::{
     launcher::{Launcher, variable},
-    lineage,
-    vigil::{self, Vigil},
+    procfs, watchdog,
 };
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Slurm reads a request into this many bytes, though it announces values that are as long.
 const LONGEST_REQUEST: usize = 1024;
 const LONGEST_REPLY: u64 = 1 << 16;
 /// Ends a piece of a value that has more pieces.
 const MORE: char = '+';
-/// No real card needs more, however short the launcher's values are.
+/// No real `RankInfo` needs more, however short the launcher's values are.
 const MOST_PIECES: usize = 256;
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
+const FINALIZE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Pmi {
     socket: BufReader<UnixStream>,
@@ -53,7 +52,7 @@ impl Pmi {
                  the PMI_* variables"
             )));
         }
-        // Programs that this rank starts must not speak in its name, nor hide its death.
+        // A child that inherited the socket could send commands as this rank, or hide its exit.
         let copy = || {
             fcntl_setfd(inherited, FdFlags::CLOEXEC)?;
             inherited.try_clone_to_owned()
@@ -68,18 +67,18 @@ impl Pmi {
         }
         socket.set_nonblocking(false).map_err(Error::system("take the launcher's socket"))?;
         let mut pmi = Self { socket: BufReader::new(socket), timeout, rank, size };
-        pmi.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        pmi.request("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         Ok(pmi)
     }
 
     /// Sends a command, and returns the reply, which must be a successful `expected`.
-    fn ask(&mut self, command: &str, expected: &str) -> Result<String> {
-        self.tell(command);
-        self.hear(command, expected)
+    fn request(&mut self, command: &str, expected: &str) -> Result<String> {
+        self.send_command(command);
+        self.read_reply(command, expected)
     }
 
     /// A failure shows as the lack of a reply.
-    fn tell(&self, command: &str) {
+    fn send_command(&self, command: &str) {
         let line = format!("cmd={command}\n");
         let mut unsent = line.as_bytes();
         while let Ok(sent @ 1..) =
@@ -90,7 +89,7 @@ impl Pmi {
         }
     }
 
-    fn hear(&mut self, command: &str, expected: &str) -> Result<String> {
+    fn read_reply(&mut self, command: &str, expected: &str) -> Result<String> {
         let verb = command.split(' ').next().unwrap_or_default();
         let reply = self.read_line().map_err(|cause| {
             Error::Job(match cause.kind() {
@@ -105,24 +104,22 @@ impl Pmi {
         })?;
         if field(&reply, "cmd") != Some(expected) || field(&reply, "rc").is_some_and(|rc| rc != "0")
         {
-            return Err(strange(verb, &reply));
+            return Err(bad_reply(verb, &reply));
         }
         Ok(reply)
     }
 
     fn barrier(&mut self) -> Result<()> {
-        let socket = self.socket.get_ref();
         // `nearwire run` reports a missing rank itself, and hides an outer Hydra's variables.
         let hydra =
-            variable("HYDI_CONTROL_FD").and_then(|_| lineage::ancestor(&["hydra_pmi_proxy"]));
-        let mut vigil = Vigil::new(self.timeout, hydra, "MPI_LOCALNRANKS");
-        self.tell("barrier_in");
-        let interval = Timespec::try_from(vigil::INTERVAL).ok();
-        let mut reply = [PollFd::new(socket, PollFlags::IN)];
-        while let Ok(0) | Err(Errno::INTR) = poll(&mut reply, interval.as_ref()) {
-            vigil.check()?;
-        }
-        self.hear("barrier_in", "barrier_out").map(drop)
+            variable("HYDI_CONTROL_FD").and_then(|_| procfs::ancestor(&["hydra_pmi_proxy"]));
+        self.send_command("barrier_in");
+        let mut reply = [PollFd::new(self.socket.get_ref(), PollFlags::IN)];
+        watchdog::wait(self.timeout, hydra, "MPI_LOCALNRANKS", |time| {
+            let polled = poll(&mut reply, Timespec::try_from(time).ok().as_ref());
+            (!matches!(polled, Ok(0) | Err(Errno::INTR))).then_some(())
+        })?;
+        self.read_reply("barrier_in", "barrier_out").map(drop)
     }
 
     fn read_line(&mut self) -> io::Result<String> {
@@ -136,18 +133,18 @@ impl Pmi {
 
     /// Stores `bytes` as hexadecimal, in pieces that the launcher can hold.
     fn put(&mut self, store: &str, bytes: &[u8]) -> Result<()> {
-        let maxes = self.ask("get_maxes", "maxes")?;
+        let maxes = self.request("get_maxes", "maxes")?;
         let prefix = |rank, piece| format!("put kvsname={store} key={} value=", key(rank, piece));
         let line = LONGEST_REQUEST.saturating_sub(prefix(self.rank, MOST_PIECES).len() + 8);
         // The limit counts C's terminator, and `MORE` needs room too.
         let room = field(&maxes, "vallen_max")
             .and_then(|limit| Some(limit.parse::<usize>().ok()?.min(line).checked_sub(2)? / 2))
             .filter(|room| room.saturating_mul(MOST_PIECES) >= bytes.len())
-            .ok_or_else(|| strange("get_maxes", &maxes))?;
+            .ok_or_else(|| bad_reply("get_maxes", &maxes))?;
         for (at, piece) in bytes.chunks(room).enumerate() {
             let mut command = prefix(self.rank, at) + &hex::encode(piece);
             command.extend(((at + 1) * room < bytes.len()).then_some(MORE));
-            self.ask(&command, "put_result")?;
+            self.request(&command, "put_result")?;
         }
         Ok(())
     }
@@ -156,12 +153,12 @@ impl Pmi {
         let mut bytes = Vec::new();
         for piece in 0..MOST_PIECES {
             let command = format!("get kvsname={store} key={}", key(rank, piece));
-            let reply = self.ask(&command, "get_result").map_err(|error| {
+            let reply = self.request(&command, "get_result").map_err(|error| {
                 Error::Job(format!("no address of rank {rank}, which must use nearwire: {error}"))
             })?;
-            let value = field(&reply, "value").ok_or_else(|| strange("get", &reply))?;
+            let value = field(&reply, "value").ok_or_else(|| bad_reply("get", &reply))?;
             let digits = value.trim_end_matches(MORE);
-            bytes.extend(hex::decode(digits).map_err(|_| strange("get", &reply))?);
+            bytes.extend(hex::decode(digits).map_err(|_| bad_reply("get", &reply))?);
             if digits == value {
                 break;
             }
@@ -175,27 +172,23 @@ impl Launcher for Pmi {
         self.rank
     }
 
-    fn size(&self) -> usize {
-        self.size
-    }
-
     fn exchange(&mut self, ours: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
         self.timeout = timeout;
-        let reply = self.ask("get_my_kvsname", "my_kvsname")?;
-        let store = field(&reply, "kvsname").ok_or_else(|| strange("get_my_kvsname", &reply))?;
+        let reply = self.request("get_my_kvsname", "my_kvsname")?;
+        let store = field(&reply, "kvsname").ok_or_else(|| bad_reply("get_my_kvsname", &reply))?;
         self.put(store, ours)?;
         self.barrier()?;
         (0..self.size).map(|rank| self.get(store, rank)).collect()
     }
 
     fn finalize(&mut self) {
-        self.timeout = FAREWELL_TIMEOUT;
-        // A launcher that has gone needs no farewell.
-        _ = self.ask("finalize", "finalize_ack");
+        self.timeout = FINALIZE_TIMEOUT;
+        // A launcher that has gone need not be told.
+        _ = self.request("finalize", "finalize_ack");
     }
 
     /// Hydra ends the job only if it sees the socket close before it has reaped the process.
-    fn desert(&mut self) {
+    fn abandon(&mut self) {
         _ = self.socket.get_ref().shutdown(std::net::Shutdown::Both);
     }
 }
@@ -215,7 +208,7 @@ fn number(name: &str) -> Result<usize> {
     })
 }
 
-fn strange(verb: &str, reply: &str) -> Error {
+fn bad_reply(verb: &str, reply: &str) -> Error {
     Error::Job(format!("the launcher answered PMI's `{verb}` with `{:.200}`", reply.trim()))
 }
 
@@ -250,12 +243,12 @@ mod tests {
     }
 
     #[test]
-    fn cards_of_any_length_fit_the_launchers_limits() {
+    fn values_of_any_length_fit_the_launchers_limits() {
         for limit in [64, 255, 256, 1024, 4096] {
             for len in (1..130).chain(480..520).chain([740, 2000]) {
-                let card = Vec::from_iter((0..len).map(|at| at as u8));
-                let cards = strict_launcher(limit).exchange(&card, Duration::from_secs(60));
-                assert_eq!(cards.unwrap(), [card], "{len} bytes in values of {limit}");
+                let info = Vec::from_iter((0..len).map(|at| at as u8));
+                let infos = strict_launcher(limit).exchange(&info, Duration::from_secs(60));
+                assert_eq!(infos.unwrap(), [info], "{len} bytes in values of {limit}");
             }
         }
     }

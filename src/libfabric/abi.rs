@@ -28,7 +28,7 @@ impl Errno {
     pub(super) const NO_MEMORY: Self = Self(FI_ENOMEM as i32);
     pub(super) const NO_MESSAGE: Self = Self(FI_ENOMSG as i32);
     pub(super) const NO_OPTION: Self = Self(FI_ENOPROTOOPT as i32);
-    pub(super) const NO_TABLE: Self = Self(FI_ENOAV as i32);
+    pub(super) const NO_AV: Self = Self(FI_ENOAV as i32);
     pub(super) const NOT_OFFERED: Self = Self(FI_ENOSYS as i32);
     pub(super) const NOT_SUPPORTED: Self = Self(FI_EOPNOTSUPP as i32);
     pub(super) const TIMED_OUT: Self = Self(FI_ETIMEDOUT as i32);

@@ -1,6 +1,6 @@
-//! How the end of an operation is told: by an entry in a queue, a count, or both.
+//! Completion queues and counters. An operation reports its end to either, or both.
 
-use std::{collections::VecDeque, ffi::CString};
+use std::{collections::VecDeque, ffi::CString, num::Wrapping, ptr};
 
 use slab::Slab;
 
@@ -32,14 +32,19 @@ const _: () = assert!(size_of::<Entry>() == size_of::<fi_cq_tagged_entry>());
 
 impl Entry {
     #[inline(always)]
-    pub(super) fn describing(self, Status { tag, data, len, .. }: Status) -> Self {
+    pub(super) fn bytes(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.buffer), self.len)
+    }
+
+    #[inline(always)]
+    pub(super) fn with_status(self, Status { tag, data, len, .. }: Status) -> Self {
         let flags = self.flags | if data & HAS_DATA == 0 { 0 } else { FI_REMOTE_CQ_DATA };
         Self { flags, len, data: data & !HAS_DATA, tag, ..self }
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(super) struct ErrorEntry {
     pub(super) entry: Entry,
     pub(super) errno: Errno,
     /// The bytes that did not fit.
@@ -52,9 +57,9 @@ pub(super) struct Failure {
 pub(super) struct Queue {
     pub(super) entries: VecDeque<Entry>,
     /// Each with the number of entries that were ever pushed before it.
-    failures: VecDeque<(u64, Failure)>,
+    pub(super) failures: VecDeque<(u64, ErrorEntry)>,
     taken: u64,
-    /// Lent to the reader of the last failure.
+    /// The `err_data` of the last error entry, which the caller may use until it reads the next.
     pub(super) last_text: Option<CString>,
     pub(super) signalled: bool,
 }
@@ -85,17 +90,12 @@ impl Queue {
         self.taken += count as u64;
         Ok(count)
     }
-
-    pub(super) fn read_failure(&mut self) -> Answer<Failure> {
-        self.failures.pop_front().map(|(_, failure)| failure).ok_or(Errno::AGAIN)
-    }
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Counter {
-    pub(super) successes: u64,
-    pub(super) failures: u64,
-}
+pub(super) type Counter = [Wrapping<u64>; 2];
+/// The two counts of a [`Counter`].
+pub(super) const SUCCESSES: usize = 0;
+pub(super) const FAILURES: usize = 1;
 
 /// The kinds of operation that are counted apart.
 #[derive(Clone, Copy, Debug)]
@@ -107,11 +107,16 @@ pub(super) enum Kind {
 }
 
 impl Kind {
+    #[inline(always)]
+    pub(super) fn of_message(flags: u64) -> Self {
+        if flags & FI_RECV == 0 { Self::Send } else { Self::Receive }
+    }
+
     /// Each one's flag in `fi_ep_bind`.
     pub(super) const FLAGS: [u64; 4] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE];
 }
 
-/// Where one kind of operation of one port is told.
+/// The queue and counter that `fi_ep_bind` has set for one kind of operation.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Binding {
     pub(super) queue: Option<usize>,
@@ -120,16 +125,16 @@ pub(super) struct Binding {
     pub(super) selective: bool,
 }
 
-/// A domain's queues and counters.
+/// A domain's completion queues and counters.
 #[derive(Debug, Default)]
-pub(super) struct Audience {
+pub(super) struct Completions {
     pub(super) queues: Slab<Queue>,
     pub(super) counters: Slab<Counter>,
     pub(super) log: Log,
     last_logged: String,
 }
 
-impl Audience {
+impl Completions {
     /// The entry's `FI_COMPLETION` says whether the caller asked for it.
     #[inline(always)]
     pub(super) fn succeed(&mut self, binding: Binding, entry: Entry) {
@@ -142,8 +147,7 @@ impl Audience {
     #[inline(always)]
     pub(super) fn count(&mut self, binding: Binding) {
         if let Some(counter) = binding.counter {
-            let successes = &mut self.counters[counter].successes;
-            *successes = successes.wrapping_add(1);
+            self.counters[counter][SUCCESSES] += 1;
         }
     }
 
@@ -159,18 +163,22 @@ impl Audience {
     pub(super) fn fail(&mut self, binding: Binding, mut entry: Entry, error: &Error) {
         let mut excess = 0;
         if let &Error::Truncated { status, capacity } = error {
-            (entry, excess) = (entry.describing(status), status.len - capacity);
+            (entry, excess) = (entry.with_status(status), status.len - capacity);
             entry.len = capacity;
         }
         if let Some(counter) = binding.counter {
-            let failures = &mut self.counters[counter].failures;
-            *failures = failures.wrapping_add(1);
+            self.counters[counter][FAILURES] += 1;
         }
         let (errno, text) = (self.report(error), CString::new(error.to_string()).ok());
-        self.push_failure(binding, Failure { entry, errno, excess, text });
+        self.push_failure(binding, ErrorEntry { entry, errno, excess, text });
     }
 
-    pub(super) fn push_failure(&mut self, binding: Binding, mut failure: Failure) {
+    /// Queues an error entry that has only a number, and is not counted.
+    pub(super) fn refuse(&mut self, binding: Binding, entry: Entry, errno: Errno) {
+        self.push_failure(binding, ErrorEntry { entry, errno, excess: 0, text: None });
+    }
+
+    fn push_failure(&mut self, binding: Binding, mut failure: ErrorEntry) {
         if let Some(queue) = binding.queue {
             let queue = &mut self.queues[queue];
             failure.entry.flags &= !FI_COMPLETION;
@@ -178,7 +186,7 @@ impl Audience {
         }
     }
 
-    /// MPI libraries show only the number, so this logs the cause of what a program does not expect.
+    /// MPI libraries show only the number, so this logs the cause of an unexpected error.
     #[cold]
     pub(super) fn report(&mut self, error: &Error) -> Errno {
         if !matches!(error, Error::Truncated { .. } | Error::Cancelled | Error::WouldBlock) {

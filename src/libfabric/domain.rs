@@ -1,117 +1,120 @@
-//! A domain: one context, its ports, and their progress.
+//! A domain: one context, its endpoints, and their progress.
 
-use std::{
-    os::fd::{AsRawFd, RawFd},
-    thread,
-};
+use std::os::fd::{AsRawFd, RawFd};
 
 use slab::Slab;
 
 use super::{
     abi::*,
-    access::Region,
-    port::{Common, Port},
+    completion::Completions,
+    endpoint::{Common, FiEndpoint},
+    info::Info,
+    rma::MemoryRegion,
 };
-use crate::{Config, Context};
+use crate::{Config, Context, engine::Backoff};
 
-/// One poll in this many is of every port, even if the queue that is read has entries.
-const THOROUGH: u32 = 16;
-/// So many polls after any news linger for an answer.
-const GLANCES: u32 = 8;
-/// After this many polls that find nothing, a rank that shares the CPU gets a turn. MPI libraries
-/// spin in places without ever yielding.
-const IDLE_POLLS: u32 = 1024;
+/// One poll in this many covers every endpoint, even if the queue that is read has entries.
+const POLL_ALL_EVERY: u32 = 16;
 
 #[derive(Debug)]
 pub(super) struct Domain {
     context: Context,
-    pub(super) ports: Slab<Port>,
+    pub(super) eps: Slab<FiEndpoint>,
     pub(super) common: Common,
     last_key: u64,
     polls: u32,
-    idle_polls: u32,
+    backoff: Backoff,
 }
 
 impl Domain {
     pub(super) fn open() -> Answer<Self> {
         let mut common = Common::default();
         let context = Config::from_env().and_then(|config| {
-            common.audience.log = config.log;
+            common.completions.log = config.log;
             Context::with_config(config)
         });
-        let context = context.map_err(|error| common.audience.report(&error))?;
-        Ok(Self { context, ports: Slab::new(), common, last_key: 0, polls: 0, idle_polls: 0 })
+        let context = context.map_err(|error| common.completions.report(&error))?;
+        let (eps, backoff) = Default::default();
+        Ok(Self { context, eps, common, last_key: 0, polls: 0, backoff })
     }
 
-    pub(super) fn is_in_use(&self) -> bool {
-        let Common { audience, tables, regions } = &self.common;
-        let objects = [tables.len(), regions.len(), audience.queues.len(), audience.counters.len()];
-        !self.ports.is_empty() || objects != [0; 4]
-    }
-
-    pub(super) fn open_port(&mut self, caps: u64, flags: [u64; 2]) -> Answer<usize> {
-        let worker = self.context.worker().map_err(|error| self.common.audience.report(&error))?;
-        Ok(self.ports.insert(Port::new(worker, caps, flags)))
-    }
-
-    pub(super) fn close_port(&mut self, port: usize) {
-        let port = self.ports.remove(port);
-        let address = port.worker.address();
-        for region in self.common.regions.values_mut() {
-            region.windows.retain(|(owner, _)| *owner != address);
+    pub(super) fn open_endpoint(&mut self, wanted: &Info) -> Answer<usize> {
+        if wanted.endpoint.type_ != FI_EP_RDM {
+            return Err(Errno::INVALID);
         }
-        port.close();
+        let worker =
+            self.context.worker().map_err(|error| self.common.completions.report(&error))?;
+        Ok(self.eps.insert(FiEndpoint::new(worker, wanted)))
+    }
+
+    /// Removes the object of a class, unless another depends on it. For the domain itself, it only
+    /// checks that.
+    pub(super) fn close(&mut self, class: u32, index: usize) -> Answer {
+        let Common { completions: Completions { queues, counters, .. }, avs, regions } =
+            &mut self.common;
+        let open = self.eps.len() + avs.len() + regions.len() + queues.len() + counters.len();
+        let is_bound = self.eps.iter().any(|(_, ep)| ep.is_bound_to(class, index));
+        match class {
+            _ if is_bound || (class == FI_CLASS_DOMAIN && open != 0) => return Err(Errno::BUSY),
+            FI_CLASS_AV => drop(avs.remove(index)),
+            FI_CLASS_CQ => drop(queues.remove(index)),
+            FI_CLASS_CNTR => _ = counters.remove(index),
+            FI_CLASS_MR => drop(regions.remove(&(index as u64)).ok_or(Errno::INVALID)?),
+            FI_CLASS_EP => {
+                let ep = self.eps.remove(index);
+                let address = ep.worker.address();
+                for region in regions.values_mut() {
+                    region.windows.retain(|(owner, _)| *owner != address);
+                }
+                ep.close();
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Returns the key. None is used twice, so a peer may remember what each stands for.
     pub(super) fn register(&mut self, bytes: *mut [u8], access: u64) -> u64 {
         let rights = access & (FI_REMOTE_READ | FI_REMOTE_WRITE);
         self.last_key += 1;
-        self.common.regions.insert(self.last_key, Region { bytes, rights, windows: Vec::new() });
+        let region = MemoryRegion { bytes, rights, windows: Vec::new() };
+        self.common.regions.insert(self.last_key, region);
         self.last_key
     }
 
-    /// Makes progress for a reader of `queue`. The other ports get a turn now and then, since a
-    /// caller may spin on one queue while a peer waits for another's port.
+    /// Makes progress for a reader of `queue`. The other endpoints get a turn now and then, since a
+    /// caller may spin on one queue while a peer waits for another's endpoint.
     #[inline(always)]
     pub(super) fn poll_for(&mut self, queue: usize) {
         self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(THOROUGH) {
-            return self.poll_all();
+        if self.polls.is_multiple_of(POLL_ALL_EVERY) {
+            self.poll_all();
+            return;
         }
         let mut busy = false;
-        for (_, port) in self.ports.iter_mut().filter(|(_, port)| port.uses_queue(queue)) {
-            // What has ended already is told without another look at the lanes.
-            busy |= port.collect(&mut self.common)
-                || !self.common.audience.queues[queue].is_empty()
-                || (self.idle_polls < GLANCES && port.glance(&mut self.common))
-                || port.progress(&mut self.common);
+        for (_, ep) in self.eps.iter_mut().filter(|(_, ep)| ep.uses_queue(queue)) {
+            // What has ended already is reported without another look at the lanes.
+            busy |= ep.collect(&mut self.common)
+                || !self.common.completions.queues[queue].is_empty()
+                || ep.progress(&mut self.common);
         }
-        self.note(busy);
+        self.backoff.note_poll(busy);
     }
 
     #[inline(never)]
-    pub(super) fn poll_all(&mut self) {
-        let ports = self.ports.iter_mut();
-        let busy = ports.fold(false, |busy, (_, port)| busy | port.progress(&mut self.common));
-        self.note(busy);
+    pub(super) fn poll_all(&mut self) -> bool {
+        let eps = self.eps.iter_mut();
+        let busy = eps.fold(false, |busy, (_, ep)| busy | ep.progress(&mut self.common));
+        self.backoff.note_poll(busy);
+        busy
     }
 
-    #[inline(always)]
-    fn note(&mut self, busy: bool) {
-        self.idle_polls = if busy { 0 } else { self.idle_polls.wrapping_add(1) };
-        if !busy && self.idle_polls.is_multiple_of(IDLE_POLLS) {
-            thread::yield_now();
-        }
-    }
-
-    /// The descriptors to sleep on, once the domain has been idle for a while.
+    /// The descriptors to sleep on, unless a worker has work to do.
     pub(super) fn arm(&mut self) -> Option<Vec<RawFd>> {
-        (self.idle_polls >= 4 * IDLE_POLLS).then_some(())?;
-        let arm = |(_, port): (_, &mut Port)| {
-            port.worker.arm().ok()?.then_some(())?;
-            Some(port.worker.event_fd().ok()?.as_raw_fd())
+        let arm = |(_, ep): (_, &mut FiEndpoint)| {
+            ep.worker.arm().ok()?.then_some(())?;
+            Some(ep.worker.event_fd().ok()?.as_raw_fd())
         };
-        self.ports.iter_mut().map(arm).collect()
+        self.eps.iter_mut().map(arm).collect()
     }
 }

@@ -1,23 +1,21 @@
 //! Sends, receives and peeks, tagged or not.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, mem, ptr};
-
-use rustc_hash::FxHashMap;
+use std::{collections::VecDeque, mem};
 
 use super::{
     abi::*,
-    completion::{Entry, Failure, Kind, immediate},
-    offer::INJECT_SIZE,
-    port::{Common, Port, Purpose, TAGGED, UNTAGGED},
+    completion::{Entry, Kind, immediate},
+    endpoint::{Common, FiEndpoint, TAGGED, UNTAGGED},
+    info::INJECT_SIZE,
 };
-use crate::{Claimed, Endpoint, Envelope, Error, Filter, Loss, Result, Status, engine::Loan};
+use crate::{
+    Claimed, Envelope, Error, Filter, Loss, Result, Status,
+    engine::{Engine, Memory, Posted, Refusal},
+};
 
 /// With these, an injected send is not complete while its bytes are still at this end.
-const MUST_LEAVE: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
-
-/// Claimed messages, by the context of the peek.
-pub(super) type Claims = FxHashMap<usize, Claimed>;
+const REMOTE_COMPLETION: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
 /// One side of a message, as the caller gave it.
 #[derive(Clone, Copy, Debug)]
@@ -54,22 +52,16 @@ impl Message {
 
 /// The `FI_MULTI_RECV` buffers, and the plain receives that were posted behind them. Only the
 /// oldest has a request, for what is left of it.
-#[derive(Debug)]
-pub(super) struct Pool {
-    buffers: VecDeque<(Entry, Filter)>,
-    /// A buffer with less room is given back.
-    pub(super) least_room: usize,
-    /// The oldest is given back at the end of its request, which may have been matched already.
+#[derive(Debug, Default)]
+pub(super) struct MultiRecv {
+    pub(super) buffers: VecDeque<(Entry, Filter)>,
+    /// A buffer with less room is released.
+    pub(super) min_free: usize,
+    /// The oldest is released at the end of its request, which may have been matched already.
     pub(super) is_cancelled: bool,
 }
 
-impl Default for Pool {
-    fn default() -> Self {
-        Self { buffers: VecDeque::new(), least_room: INJECT_SIZE, is_cancelled: false }
-    }
-}
-
-impl Port {
+impl FiEndpoint {
     /// A send that gets no entry, and whose bytes are free at once.
     ///
     /// # Safety
@@ -80,27 +72,39 @@ impl Port {
             return Err(Errno::TOO_LONG);
         }
         let to = self.peer(common, message.address)?;
-        // SAFETY: the caller's promise.
-        match self.worker.send_or_refuse(to, message.envelope(), unsafe { &*message.bytes }) {
-            Ok(()) => {
-                common.audience.count(self.binding(Kind::Send));
-                Ok(())
-            }
-            Err(error) => Err(common.audience.report(&error)),
-        }
+        // SAFETY: the caller's promise. The bytes are injected or copied before this returns.
+        let (label, memory) = (message.envelope().label, unsafe { Memory::new(message.bytes) });
+        let sent = self.worker.send_or_copy(
+            #[inline(always)]
+            |engine| {
+                let peer = engine.peer(to)?;
+                if engine.inject(peer, label, memory) {
+                    return Ok(None);
+                }
+                // The caller may make no further call, so a message must not be left waiting for
+                // room in the lane. One that lacks credit is copied: only a receive returns credit.
+                if engine.waits_for_lane(peer, memory.len()) {
+                    return Err(Refusal::WouldBlock);
+                }
+                engine.send_copy(peer, label, false, memory).map(|id| engine.detach_if_pending(id))
+            },
+        );
+        sent.map_err(|error| common.completions.report(&error))?;
+        common.completions.count(self.binding(Kind::Send));
+        Ok(())
     }
 
     /// # Safety
-    /// The bytes stay valid and unchanged until the send completes, or the port is closed.
+    /// The bytes stay valid and unchanged until the send completes, or the endpoint is closed.
     #[inline(always)]
     pub(super) unsafe fn send(&mut self, common: &mut Common, message: Message) -> Answer {
         let (entry, binding) = (message.entry(FI_SEND), self.binding(Kind::Send));
         let is_injected = message.flags & FI_INJECT != 0;
-        if is_injected && message.flags & MUST_LEAVE == 0 {
+        if is_injected && message.flags & REMOTE_COMPLETION == 0 {
             // SAFETY: the caller's promise.
             unsafe { self.inject(common, message) }?;
             if !binding.selective || entry.flags & FI_COMPLETION != 0 {
-                common.audience.push(binding, entry);
+                common.completions.push(binding, entry);
             }
             return Ok(());
         }
@@ -109,66 +113,55 @@ impl Port {
             envelope = envelope.synchronous();
         }
         // SAFETY: the caller's promise.
-        let loan = unsafe { Loan::new(message.bytes) };
-        if is_injected {
-            return self.send_copy(to, envelope, loan.bytes(), entry);
+        let memory = unsafe { Memory::new(message.bytes) };
+        if !is_injected {
+            return self.post(
+                common,
+                entry,
+                Kind::Send,
+                #[inline(always)]
+                |engine| envelope.post(engine, to, memory),
+            );
         }
-        let begun = self.worker.begin_send(to, envelope, loan);
-        let begun = begun.map_err(|refusal| common.audience.report(&refusal.into()))?;
-        self.track_plain(common, begun, entry, Kind::Send);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn send_copy(
-        &mut self,
-        to: Endpoint,
-        envelope: Envelope,
-        bytes: &[u8],
-        entry: Entry,
-    ) -> Answer {
-        let copy = (bytes.len() <= INJECT_SIZE).then(|| bytes.to_vec()).ok_or(Errno::TOO_LONG)?;
-        // SAFETY: the purpose keeps the copy.
-        let request = unsafe { self.worker.start_send_raw(to, envelope, copy.as_slice()) };
-        self.track(request, entry, Purpose::Send { _copy: copy });
-        Ok(())
+        (memory.len() <= INJECT_SIZE).then_some(()).ok_or(Errno::TOO_LONG)?;
+        self.post(common, entry, Kind::Send, |engine| {
+            let Envelope { label, synchronous } = envelope;
+            engine.send_copy(engine.peer(to)?, label, synchronous, memory).map(Posted::Pending)
+        })
     }
 
     /// # Safety
-    /// The bytes are left to the port until the receive completes, or the port is closed.
+    /// The bytes are left to the endpoint until the receive completes, or the endpoint is closed.
     #[inline(always)]
     pub(super) unsafe fn receive(&mut self, common: &mut Common, message: Message) -> Answer {
         if message.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) != 0
-            || (message.flags & FI_MSG != 0 && !self.pool.buffers.is_empty())
+            || (message.flags & FI_MSG != 0 && !self.multi_recv.buffers.is_empty())
         {
             // SAFETY: the caller's promise.
-            return unsafe { self.receive_unusually(common, message) };
+            return unsafe { self.receive_slow(common, message) };
         }
         let filter = self.filter(common, &message)?;
         // SAFETY: the caller's promise.
-        let begun = self.worker.begin_recv(filter, unsafe { Loan::new(message.bytes) });
-        let begun = begun.map_err(|refusal| common.audience.report(&refusal.into()))?;
-        self.track_plain(common, begun, message.entry(FI_RECV), Kind::Receive);
-        Ok(())
+        unsafe { self.post_receive(common, filter, message.entry(FI_RECV)) }
     }
 
     /// # Safety
     /// As for [`receive`](Self::receive).
     #[inline(never)]
-    unsafe fn receive_unusually(&mut self, common: &mut Common, message: Message) -> Answer {
+    unsafe fn receive_slow(&mut self, common: &mut Common, message: Message) -> Answer {
         let entry = message.entry(FI_RECV);
         let has = |flag| message.flags & flag != 0;
         if has(FI_MSG) {
-            // Receives queue behind a shared buffer, so it must take every source.
+            // Later receives queue behind an FI_MULTI_RECV buffer, so it must accept any source.
             let is_directed = self.directed && message.address != NO_ADDRESS;
             if has(FI_PEEK | FI_CLAIM | FI_DISCARD) || (has(FI_MULTI_RECV) && is_directed) {
                 return Err(Errno::BAD_FLAGS);
             }
             let filter = self.filter(common, &message)?;
             let flags = entry.flags | message.flags & FI_MULTI_RECV;
-            self.pool.buffers.push_back((Entry { flags, ..entry }, filter));
-            if self.pool.buffers.len() == 1 {
-                self.post_pooled();
+            self.multi_recv.buffers.push_back((Entry { flags, ..entry }, filter));
+            if self.multi_recv.buffers.len() == 1 {
+                self.post_multi_recv(common);
             }
         } else if has(FI_PEEK) {
             let filter = self.filter(common, &message)?;
@@ -177,10 +170,10 @@ impl Port {
             let claimed = self.claims.remove(&message.context).ok_or(Errno::INVALID)?;
             if has(FI_DISCARD) {
                 let status = self.discard(claimed);
-                self.tell(common, Kind::Receive, Entry { buffer: 0, ..entry }, Ok(status));
+                self.complete(common, Kind::Receive, Entry { buffer: 0, ..entry }, Ok(status));
             } else {
                 // SAFETY: the caller's promise.
-                unsafe { self.post(claimed.into(), entry, Purpose::Receive) };
+                return unsafe { self.post_receive(common, claimed.into(), entry) };
             }
         } else {
             return Err(Errno::BAD_FLAGS);
@@ -200,12 +193,24 @@ impl Port {
     /// # Safety
     /// As for [`receive`](Self::receive), of the entry's buffer.
     #[inline(always)]
-    unsafe fn post(&mut self, filter: Filter, entry: Entry, purpose: Purpose) {
-        let start = ptr::with_exposed_provenance_mut(entry.buffer);
-        let buffer = ptr::slice_from_raw_parts_mut(start, entry.len);
+    unsafe fn post_receive(&mut self, common: &mut Common, filter: Filter, entry: Entry) -> Answer {
         // SAFETY: the caller's promise.
-        let request = unsafe { self.worker.start_recv_raw(filter, buffer) };
-        self.track(request, entry, purpose);
+        let memory = unsafe { Memory::new(entry.bytes()) };
+        self.post(
+            common,
+            entry,
+            Kind::Receive,
+            #[inline(always)]
+            |engine: &mut Engine| {
+                let posted = filter.post(engine, memory)?;
+                // Completing an FI_MULTI_RECV receive posts the next, so leave that to `collect`.
+                Ok(if entry.flags & FI_MULTI_RECV == 0 {
+                    posted
+                } else {
+                    Posted::Pending(engine.request_for(posted))
+                })
+            },
+        )
     }
 
     fn peek(&mut self, common: &mut Common, filter: Filter, entry: Entry, flags: u64) {
@@ -223,56 +228,67 @@ impl Port {
         };
         let (entry, binding) = (Entry { buffer: 0, len: 0, ..entry }, self.binding(Kind::Receive));
         match found {
-            Ok(Some(status)) => common.audience.push(binding, entry.describing(status)),
+            Ok(Some(status)) => common.completions.push(binding, entry.with_status(status)),
             Ok(None) | Err(Error::Peer { cause: Loss::Closed, .. }) => {
-                let failure = Failure { entry, errno: Errno::NO_MESSAGE, excess: 0, text: None };
-                common.audience.push_failure(binding, failure);
+                common.completions.refuse(binding, entry, Errno::NO_MESSAGE);
             }
-            Err(error) => common.audience.fail(binding, entry, &error),
+            Err(error) => common.completions.fail(binding, entry, &error),
         }
     }
 
     fn discard(&mut self, claimed: Claimed) -> Status {
-        let status = claimed.status();
-        drop(self.worker.start_recv(claimed, Vec::new()));
-        status
+        _ = self.worker.core.run(|engine| engine.discard(claimed.serial));
+        claimed.status()
     }
 
-    /// Posts the oldest buffer of the pool, and the plain receives before it.
-    fn post_pooled(&mut self) {
-        while let Some(&(entry, filter)) = self.pool.buffers.front() {
-            if entry.flags & FI_MULTI_RECV != 0 {
-                // SAFETY: the promise of `receive`'s caller. The buffer has not been given back.
-                return unsafe { self.post(filter, entry, Purpose::Pooled) };
+    /// Posts the oldest `FI_MULTI_RECV` buffer, and the plain receives before it.
+    fn post_multi_recv(&mut self, common: &mut Common) {
+        while let Some(&(entry, filter)) = self.multi_recv.buffers.front() {
+            // SAFETY: the promise of `receive`'s caller. The buffer has not been released.
+            match unsafe { self.post_receive(common, filter, entry) } {
+                Ok(()) if entry.flags & FI_MULTI_RECV != 0 => return,
+                Ok(()) => {}
+                Err(errno) => common.completions.refuse(self.binding(Kind::Receive), entry, errno),
             }
-            // SAFETY: as above.
-            unsafe { self.post(filter, entry, Purpose::Receive) };
-            self.pool.buffers.pop_front();
+            self.multi_recv.buffers.pop_front();
         }
     }
 
     #[inline(never)]
-    pub(super) fn end_pooled(&mut self, common: &mut Common, entry: Entry, how: Result<Status>) {
-        let (rest, _) = &mut self.pool.buffers[0];
+    pub(super) fn complete_multi_recv(
+        &mut self,
+        common: &mut Common,
+        entry: Entry,
+        how: Result<Status>,
+    ) {
+        let (rest, _) = &mut self.multi_recv.buffers[0];
+        let entry = Entry { buffer: rest.buffer, len: rest.len, ..entry };
         let used = how.as_ref().map_or(rest.len, |status| status.len);
         (rest.buffer, rest.len) = (rest.buffer + used, rest.len - used);
-        // A buffer that is given back always gets an entry.
-        let flags =
-            if mem::take(&mut self.pool.is_cancelled) || rest.len < self.pool.least_room.max(1) {
-                self.pool.buffers.pop_front();
-                entry.flags | FI_COMPLETION
-            } else {
-                entry.flags & !FI_MULTI_RECV
-            };
-        self.tell(common, Kind::Receive, Entry { flags, ..entry }, how);
-        self.post_pooled();
+        // A buffer that is released always gets an entry.
+        let flags = if mem::take(&mut self.multi_recv.is_cancelled)
+            || rest.len < self.multi_recv.min_free.max(1)
+        {
+            self.multi_recv.buffers.pop_front();
+            entry.flags | FI_COMPLETION
+        } else {
+            entry.flags & !FI_MULTI_RECV
+        };
+        self.complete(common, Kind::Receive, Entry { flags, ..entry }, how);
+        self.post_multi_recv(common);
     }
 
-    /// Cancels a receive that has no request yet.
-    pub(super) fn cancel_pooled(&mut self, common: &mut Common, context: usize) -> Answer {
-        let at = self.pool.buffers.iter().position(|(entry, _)| entry.context == context);
-        let (entry, _) = at.and_then(|at| self.pool.buffers.remove(at)).ok_or(Errno::NO_ENTRY)?;
-        self.tell(common, Kind::Receive, entry, Err(Error::Cancelled));
+    /// Cancels a receive that has no pending request.
+    pub(super) fn cancel_queued(&mut self, common: &mut Common, context: usize) -> Answer {
+        let at = self.multi_recv.buffers.iter().position(|(entry, _)| entry.context == context);
+        if at == Some(0) {
+            // Its request has ended, and has yet to be reported.
+            self.multi_recv.is_cancelled = true;
+            return Ok(());
+        }
+        let (entry, _) =
+            at.and_then(|at| self.multi_recv.buffers.remove(at)).ok_or(Errno::NO_ENTRY)?;
+        self.complete(common, Kind::Receive, entry, Err(Error::Cancelled));
         Ok(())
     }
 }

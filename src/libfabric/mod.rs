@@ -1,15 +1,15 @@
 //! A libfabric provider, through which unmodified MPI programs use nearwire.
 //!
-//! `calls` holds the C entry points. Each finds its [`domain`], and calls a [`port`]: a libfabric
-//! endpoint, which is one worker. Matching and routing are the worker's.
+//! `calls` holds the C entry points. Each finds its [`domain`], and calls an [`endpoint`], which is
+//! one worker. Matching and routing are the worker's.
 
 mod abi;
-mod access;
+mod av;
 mod calls;
+mod cas_loop;
 mod completion;
 mod domain;
-mod guess;
+mod endpoint;
+mod info;
 mod messages;
-mod offer;
-mod port;
-mod table;
+mod rma;

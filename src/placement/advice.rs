@@ -1,12 +1,9 @@
 //! What the results mean, in plain words.
 
-use std::fmt;
-
 use super::{
     Case, Data, Pattern, Results, Routing, Spread,
-    compare::{FEWEST_TELLING, Span},
-    experiment::distinct,
-    setup::Pair,
+    compare::{FEWEST_ROUNDS, Span},
+    setup::{Pair, distinct},
     size_name,
 };
 use crate::{Mover, numa::Placement, protocol::EAGER_FLOOR, route::Buffers};
@@ -25,16 +22,20 @@ pub struct Advice {
 }
 
 /// What a finding is about. It displays as a heading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[non_exhaustive]
 pub enum Topic {
     /// Which CPUs to bind to.
+    #[strum(to_string = "Where to put ranks")]
     Ranks,
     /// Which [`Placement`] to use.
+    #[strum(to_string = "Where to put memory")]
     Memory,
     /// Which mover is fastest, and whether the route finds it.
+    #[strum(to_string = "Which path to use")]
     Path,
     /// What was not measured, or not well.
+    #[strum(to_string = "Keep in mind")]
     Caveats,
 }
 
@@ -44,17 +45,6 @@ struct Contest {
     beaten: Option<(Case, f64)>,
     /// The others that nothing beats.
     ties: Vec<Case>,
-}
-
-impl fmt::Display for Topic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Ranks => "Where to put ranks",
-            Self::Memory => "Where to put memory",
-            Self::Path => "Which path to use",
-            Self::Caveats => "Keep in mind",
-        })
-    }
 }
 
 impl Results {
@@ -116,7 +106,7 @@ impl Results {
             "{subject}, use {}: {}, which is {lead:.2} times as fast as {}.{ties} Bind with \
              `nearwire run -n 2 --cpus {},{}`.",
             name(best)?,
-            self.figure(best)?,
+            best.show(self.spread(best)?.median),
             name(worst)?,
             best.cpus[0],
             best.cpus[1],
@@ -164,9 +154,10 @@ impl Results {
     }
 
     fn about_route(&self, auto: Case) -> Option<String> {
-        let telling = |case| self.spread(case).is_some_and(|it| it.repeats >= FEWEST_TELLING);
+        let has_enough_rounds =
+            |case| self.spread(case).is_some_and(|it| it.repeats >= FEWEST_ROUNDS);
         let sized = self.setup.sizes.iter().map(|&size| Case { size, ..auto });
-        let measured = sized.filter(|&it| it.mover == Routing::Auto && telling(it));
+        let measured = sized.filter(|&it| it.mover == Routing::Auto && has_enough_rounds(it));
         let worst_loss = |auto: Case| {
             let forced = self.setup.forced(auto).into_iter();
             let leads = forced.filter_map(|it| Some((self.lead(it, auto)?, it)));
@@ -199,8 +190,8 @@ impl Results {
         if rounds < setup.repeats {
             caveats.push(format!("The run has finished {rounds} of {} rounds.", setup.repeats));
         }
-        if rounds < FEWEST_TELLING {
-            caveats.push(format!("It takes {FEWEST_TELLING} rounds to tell any win from noise."));
+        if rounds < FEWEST_ROUNDS {
+            caveats.push(format!("It takes {FEWEST_ROUNDS} rounds to tell any win from noise."));
         }
         let spreads = cases.iter().filter_map(|&case| self.spread(case));
         let widths = spreads.map(|it| (it.quartiles[1] - it.quartiles[0]) / it.median);
@@ -218,18 +209,13 @@ impl Results {
         for &mover in &setup.movers {
             let shortest = errors.iter().filter(|it| it.case.mover == mover);
             if let Some(sample) = shortest.min_by_key(|it| it.case.size) {
-                let (size, why) = (size_name(sample.case.size), sample.error.as_deref());
-                caveats
-                    .push(format!("{mover} failed from {size} up: {}.", why.unwrap_or_default()));
+                let why = sample.error.as_deref().unwrap_or_default();
+                let size = size_name(sample.case.size);
+                caveats.push(format!("{mover} failed from {size} up: {why}."));
             }
         }
         caveats.extend(setup.skipped.iter().map(|why| format!("Not measured, {why}.")));
         caveats
-    }
-
-    /// The median, in the unit that suits the pattern.
-    fn figure(&self, case: Case) -> Option<String> {
-        Some(case.show(self.spread(case)?.median))
     }
 }
 

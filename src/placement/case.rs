@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Config, Error, Mover, Result, numa::Placement, route::Buffers};
 
 /// All that is fixed for one measurement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
+#[display("CPUs {},{} {placement} {mover} {pattern} {data} {}", cpus[0], cpus[1], size_name(*size))]
 #[non_exhaustive]
 pub struct Case {
     /// The CPUs of the two ranks. In a stream, the first sends.
@@ -27,17 +28,20 @@ pub struct Case {
 }
 
 /// Who chooses the mover.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Routing {
     /// The route does, as in a job.
     Auto,
     /// This one carries every message, however short.
+    #[strum(transparent)]
     Forced(Mover),
 }
 
 /// Who sends when.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Pattern {
     /// One rank sends many messages at once, as in `osu_bw`.
@@ -49,7 +53,8 @@ pub enum Pattern {
 }
 
 /// Whether the ranks use the bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Data {
     /// Nobody writes or reads them, so they stay in the caches, as in most benchmarks.
@@ -78,13 +83,6 @@ impl Case {
     }
 }
 
-impl fmt::Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { cpus: [a, b], placement, mover, pattern, data, size, .. } = self;
-        write!(f, "CPUs {a},{b} {placement} {mover} {pattern} {data} {}", size_name(*size))
-    }
-}
-
 /// A number of bytes, in the largest unit that keeps it exact: `64 KiB`.
 #[doc(hidden)]
 pub fn size_name(bytes: usize) -> String {
@@ -101,28 +99,10 @@ fn named<T: fmt::Display + Copy>(text: &str, all: &[T]) -> Result<T> {
     })
 }
 
-macro_rules! words {
-    ($($type:ident { $($variant:ident: $word:literal),* })*) => {$(
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $word),* })
-            }
-        }
-
-        impl FromStr for $type {
-            type Err = Error;
-
-            fn from_str(text: &str) -> Result<Self> {
-                named(text, &[$(Self::$variant),*])
-            }
-        }
-    )*};
-}
-
-words! {
-    Pattern { Stream: "stream", Exchange: "exchange", PingPong: "ping-pong" }
-    Data { Hot: "hot", Fresh: "fresh" }
-    Buffers { Heap: "heap", Malloc: "malloc" }
+impl fmt::Display for Buffers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Heap { "heap" } else { "malloc" })
+    }
 }
 
 impl Routing {
@@ -132,38 +112,17 @@ impl Routing {
     }
 }
 
-impl fmt::Display for Routing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if let Self::Forced(mover) = self { mover.name() } else { "auto" })
-    }
-}
-
-impl FromStr for Routing {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        named(text, &Self::all())
-    }
-}
-
-impl FromStr for Mover {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        named(text, Self::ALL)
-    }
-}
-
-impl FromStr for Placement {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Ok(Config::default().set("NEARWIRE_PLACEMENT", text)?.placement)
-    }
-}
-
+/// Each type is parsed by its function, and stored as the word that it displays.
 macro_rules! stored_as_words {
-    ($($type:ty),*) => {$(
+    ($($type:ty: $parse:expr,)*) => {$(
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                $parse(text)
+            }
+        }
+
         impl Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
                 to.collect_str(self)
@@ -178,4 +137,11 @@ macro_rules! stored_as_words {
     )*};
 }
 
-stored_as_words!(Pattern, Data, Buffers, Routing, Mover, Placement);
+stored_as_words! {
+    Pattern: |text| named(text, &[Self::Stream, Self::Exchange, Self::PingPong]),
+    Data: |text| named(text, &[Self::Hot, Self::Fresh]),
+    Buffers: |text| named(text, &[Self::Heap, Self::Malloc]),
+    Mover: |text| named(text, Self::ALL),
+    Routing: |text| named(text, &Self::all()),
+    Placement: |text| Ok(Config::default().set("NEARWIRE_PLACEMENT", text)?.placement),
+}

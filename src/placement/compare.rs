@@ -8,7 +8,7 @@ use super::{Case, Results, Routing};
 /// The sign test's smallest term is 2 to the minus this, which an `f64` still holds.
 pub(super) const MOST_REPEATS: usize = 1000;
 /// With fewer rounds, even winning all of them is too likely to be luck.
-pub(super) const FEWEST_TELLING: usize = 6;
+pub(super) const FEWEST_ROUNDS: usize = 6;
 const CHANCE: f64 = 0.05;
 /// A smaller lead is not worth acting on, however steady.
 const MARGIN: f64 = 1.05;
@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn a_win_takes_enough_rounds_and_a_margin() {
-        assert!(wins(FEWEST_TELLING, 0) && !wins(FEWEST_TELLING - 1, 0) && !wins(0, 0));
+        assert!(wins(FEWEST_ROUNDS, 0) && !wins(FEWEST_ROUNDS - 1, 0) && !wins(0, 0));
         assert!(wins(8, 1) && !wins(7, 2) && !wins(7, 1));
         assert!(wins(532, 468) && !wins(531, 469));
         assert_eq!((clear_lead(&[1.04; 50]), clear_lead(&[1.06; 9])), (None, Some(1.06)));

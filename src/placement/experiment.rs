@@ -1,12 +1,12 @@
 //! What to sweep, and what that comes to on this machine.
 
-use std::{hash::Hash, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use super::{
     Data, Pattern, Plan, Routing,
     compare::MOST_REPEATS,
     gauge::check_size,
-    setup::{Machine, Pair, Setup},
+    setup::{Pair, Setup, distinct, every_pair},
 };
 use crate::{
     Config, Context, Error, Mover, Result,
@@ -97,10 +97,8 @@ impl Experiment {
             }
         }
         if movers.is_empty() {
-            return Err(Error::Setting(format!(
-                "no mover can be measured: {}",
-                skipped.join("; ")
-            )));
+            let why = skipped.join("; ");
+            return Err(Error::Setting(format!("no mover can be measured: {why}")));
         }
         let mut sizes = distinct(self.sizes.iter().copied());
         sizes.sort_unstable();
@@ -117,7 +115,7 @@ impl Experiment {
             repeats: self.repeats,
             milliseconds: self.time.as_secs_f64() * 1e3,
         };
-        Plan::new(self.clone(), Machine::of(&machine), machine, setup)
+        Plan::new(self.clone(), machine, setup)
     }
 
     fn check(&self) -> Result<()> {
@@ -177,16 +175,6 @@ impl Pairs {
         };
         Err(Error::Placement(fault))
     }
-}
-
-pub(super) fn every_pair(cpus: &[usize]) -> impl Iterator<Item = [usize; 2]> {
-    cpus.iter().enumerate().flat_map(|(at, &a)| cpus[at + 1..].iter().map(move |&b| [a, b]))
-}
-
-/// The first of each, in their order.
-pub(super) fn distinct<T: Copy + Eq + Hash>(all: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut seen = rustc_hash::FxHashSet::default();
-    all.into_iter().filter(|it| seen.insert(*it)).collect()
 }
 
 fn card_places(machine: &Topology) -> Vec<Place> {

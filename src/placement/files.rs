@@ -62,22 +62,18 @@ impl Files {
     }
 
     pub(super) fn append(&mut self, sample: &Sample) -> Result<()> {
-        self.append_json(sample)
-            .and_then(|()| self.csv.write_all(row(sample, &self.machine).as_bytes()))
-            .map_err(unwritable(&self.directory))
-    }
-
-    fn append_json(&mut self, sample: &Sample) -> io::Result<()> {
-        let entry = format!("{}{}{JSON_END}", self.separator, serde_json::to_string(sample)?);
+        let failed = unwritable(&self.directory);
+        let json = serde_json::to_string(sample).map_err(|error| failed(error.into()))?;
+        let entry = format!("{}{json}{JSON_END}", self.separator);
         if let Err(error) = self.json.write_all_at(entry.as_bytes(), self.json_end) {
             // On a full disk, the old end still has its room.
             _ = self.json.write_all_at(JSON_END.as_bytes(), self.json_end);
             _ = self.json.set_len(self.json_end + JSON_END.len() as u64);
-            return Err(error);
+            return Err(failed(error));
         }
         self.json_end += (entry.len() - JSON_END.len()) as u64;
         self.separator = ",\n";
-        Ok(())
+        self.csv.write_all(row(sample, &self.machine).as_bytes()).map_err(failed)
     }
 }
 

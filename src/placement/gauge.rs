@@ -5,10 +5,13 @@ use std::{
     panic::resume_unwind,
     sync::mpsc::{self, Receiver, Sender},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use super::{Case, Routing, traffic::Side};
+use super::{
+    Case, Routing,
+    traffic::{STOP, Side},
+};
 use crate::{
     Address, Config, Context, Error, Mover, Result, Stats,
     config::Lanes,
@@ -50,13 +53,19 @@ impl Gauge {
     /// zero or over 1 GiB, or if a forced mover did not carry the messages.
     pub fn measure(&mut self, case: Case, time: Duration) -> Result<Reading> {
         check_size(case.size)?;
-        let [first, second] = self.contexts(case)?;
+        let contexts = self.contexts(case)?;
         let ((to_first, at_first), (to_second, at_second)) = (mpsc::channel(), mpsc::channel());
+        // `Error::Cancelled` means that the other side has failed.
+        let open = |index: usize, to: &Sender<Address>, from: &Receiver<Address>| {
+            numa::pin(&[case.cpus[index]])?;
+            let mut worker = contexts[index].worker()?;
+            _ = to.send(worker.address());
+            let peer = worker.connect(&from.recv().or(Err(Error::Cancelled))?)?;
+            Side::new(worker, peer, case, index == 1)
+        };
         let (followed, led) = thread::scope(|threads| {
-            let follower = threads
-                .spawn(move || open(first, case, 0, &to_second, &at_first).and_then(Side::follow));
-            let leader = threads
-                .spawn(move || lead(open(second, case, 1, &to_first, &at_second)?, case, time));
+            let follower = threads.spawn(move || open(0, &to_second, &at_first)?.follow());
+            let leader = threads.spawn(move || lead(open(1, &to_first, &at_second)?, case, time));
             (follower.join(), leader.join())
         });
         let followed = followed.unwrap_or_else(|panic| resume_unwind(panic));
@@ -88,28 +97,13 @@ pub(super) fn check_size(size: usize) -> Result<()> {
     Err(Error::Setting(format!("cannot measure messages of {size} bytes; choose from 1 to 1g")))
 }
 
-/// [`Error::Cancelled`] means that the other side has failed.
-fn open(
-    context: &Context,
-    case: Case,
-    index: usize,
-    to: &Sender<Address>,
-    from: &Receiver<Address>,
-) -> Result<Side> {
-    numa::pin(&[case.cpus[index]])?;
-    let mut worker = context.worker()?;
-    _ = to.send(worker.address());
-    let peer = worker.connect(&from.recv().or(Err(Error::Cancelled))?)?;
-    Side::new(worker, peer, case, index == 1)
-}
-
 fn lead(mut side: Side, case: Case, time: Duration) -> Result<Reading> {
     // Pages are mapped, and the route makes its first trials.
-    batches(&mut side, 1, time)?;
-    let before = side.stats()?;
-    let mut times = batches(&mut side, FEWEST_BATCHES, time)?;
-    let after = side.stats()?;
-    side.dismiss()?;
+    side.lead(1, time)?;
+    let before = side.worker.stats(side.peer)?;
+    let mut times = side.lead(FEWEST_BATCHES, time)?;
+    let after = side.worker.stats(side.peer)?;
+    side.worker.send(side.peer, STOP, &[])?;
 
     let carried = |mover: &Mover| bytes_by(&after, *mover) - bytes_by(&before, *mover);
     let carried_by = Mover::ALL.iter().copied().max_by_key(carried).unwrap_or(Mover::Ring);
@@ -123,14 +117,6 @@ fn lead(mut side: Side, case: Case, time: Duration) -> Result<Reading> {
     // The median leaves out stalls, and the route's own trials.
     times.sort_by(f32::total_cmp);
     Ok(Reading { nanoseconds: times[times.len() / 2].into(), carried_by })
-}
-
-fn batches(side: &mut Side, fewest: usize, time: Duration) -> Result<Vec<f32>> {
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < fewest || start.elapsed() < time {
-        times.push(side.lead()?);
-    }
-    Ok(times)
 }
 
 fn bytes_by(stats: &Stats, mover: Mover) -> u64 {

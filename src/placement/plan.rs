@@ -9,7 +9,7 @@ use std::{
 use super::{
     Case, Experiment, Gauge, Results, Routing, Sample,
     files::Files,
-    setup::{Machine, Setup},
+    setup::{Machine, Setup, every_pair},
 };
 use crate::{Error, Mover, Result, numa::Topology, route::Forecast};
 
@@ -40,12 +40,7 @@ pub struct Progress<'a> {
 }
 
 impl Plan {
-    pub(super) fn new(
-        experiment: Experiment,
-        machine: Machine,
-        topology: Topology,
-        setup: Setup,
-    ) -> Result<Self> {
+    pub(super) fn new(experiment: Experiment, topology: Topology, setup: Setup) -> Result<Self> {
         let mut room = MOST_SAMPLES / setup.repeats;
         let mut group = |cases: &mut dyn Iterator<Item = Case>, time| -> Result<_> {
             let group = Vec::from_iter(cases.take(room + 1).map(|case| (case, time)));
@@ -62,10 +57,11 @@ impl Plan {
             }
         }
         let swept = rustc_hash::FxHashSet::from_iter(groups.iter().flatten().map(|it| it.0));
-        let mut cells = setup.map_cases().filter(|case| !swept.contains(case));
+        let mut cells = every_pair(&setup.map).map(Case::latency).filter(|it| !swept.contains(it));
         groups.push(group(&mut cells, experiment.time.min(MAP_TIME))?);
         drop(cells);
-        Ok(Self { experiment, topology, results: Results::new(machine, setup), groups })
+        let results = Results::new(Machine::of(&topology), setup);
+        Ok(Self { experiment, topology, results, groups })
     }
 
     /// How many measurements there are.
@@ -120,15 +116,21 @@ impl Plan {
                 if fails_from.get(&(case.cpus, case.mover)).is_some_and(|&size| case.size >= size) {
                     continue;
                 }
-                let reading = gauge.measure(case, time);
-                if let Err(error) = &reading {
-                    if matches!(case.mover, Routing::Auto | Routing::Forced(Mover::Ring)) {
-                        return Err(error.clone());
+                let is_essential =
+                    matches!(case.mover, Routing::Auto | Routing::Forced(Mover::Ring));
+                let (reading, error) = match gauge.measure(case, time) {
+                    Ok(reading) => (Some(reading), None),
+                    Err(error) if is_essential => return Err(error),
+                    Err(error) => {
+                        fails_from.insert((case.cpus, case.mover), case.size);
+                        (None, Some(error.to_string()))
                     }
-                    fails_from.insert((case.cpus, case.mover), case.size);
-                }
+                };
                 let forecast = *forecasts.entry(case).or_insert_with(|| self.forecast(case));
-                let sample = &Sample::new(round, case, reading, forecast);
+                // Short numbers are read back exactly.
+                let nanoseconds = reading.map(|it| (it.nanoseconds * 100.0).ceil() / 100.0);
+                let carried_by = reading.map(|it| it.carried_by);
+                let sample = &Sample { round, case, nanoseconds, carried_by, forecast, error };
                 files.as_mut().map_or(Ok(()), |files| files.append(sample))?;
                 self.results.add(sample.clone());
                 // The first estimate counts for a tenth of a run, so early samples do not swing it.

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Case, Reading,
+    Case,
     setup::{Machine, Setup},
 };
-use crate::{Mover, Result};
+use crate::Mover;
 
 /// One measurement: a row of the CSV.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,21 +37,6 @@ pub struct Results {
     samples: Vec<Sample>,
     /// Where each case's samples are, by round.
     index: HashMap<Case, BTreeMap<usize, usize>>,
-}
-
-impl Sample {
-    pub(super) fn new(
-        round: usize,
-        case: Case,
-        reading: Result<Reading>,
-        forecast: Option<Mover>,
-    ) -> Self {
-        let (error, reading) = (reading.as_ref().err().map(ToString::to_string), reading.ok());
-        // Short numbers are read back exactly.
-        let nanoseconds = reading.map(|it| (it.nanoseconds * 100.0).ceil() / 100.0);
-        let carried_by = reading.map(|it| it.carried_by);
-        Self { round, case, nanoseconds, carried_by, forecast, error }
-    }
 }
 
 impl Results {

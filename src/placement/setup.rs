@@ -1,10 +1,10 @@
 //! What the results record of the machine and of the experiment.
 
-use std::time::SystemTime;
+use std::{collections::HashSet, hash::Hash, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Case, Data, Pattern, Routing, experiment::every_pair};
+use super::{Case, Data, Pattern, Routing};
 use crate::{
     numa::{Place, Placement, Topology},
     route::Buffers,
@@ -55,7 +55,8 @@ pub(super) struct Setup {
     pub(super) milliseconds: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, derive_more::Display)]
+#[display("CPUs {} and {} ({class})", cpus[0], cpus[1])]
 pub(super) struct Pair {
     pub(super) cpus: [usize; 2],
     pub(super) class: String,
@@ -91,16 +92,10 @@ impl Machine {
 impl Setup {
     /// The case that stands for a pair: its first placement, and the route if that was measured.
     pub(super) fn case(&self, pair: &Pair, data: Data, size: usize) -> Case {
-        let auto = self.movers.contains(&Routing::Auto);
-        Case {
-            cpus: pair.cpus,
-            placement: pair.placements[0],
-            mover: if auto { Routing::Auto } else { self.movers[0] },
-            buffers: self.buffers,
-            pattern: self.pattern,
-            data,
-            size,
-        }
+        let mover =
+            if self.movers.contains(&Routing::Auto) { Routing::Auto } else { self.movers[0] };
+        let Self { buffers, pattern, .. } = *self;
+        Case { cpus: pair.cpus, placement: pair.placements[0], mover, buffers, pattern, data, size }
     }
 
     /// Of one size and kind of data: those that are compared with each other.
@@ -113,10 +108,6 @@ impl Setup {
         })
     }
 
-    pub(super) fn map_cases(&self) -> impl Iterator<Item = Case> {
-        every_pair(&self.map).map(Case::latency)
-    }
-
     /// `case` with each mover forced in turn.
     pub(super) fn forced(&self, case: Case) -> Vec<Case> {
         let forced = self.movers.iter().filter(|&&mover| mover != Routing::Auto);
@@ -125,18 +116,17 @@ impl Setup {
 
     /// All pairs if they are few, and otherwise the first of each class.
     pub(super) fn detailed_pairs(&self) -> Vec<&Pair> {
-        let mut pairs: Vec<&Pair> = Vec::new();
-        for pair in &self.pairs {
-            if self.pairs.len() <= DETAILED || pairs.iter().all(|it| it.class != pair.class) {
-                pairs.push(pair);
-            }
-        }
-        pairs
+        let (are_few, mut classes) = (self.pairs.len() <= DETAILED, HashSet::new());
+        self.pairs.iter().filter(|&pair| are_few || classes.insert(&pair.class)).collect()
     }
 }
 
-impl std::fmt::Display for Pair {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "CPUs {} and {} ({})", self.cpus[0], self.cpus[1], self.class)
-    }
+pub(super) fn every_pair(cpus: &[usize]) -> impl Iterator<Item = [usize; 2]> {
+    cpus.iter().enumerate().flat_map(|(at, &a)| cpus[at + 1..].iter().map(move |&b| [a, b]))
+}
+
+/// The first of each, in their order.
+pub(super) fn distinct<T: Copy + Eq + Hash>(all: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = rustc_hash::FxHashSet::default();
+    all.into_iter().filter(|it| seen.insert(*it)).collect()
 }

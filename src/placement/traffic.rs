@@ -1,21 +1,25 @@
 //! The batches of messages that are timed. The second rank leads: it orders each, and has the clock.
 
-use std::{io, ops::DerefMut, time::Instant};
+use std::{
+    io,
+    ops::DerefMut,
+    time::{Duration, Instant},
+};
 
 use super::{Case, Data, Pattern};
-use crate::{Endpoint, Error, Result, Stats, Worker, protocol::EAGER_FLOOR, route::Buffers};
+use crate::{Endpoint, Error, Result, Worker, protocol::EAGER_FLOOR, route::Buffers};
 
 /// Orders are empty, so that no eager limit holds them up.
 const GO: u64 = 1;
-const STOP: u64 = 2;
+pub(super) const STOP: u64 = 2;
 const DATA: u64 = 3;
 const LINE: usize = 64;
 
 type Bytes = Box<dyn DerefMut<Target = [u8]>>;
 
 pub(super) struct Side {
-    worker: Worker,
-    peer: Endpoint,
+    pub(super) worker: Worker,
+    pub(super) peer: Endpoint,
     case: Case,
     leads: bool,
     /// A slot for each message that is under way at once. The unused one of a stream has none.
@@ -50,20 +54,17 @@ impl Side {
         Ok(Self { worker, peer, case, leads, outbox, inbox, stamp: 0 })
     }
 
-    pub(super) fn stats(&self) -> Result<Stats> {
-        self.worker.stats(self.peer)
-    }
-
-    /// Runs one batch, and gives the nanoseconds for each of its messages.
-    pub(super) fn lead(&mut self) -> Result<f32> {
-        let start = Instant::now();
-        self.run()?;
+    /// Runs `fewest` batches or more for `time`, and gives each one's nanoseconds for a message.
+    pub(super) fn lead(&mut self, fewest: usize, time: Duration) -> Result<Vec<f32>> {
         let ways = if self.case.pattern == Pattern::Stream { 1 } else { 2 };
-        Ok(start.elapsed().as_nanos().max(1) as f32 / (ways * batch(self.case.size)) as f32)
-    }
-
-    pub(super) fn dismiss(mut self) -> Result<()> {
-        self.worker.send(self.peer, STOP, &[])
+        let (first, mut times) = (Instant::now(), Vec::new());
+        while times.len() < fewest || first.elapsed() < time {
+            let start = Instant::now();
+            self.run()?;
+            let nanoseconds = start.elapsed().as_nanos().max(1);
+            times.push(nanoseconds as f32 / (ways * batch(self.case.size)) as f32);
+        }
+        Ok(times)
     }
 
     pub(super) fn follow(mut self) -> Result<()> {
@@ -74,10 +75,10 @@ impl Side {
     }
 
     fn run(&mut self) -> Result<()> {
-        if self.case.pattern == Pattern::PingPong { self.ping_pong() } else { self.flood() }
+        if self.case.pattern == Pattern::PingPong { self.ping_pong() } else { self.stream() }
     }
 
-    fn flood(&mut self) -> Result<()> {
+    fn stream(&mut self) -> Result<()> {
         let (Self { peer, leads, .. }, Case { size, data, .. }) = (&*self, self.case);
         let (peer, leads, stamp) = (*peer, *leads, next(&mut self.stamp));
         let [outbox, inbox] = [&mut self.outbox, &mut self.inbox].map(|bytes| {

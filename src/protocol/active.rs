@@ -3,26 +3,27 @@
 //!
 //! ```text
 //! short, or with no header   Whole              ->
-//! any other                  Heading, Body      ->
+//! any other                  Header, Body      ->
 //! not handled                                       <- Refusal
 //! ```
 
 use super::{
-    Host, Protocol,
+    Protocol,
     channel::Channel,
     message::{Arrival, EAGER_FLOOR, Label, PeerId},
-    rma::Frame,
-    wire::{Header, Violation},
 };
 
 /// The longest header, and the most that a header and a payload may be to travel as one.
 pub(crate) const INLINE: usize = EAGER_FLOOR;
 
 /// Why a receiver did not handle a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Excuse {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
+pub(crate) enum Nack {
+    #[strum(to_string = "no handler has that id; set handlers before giving out the address")]
     NoHandler,
+    #[strum(to_string = "there was no room for the payload; give it a buffer that is long enough")]
     NoRoom,
+    #[strum(to_string = "the handler panicked")]
     Panicked,
 }
 
@@ -31,27 +32,27 @@ pub(crate) enum Part {
     /// The payload, and then a header of this length. In that order the payload stays aligned.
     Whole(usize),
     /// The header of the next message in its channel, unless that has been cancelled.
-    Heading,
+    Header,
     Body,
-    Refusal(Excuse),
+    Refusal(Nack),
 }
 
 /// What an active message's label says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Caption {
+pub(crate) struct ActiveLabel {
     pub(crate) channel: Channel,
     pub(crate) id: u16,
     pub(crate) part: Part,
 }
 
-impl Caption {
+impl ActiveLabel {
     #[inline(always)]
     pub(crate) fn label(self) -> Label {
         let (data, tag) = match self.part {
             Part::Whole(header) => (0, header as u64),
-            Part::Heading => (1, 0),
+            Part::Header => (1, 0),
             Part::Body => (2, 0),
-            Part::Refusal(excuse) => (3, excuse as u64),
+            Part::Refusal(nack) => (3, nack as u64),
         };
         Label { context: self.channel.context(self.id.into()), tag, data }
     }
@@ -66,10 +67,10 @@ impl Caption {
         };
         let part = match (label.data, label.tag as usize) {
             (0, header) if header == 0 || (header <= len && len <= INLINE) => Part::Whole(header),
-            (1, 0) if len <= INLINE => Part::Heading,
+            (1, 0) if len <= INLINE => Part::Header,
             (2, 0) => Part::Body,
-            (3, excuse) if len == 0 && channel == Channel::Reply => {
-                Part::Refusal(*[Excuse::NoHandler, Excuse::NoRoom, Excuse::Panicked].get(excuse)?)
+            (3, nack) if len == 0 && channel == Channel::Reply => {
+                Part::Refusal(Nack::from_repr(nack)?)
             }
             _ => return None,
         };
@@ -77,70 +78,9 @@ impl Caption {
     }
 }
 
-/// A whole active message, where it lies.
-pub(crate) struct InLane<'a> {
-    pub(crate) id: u16,
-    pub(crate) header: &'a [u8],
-    pub(crate) payload: &'a [u8],
-}
-
 impl Protocol {
-    /// Takes a frame that holds a whole active message, if its channel is `open`.
-    #[inline(always)]
-    pub(crate) fn active_at_once<'a>(
-        &mut self,
-        source: PeerId,
-        frame: &'a [u8],
-        open: impl FnOnce(Channel) -> bool,
-        host: &mut impl Host,
-    ) -> Option<InLane<'a>> {
-        let (arrival, bytes) = self.plain(source, frame)?;
-        let Caption { channel, id, part: Part::Whole(header) } = Caption::of(&arrival)? else {
-            return None;
-        };
-        open(channel).then_some(())?;
-        self.pass(source, arrival.len, host);
-        let (payload, header) = bytes.split_at(bytes.len() - header);
-        Some(InLane { id, header, payload })
-    }
-
-    /// Stores the active message that `frame` begins, with a notice. False for any other frame.
-    pub(crate) fn store_active(
-        &mut self,
-        source: PeerId,
-        frame: &[u8],
-        host: &mut impl Host,
-    ) -> Result<bool, Violation> {
-        if Frame::is_one_sided(frame) {
-            return Ok(false);
-        }
-        let (Header::Eager { label, len, .. } | Header::Offer { label, len, .. }, _) =
-            Header::decode(frame)?
-        else {
-            return Ok(false);
-        };
-        if !label.is_active() {
-            return Ok(false);
-        }
-        Caption::of(&Arrival { source, label, len })
-            .ok_or(Violation("an active message has an impossible label"))?;
-        self.on_any_frame(source, frame, |_| false, host).map(|_| true)
-    }
-
     /// Whether the last eager message from `source` has more frames to come.
     pub(crate) fn is_assembling(&self, source: PeerId) -> bool {
         self.peers[source.index()].inbox.assembly.is_some()
-    }
-}
-
-impl Excuse {
-    pub(crate) fn text(self) -> &'static str {
-        match self {
-            Self::NoHandler => "no handler has that id; set handlers before giving out the address",
-            Self::NoRoom => {
-                "there was no room for the payload; give it a buffer that is long enough"
-            }
-            Self::Panicked => "the handler panicked",
-        }
     }
 }

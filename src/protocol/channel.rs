@@ -4,7 +4,7 @@
 
 use super::message::Label;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub(crate) enum Channel {
     Stream = 1,
     /// Active messages. The lower bits of the context are the handler's id.
@@ -21,11 +21,8 @@ impl Channel {
     }
 
     /// `None` for a tagged message.
-    #[cfg(feature = "sim")]
     pub(crate) fn of(context: u64) -> Option<Self> {
-        [Self::Stream, Self::Request, Self::Reply, Self::Collective]
-            .into_iter()
-            .find(|&c| c as u64 == context >> 32)
+        Self::from_repr((context >> 32) as usize)
     }
 }
 

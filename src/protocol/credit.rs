@@ -63,10 +63,28 @@ impl Ledger {
         self.sender.spend(len);
     }
 
+    #[inline]
+    pub(super) fn left(&self) -> usize {
+        self.sender.left
+    }
+
+    /// Charges several messages at once, and frees part of the charge.
+    #[inline]
+    pub(super) fn settle(&mut self, charge: usize, freed: usize) -> Option<usize> {
+        self.sender.left -= charge;
+        self.owed += freed;
+        self.take_batch()
+    }
+
     /// Frees a message's charge. Returns the credit to send, once there is enough for a batch.
     #[inline]
     pub(super) fn free(&mut self, len: usize) -> Option<usize> {
         self.owed += len + OVERHEAD;
+        self.take_batch()
+    }
+
+    #[inline]
+    fn take_batch(&mut self) -> Option<usize> {
         (self.owed >= self.sender.budget / 8).then(|| {
             self.sender.left += self.owed;
             std::mem::take(&mut self.owed)

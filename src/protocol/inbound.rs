@@ -3,11 +3,13 @@
 use std::{collections::VecDeque, ops::Range};
 
 use super::{
-    Fetch, Host, Notice, Outcome, Protocol, Terms,
-    credit::Ledger,
-    message::{Arrival, BufferKind, Class, EAGER_FLOOR, Label, OpId, Pattern, PeerId, Ticket},
+    Fetch, Frames, Host, Notice, Outcome, Protocol, Terms,
+    active::ActiveLabel,
+    credit::{Ledger, OVERHEAD},
+    message::{Arrival, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Ticket},
     posted::Receive,
-    unexpected::{Body, Offer, Serial, Stored},
+    stored::{Body, Content, Offer},
+    unexpected::Serial,
     wire::{Control, Header, Violation},
 };
 
@@ -98,33 +100,81 @@ impl Receive {
     }
 }
 
+/// The plain message at the front of the lane, if the frames and the credit that are left cover it.
+#[inline(always)]
+fn next_plain(
+    source: PeerId,
+    lane: &mut impl Frames,
+    (frames, credit): (usize, usize),
+) -> Option<(Arrival, &[u8])> {
+    (frames != 0).then_some(())?;
+    let (label, payload) = Header::decode_plain(lane.peek()?)?;
+    let len = payload.len();
+    (len <= EAGER_FLOOR && len + OVERHEAD <= credit)
+        .then_some((Arrival { source, label, len }, payload))
+}
+
 impl Protocol {
-    /// Takes one frame from `source`'s lane. A message that no receive accepts is stored, unless
-    /// `leave` says to keep it in the lane for now.
-    #[inline(always)]
-    pub(crate) fn on_frame(
+    /// Takes up to `most` frames from the front of `source`'s lane, for as long as each is a
+    /// [`plain`](Self::plain) tagged message. Unexpected ones are stored if `may_store`, and until one has
+    /// met its receive. Says how many frames and how many bytes it has taken.
+    ///
+    /// It does what [`on_frame`](Self::on_frame) would, but finds the peer and returns its credit only once.
+    #[inline(never)]
+    pub(crate) fn on_plain_frames(
         &mut self,
         source: PeerId,
-        frame: &[u8],
-        leave: impl Fn(&Arrival) -> bool,
+        lane: &mut impl Frames,
+        (most, most_bytes): (usize, usize),
+        may_store: bool,
         host: &mut impl Host,
-    ) -> Result<Verdict, Violation> {
-        if let Some((arrival, payload)) = self.plain(source, frame) {
-            if let Some(receive) = self.posted.take_match(&arrival) {
-                self.pass(source, arrival.len, host);
-                receive.fill(0, payload, host);
-                host.finish(receive.op, Outcome::Received(arrival));
-                return Ok(Verdict::Consumed);
-            }
-            if leave(&arrival) {
-                return Ok(Verdict::Left(arrival));
-            }
+    ) -> (usize, usize) {
+        let inbox = &self.peers[source.index()].inbox;
+        if inbox.assembly.is_some() {
+            return (0, 0);
         }
-        self.on_any_frame(source, frame, leave, host)
+        // The bytes are counted in credit, which has to be checked anyway.
+        let allowed = (most, inbox.ledger.left().min(most_bytes + OVERHEAD * most));
+        let mut left = allowed;
+        while may_store
+            && let Some((message, payload)) = next_plain(source, lane, left)
+            && !(message.label.is_active() || self.posted.has_match(&message))
+        {
+            self.unexpected.push(
+                message,
+                false,
+                #[inline(always)]
+                |content| content.fill(payload),
+            );
+            lane.pop();
+            left = (left.0 - 1, left.1 - (message.len + OVERHEAD));
+        }
+        let (stored, held) = (allowed.0 - left.0, allowed.1 - left.1);
+        // With nothing posted, a look at the next line would only delay the reply to the last message.
+        while !self.posted.is_empty()
+            && let Some((message, payload)) = next_plain(source, lane, left)
+            && let Some(receive) = self.posted.take_match(&message)
+        {
+            host.deliver(receive, message, payload);
+            lane.pop();
+            left = (left.0 - 1, left.1 - (message.len + OVERHEAD));
+        }
+        let (frames, spent) = (allowed.0 - left.0, allowed.1 - left.1);
+        let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
+        counts.unexpected += stored as u64;
+        counts.held_bytes += (held - stored * OVERHEAD) as u64;
+        counts.eager_messages += frames as u64;
+        counts.eager_bytes += (spent - frames * OVERHEAD) as u64;
+        if let Some(credit) = ledger.settle(spent, spent - held) {
+            self.send_control(source, Control::Credit(credit), host);
+        }
+        (frames, spent - frames * OVERHEAD)
     }
 
+    /// Takes one frame from `source`'s lane. A message that no receive accepts is stored, unless
+    /// `leave` says to keep it in the lane for now.
     #[inline(never)]
-    pub(super) fn on_any_frame(
+    pub(crate) fn on_frame(
         &mut self,
         source: PeerId,
         frame: &[u8],
@@ -135,6 +185,12 @@ impl Protocol {
             return Ok(Verdict::OneSided);
         }
         let (header, payload) = Header::decode(frame)?;
+        if let Header::Eager { label, len, .. } | Header::Offer { label, len, .. } = header
+            && label.is_active()
+        {
+            ActiveLabel::of(&Arrival { source, label, len })
+                .ok_or(Violation("an active message has an impossible label"))?;
+        }
         match header {
             Header::Eager { label, len, kind, ack } => {
                 let arrival = Arrival { source, label, len };
@@ -153,7 +209,7 @@ impl Protocol {
                 match self.posted.take_match(&arrival) {
                     Some(receive) => self.accept_offer(receive, arrival, offer, host),
                     None if leave(&arrival) => return Ok(Verdict::Left(arrival)),
-                    None => _ = self.store(Stored { arrival, body: Body::Offered(offer) }),
+                    None => _ = self.store(arrival, Body::Offered(offer)),
                 }
             }
             Header::More => self.on_more(source, payload, host)?,
@@ -166,34 +222,9 @@ impl Protocol {
         Ok(Verdict::Consumed)
     }
 
-    /// Whether no receive and no message is waiting for its match.
+    /// Books a [`plain`](Self::plain) message that is received straight from its lane.
     #[inline(always)]
-    pub(crate) fn is_idle(&self) -> bool {
-        self.posted.is_empty() && self.unexpected.is_empty()
-    }
-
-    /// Matches a frame with a receive, past the queues, if it is a short, whole message that
-    /// fits. Only while [`is_idle`](Self::is_idle), or for the [`sole_receive`](Self::sole_receive).
-    #[inline(always)]
-    pub(crate) fn receive_at_once<'a>(
-        &mut self,
-        source: PeerId,
-        frame: &'a [u8],
-        pattern: &Pattern,
-        capacity: usize,
-        host: &mut impl Host,
-    ) -> Option<(Arrival, &'a [u8])> {
-        let (arrival, payload) = self.plain(source, frame)?;
-        if !pattern.accepts(&arrival) || arrival.len > capacity {
-            return None;
-        }
-        self.pass(source, arrival.len, host);
-        Some((arrival, payload))
-    }
-
-    /// Books a plain message that meets its receive on arrival.
-    #[inline(always)]
-    pub(super) fn pass(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
+    pub(crate) fn pass(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
         let inbox = &mut self.peers[source.index()].inbox;
         inbox.ledger.charge(len);
         inbox.count_eager(len);
@@ -204,7 +235,7 @@ impl Protocol {
 
     /// A valid frame that holds a whole message, and needs neither an answer nor a notice.
     #[inline(always)]
-    pub(super) fn plain<'a>(&self, source: PeerId, frame: &'a [u8]) -> Option<(Arrival, &'a [u8])> {
+    pub(crate) fn plain<'a>(&self, source: PeerId, frame: &'a [u8]) -> Option<(Arrival, &'a [u8])> {
         let (label, payload) = Header::decode_plain(frame)?;
         let len = payload.len();
         let valid = len <= EAGER_FLOOR && self.check_eager(source, len, None, payload).is_ok();
@@ -277,8 +308,9 @@ impl Protocol {
         match assembly.target {
             Target::Receive(receive) => receive.fill(assembly.filled, payload, host),
             Target::Stored(serial) => {
-                if let Some(Stored { body: Body::Bytes(bytes, _), .. }) =
-                    self.unexpected.get_mut(serial)
+                if let Some(Content::Other(other)) =
+                    self.unexpected.get(serial).map(|it| &mut it.content)
+                    && let (_, Body::Bytes(bytes, _)) = &mut **other
                 {
                     bytes.extend_from_slice(payload);
                 }
@@ -342,8 +374,11 @@ impl Protocol {
             Control::Credit(bytes) => self.on_credit(peer, bytes)?,
             Control::Advice(advice) => self.on_advice(peer, advice),
             Control::Withdraw(ticket) => {
-                if let Some(message) = self.unexpected.withdraw(peer, ticket) {
-                    self.release(&message, host);
+                let serial = self.unexpected.find_send(peer, ticket);
+                if let Some((message, content)) = serial.and_then(|it| self.unexpected.take(it)) {
+                    if content.region().is_none() {
+                        self.release(message, host);
+                    }
                     self.send_control(peer, Control::Withdrawn(ticket), host);
                 }
             }
@@ -454,17 +489,18 @@ impl Protocol {
     ) -> Serial {
         room.extend_from_slice(first);
         self.peers[arrival.source.index()].inbox.counts.held_bytes += arrival.len as u64;
-        self.store(Stored { arrival, body: Body::Bytes(room, ticket) })
+        self.store(arrival, Body::Bytes(room, ticket))
     }
 
-    fn store(&mut self, message: Stored) -> Serial {
-        if message.arrival.label.is_active() {
-            let arrival = message.arrival;
-            let serial = self.unexpected.push_claimed(message);
-            self.notices.push_back(Notice::Active(serial, arrival));
-            return serial;
+    fn store(&mut self, message: Arrival, body: Body) -> Serial {
+        let is_active = message.label.is_active();
+        let fill = |content: &mut Content| *content = Content::new(message.len, body);
+        let serial = self.unexpected.push(message, is_active, fill);
+        if is_active {
+            self.notices.push_back(Notice::Active(serial, message));
+        } else {
+            self.peers[message.source.index()].inbox.counts.unexpected += 1;
         }
-        self.peers[message.arrival.source.index()].inbox.counts.unexpected += 1;
-        self.unexpected.push(message)
+        serial
     }
 }

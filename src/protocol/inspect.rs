@@ -1,8 +1,17 @@
-//! A look inside, for the simulator's reports and audits.
+//! A look inside, for reports of what a worker waits for, and audits of its credit.
 
-use super::{
-    Arrival, Pattern, PeerId, Protocol, credit::OVERHEAD, unexpected::Body, wire::Control,
-};
+use super::{Arrival, Pattern, PeerId, Protocol, credit::OVERHEAD, wire::Control};
+
+/// What a worker has left unfinished.
+#[derive(Debug, Default)]
+pub(crate) struct Snapshot {
+    /// Receives that nothing has matched.
+    pub(crate) wanted: Vec<Pattern>,
+    /// Receives whose bytes are on their way.
+    pub(crate) receiving: usize,
+    pub(crate) sends: Vec<(PeerId, Arrival)>,
+    pub(crate) unmatched: Vec<Arrival>,
+}
 
 /// The eager budget that has passed through a lane, as an onlooker counts it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,7 +34,7 @@ impl Protocol {
 
     /// The messages that no receive has matched or claimed, oldest first.
     pub(crate) fn unmatched(&self) -> Vec<Arrival> {
-        self.unexpected.queue.values().map(|message| message.arrival).collect()
+        self.unexpected.listed().map(|slot| slot.arrival()).collect()
     }
 
     /// Holds our accounts with `peer` against the frames that we have really sent and read.
@@ -41,9 +50,9 @@ impl Protocol {
         }
 
         let mut held = Flow::default();
-        for message in self.unexpected.queue.values().chain(self.unexpected.claimed.values()) {
-            if message.arrival.source == peer && matches!(message.body, Body::Bytes(..)) {
-                held.add_message(message.arrival.len);
+        for slot in self.unexpected.all() {
+            if slot.arrival().source == peer && slot.content.region().is_none() {
+                held.add_message(slot.arrival().len);
             }
         }
         let queued = state.outbox.control.iter().map(|control| match control {

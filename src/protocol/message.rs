@@ -1,7 +1,7 @@
 //! The protocol's words for peers, operations and messages.
 
 /// A peer's number in this worker. Numbers are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct PeerId(pub(crate) u32);
 
 impl PeerId {
@@ -30,7 +30,7 @@ impl OpId {
 pub(crate) struct Ticket(pub(crate) u32);
 
 /// What a sender writes on a message.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Label {
     /// The user's 32 bits, and above them the [`Channel`](super::Channel). It has 56 in all.
     pub(crate) context: u64,
@@ -102,6 +102,9 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// For memory that is not contiguous. Only the lane can carry it.
+    pub(crate) const PACKED: Self = Self { address: Some(0), heap_offset: None };
+
     pub(crate) fn kind(&self) -> BufferKind {
         if self.heap_offset.is_some() { BufferKind::Heap } else { BufferKind::Private }
     }

@@ -18,7 +18,8 @@ mod active;
 mod channel;
 mod credit;
 mod inbound;
-#[cfg(feature = "sim")]
+mod index;
+
 mod inspect;
 mod message;
 mod outbound;
@@ -26,6 +27,7 @@ mod posted;
 mod queued;
 mod receive;
 pub(crate) mod rma;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod unexpected;
@@ -33,14 +35,15 @@ pub(crate) mod wire;
 
 use std::{collections::VecDeque, ops::Range};
 
-pub(crate) use active::{Caption, Excuse, INLINE, InLane, Part};
+pub(crate) use active::{ActiveLabel, INLINE, Nack, Part};
 pub(crate) use channel::Channel;
 pub(crate) use inbound::{Counts, Verdict};
-#[cfg(feature = "sim")]
-pub(crate) use inspect::Flow;
+
+pub(crate) use inspect::{Flow, Snapshot};
 pub(crate) use message::*;
 pub(crate) use posted::Receive;
 pub(crate) use queued::Outgoing;
+
 pub(crate) use unexpected::Serial;
 
 use inbound::Inbox;
@@ -65,6 +68,21 @@ pub(crate) trait Host {
     fn write(&mut self, op: OpId, offset: usize, bytes: &[u8]);
     /// Ends an operation. The protocol never names it again.
     fn finish(&mut self, op: OpId, outcome: Outcome);
+
+    /// Both, for a whole message.
+    fn deliver(&mut self, receive: Receive, message: Arrival, payload: &[u8])
+    where
+        Self: Sized,
+    {
+        receive.fill(0, payload, self);
+        self.finish(receive.op, Outcome::Received(message));
+    }
+}
+
+/// The frames at the front of one lane.
+pub(crate) trait Frames {
+    fn peek(&mut self) -> Option<&[u8]>;
+    fn pop(&mut self);
 }
 
 /// A host with a way to one peer.
@@ -180,6 +198,11 @@ impl Protocol {
             host.finish(op, Outcome::Lost(peer));
         }
         self.backlogged.retain(|&other| other != peer);
+    }
+
+    #[inline(always)]
+    pub(crate) fn knows(&self, peer: PeerId) -> bool {
+        peer.index() < self.peers.len()
     }
 
     #[inline]

@@ -32,8 +32,10 @@ struct Waiting {
 pub(super) struct Outbox {
     /// Zero until the lane is open.
     frame_payload: usize,
-    /// The longest message that may be sent at once.
-    at_once: usize,
+    /// Overrides the floor and the receiver's advice.
+    eager_limit: Option<usize>,
+    /// The longest message that may be injected.
+    inject_limit: usize,
     pub(super) allowance: Allowance,
     advice: Advice,
     /// In `Protocol::backlogged`. Always so if the lane is open and anything waits for it.
@@ -46,22 +48,21 @@ pub(super) struct Outbox {
     pulled: VecDeque<Stream>,
     /// New messages and pulled bytes take turns, so that neither starves the other.
     pulled_is_next: bool,
-    waiting: FxHashMap<Ticket, Waiting>,
+    waiting: FxHashMap<OpId, Waiting>,
     /// Messages that would have been eager, had there been credit.
     pub(super) throttled: u64,
 }
 
 impl Outbox {
     pub(super) fn open(&mut self, terms: Terms, eager_limit: Option<usize>) {
-        self.at_once = eager_limit.unwrap_or(EAGER_FLOOR).min(terms.frame_payload);
-        self.frame_payload = terms.frame_payload;
+        self.inject_limit = eager_limit.unwrap_or(EAGER_FLOOR).min(terms.frame_payload);
+        (self.frame_payload, self.eager_limit) = (terms.frame_payload, eager_limit);
         self.allowance = Allowance::new(terms.eager_budget);
     }
 
     pub(super) fn into_ops(self) -> impl Iterator<Item = OpId> {
         let streams = self.eager_rest.into_iter().chain(self.pulled).map(|stream| stream.op);
-        let waiting = self.waiting.into_keys().map(|ticket| OpId(ticket.0));
-        streams.chain(waiting).chain(self.queued.into_ops())
+        streams.chain(self.waiting.into_keys()).chain(self.queued.into_ops())
     }
 
     /// Whether a new message could go without passing anything that it must follow.
@@ -70,17 +71,13 @@ impl Outbox {
         self.control.is_empty() && self.eager_rest.is_none() && self.queued.is_empty()
     }
 
-    fn is_idle(&self) -> bool {
-        self.is_clear() && self.pulled.is_empty()
-    }
-
     /// Writes frames until none is left or the sink is full.
-    fn flush(&mut self, eager_limit: Option<usize>, sink: &mut impl Sink) -> Option<()> {
+    fn flush(&mut self, sink: &mut impl Sink) -> Option<()> {
         while let Some(control) = self.control.front() {
             sink.transmit(&Header::Control(control.clone()), None).then_some(())?;
             self.control.pop_front();
         }
-        while !self.is_idle() {
+        while !self.is_clear() || !self.pulled.is_empty() {
             if self.pulled_is_next {
                 if let Some(stream) = self.pulled.front_mut()
                     && stream.advance(&Header::Data, self.frame_payload, sink)?
@@ -92,7 +89,7 @@ impl Outbox {
                     self.eager_rest = None;
                 }
             } else if let Some(&send) = self.queued.front() {
-                self.begin(send, eager_limit, sink)?;
+                self.begin(send, sink)?;
                 self.queued.pop_front();
             }
             self.pulled_is_next = !(self.pulled_is_next || self.pulled.is_empty());
@@ -101,15 +98,10 @@ impl Outbox {
     }
 
     /// Writes a message's first frame. `None` if the sink is full.
-    fn begin(
-        &mut self,
-        send: Outgoing,
-        eager_limit: Option<usize>,
-        sink: &mut impl Sink,
-    ) -> Option<()> {
+    fn begin(&mut self, send: Outgoing, sink: &mut impl Sink) -> Option<()> {
         let Outgoing { op, label, len, region, synchronous } = send;
         let (ticket, kind) = (Ticket(op.0), region.kind());
-        let small = match eager_limit {
+        let small = match self.eager_limit {
             Some(limit) => len <= limit,
             None => len <= EAGER_FLOOR || self.advice.is_eager(Class::of(len, kind)),
         };
@@ -119,7 +111,7 @@ impl Outbox {
         if !eager {
             sink.transmit(&Header::Offer { label, len, ticket, region }, None).then_some(())?;
             self.throttled += u64::from(small && !self.allowance.covers(len));
-            self.await_answer(ticket, len);
+            self.await_answer(op, len);
             return Some(());
         }
 
@@ -128,7 +120,7 @@ impl Outbox {
         sink.transmit(&header, Some((op, 0..first))).then_some(())?;
         self.allowance.spend(len);
         if synchronous {
-            self.await_answer(ticket, len);
+            self.await_answer(op, len);
         } else if first < len {
             self.eager_rest = Some(Stream { op, rest: first..len });
         } else {
@@ -137,27 +129,22 @@ impl Outbox {
         Some(())
     }
 
-    fn await_answer(&mut self, ticket: Ticket, len: usize) {
-        self.waiting.insert(ticket, Waiting { len, withdrawing: false, exposed: false });
+    fn await_answer(&mut self, op: OpId, len: usize) {
+        self.waiting.insert(op, Waiting { len, withdrawing: false, exposed: false });
     }
 
-    fn answered(
-        &mut self,
-        ticket: Ticket,
-        notices: &mut VecDeque<Notice>,
-    ) -> Result<OpId, Violation> {
-        if self.waiting.remove(&ticket).ok_or(UNKNOWN_SEND)?.exposed {
-            notices.push_back(Notice::Unexpose(OpId(ticket.0)));
+    fn answered(&mut self, op: OpId, notices: &mut VecDeque<Notice>) -> Result<OpId, Violation> {
+        if self.waiting.remove(&op).ok_or(UNKNOWN_SEND)?.exposed {
+            notices.push_back(Notice::Unexpose(op));
         }
-        Ok(OpId(ticket.0))
+        Ok(op)
     }
 
-    fn check_within(&self, ticket: Ticket, range: &Range<usize>) -> Result<(), Violation> {
-        let len = self.waiting.get(&ticket).ok_or(UNKNOWN_SEND)?.len;
-        if range.is_empty() || range.end > len {
-            return Err(Violation("a frame asks for bytes outside its message"));
-        }
-        Ok(())
+    /// The send of which the receiver asks for `range`.
+    fn asked(&mut self, ticket: Ticket, range: &Range<usize>) -> Result<&mut Waiting, Violation> {
+        let send = self.waiting.get_mut(&OpId(ticket.0)).ok_or(UNKNOWN_SEND)?;
+        let within = !range.is_empty() && range.end <= send.len;
+        within.then_some(send).ok_or(Violation("a frame asks for bytes outside its message"))
     }
 }
 
@@ -180,7 +167,7 @@ impl Protocol {
     /// Sends a message as one frame with no operation, if it may go that way now. `transmit` is to
     /// write the header and all `len` bytes, or say false.
     #[inline(always)]
-    pub(crate) fn send_at_once(
+    pub(crate) fn inject(
         &mut self,
         peer: PeerId,
         label: Label,
@@ -188,7 +175,7 @@ impl Protocol {
         transmit: impl FnOnce(&Header) -> bool,
     ) -> bool {
         let outbox = &mut self.peers[peer.index()].outbox;
-        let sent = len <= outbox.at_once
+        let sent = len <= outbox.inject_limit
             && !outbox.scheduled
             && outbox.allowance.covers(len)
             && transmit(&Header::Eager { label, len, kind: BufferKind::Private, ack: None });
@@ -210,10 +197,9 @@ impl Protocol {
     }
 
     /// Whether a message is held up only by its lane, which is not open yet, full, or behind.
-    #[cfg(feature = "libfabric")]
     pub(crate) fn waits_for_lane(&self, peer: PeerId, len: usize) -> bool {
         let super::Peer { outbox, lost, .. } = &self.peers[peer.index()];
-        let eager = len <= outbox.at_once && outbox.allowance.covers(len);
+        let eager = len <= outbox.inject_limit && outbox.allowance.covers(len);
         !lost && peer != PeerId::OWN && (outbox.frame_payload == 0 || !outbox.is_clear() || eager)
     }
 
@@ -241,16 +227,14 @@ impl Protocol {
             return true;
         }
         let ticket = send.synchronous.then_some(Ticket(send.op.0));
-        if let Some(ticket) = ticket {
-            self.peers[PeerId::OWN.index()].outbox.await_answer(ticket, send.len);
+        if send.synchronous {
+            self.peers[PeerId::OWN.index()].outbox.await_answer(send.op, send.len);
         }
         let delivered = self.deliver_own(send.label, bytes, ticket, host);
-        match ticket {
-            Some(ticket) if !delivered => {
-                _ = self.peers[PeerId::OWN.index()].outbox.waiting.remove(&ticket)
-            }
-            None if delivered => host.finish(send.op, Outcome::Sent),
-            _ => {}
+        if !delivered {
+            self.peers[PeerId::OWN.index()].outbox.waiting.remove(&send.op);
+        } else if !send.synchronous {
+            host.finish(send.op, Outcome::Sent);
         }
         delivered
     }
@@ -258,7 +242,7 @@ impl Protocol {
     /// Cancels a send, unless its bytes have begun to move. That may take the receiver's answer.
     pub(crate) fn cancel_send(&mut self, peer: PeerId, op: OpId, host: &mut impl Host) {
         let outbox = &mut self.peers[peer.index()].outbox;
-        if let Some(send) = outbox.waiting.get_mut(&Ticket(op.0)) {
+        if let Some(send) = outbox.waiting.get_mut(&op) {
             if !std::mem::replace(&mut send.withdrawing, true) {
                 self.send_control(peer, Control::Withdraw(Ticket(op.0)), host);
             }
@@ -286,13 +270,14 @@ impl Protocol {
     /// everything, the last peer in the list takes its place.
     pub(crate) fn flush(&mut self, at: usize, sink: &mut impl Sink) {
         let outbox = &mut self.peers[self.backlogged[at].index()].outbox;
-        if outbox.flush(self.eager_limit, sink).is_some() {
+        if outbox.flush(sink).is_some() {
             outbox.scheduled = false;
             self.backlogged.swap_remove(at);
         }
     }
 
     /// Control frames need no credit, and wait for room as long as they must.
+    #[cold]
     pub(super) fn send_control(&mut self, peer: PeerId, control: Control, host: &mut impl Host) {
         if self.peers[peer.index()].lost {
             return;
@@ -326,12 +311,12 @@ impl Protocol {
         outcome: Outcome,
         host: &mut impl Host,
     ) -> Result<(), Violation> {
-        let outbox = &mut self.peers[peer.index()].outbox;
+        let (outbox, op) = (&mut self.peers[peer.index()].outbox, OpId(ticket.0));
         let wanted = |send: &Waiting| !send.withdrawing;
-        if outcome == Outcome::Cancelled && outbox.waiting.get(&ticket).is_some_and(wanted) {
+        if outcome == Outcome::Cancelled && outbox.waiting.get(&op).is_some_and(wanted) {
             return Err(Violation("a frame withdraws a message that was not cancelled"));
         }
-        host.finish(outbox.answered(ticket, &mut self.notices)?, outcome);
+        host.finish(outbox.answered(op, &mut self.notices)?, outcome);
         Ok(())
     }
 
@@ -342,8 +327,8 @@ impl Protocol {
         range: Range<usize>,
     ) -> Result<(), Violation> {
         let outbox = &mut self.peers[peer.index()].outbox;
-        outbox.check_within(ticket, &range)?;
-        let op = outbox.answered(ticket, &mut self.notices)?;
+        outbox.asked(ticket, &range)?;
+        let op = outbox.answered(OpId(ticket.0), &mut self.notices)?;
         outbox.pulled.push_back(Stream { op, rest: range });
         self.schedule(peer);
         Ok(())
@@ -354,7 +339,7 @@ impl Protocol {
         peer: PeerId,
         invitation: Invitation,
     ) -> Result<(), Violation> {
-        self.peers[peer.index()].outbox.check_within(invitation.ticket, &(0..invitation.len))?;
+        self.peers[peer.index()].outbox.asked(invitation.ticket, &(0..invitation.len))?;
         self.notices.push_back(Notice::Help(peer, OpId(invitation.ticket.0), invitation));
         Ok(())
     }
@@ -365,13 +350,8 @@ impl Protocol {
         ticket: Ticket,
         len: usize,
     ) -> Result<(), Violation> {
-        let outbox = &mut self.peers[peer.index()].outbox;
-        outbox.check_within(ticket, &(0..len))?;
-        if outbox
-            .waiting
-            .get_mut(&ticket)
-            .is_some_and(|send| std::mem::replace(&mut send.exposed, true))
-        {
+        let send = self.peers[peer.index()].outbox.asked(ticket, &(0..len))?;
+        if std::mem::replace(&mut send.exposed, true) {
             return Err(Violation("a frame asks for the same keys again"));
         }
         self.notices.push_back(Notice::Expose(peer, OpId(ticket.0), len));

@@ -7,38 +7,29 @@ use super::{
     inbound::{Pull, Target},
     message::{Arrival, OpId, Pattern, PeerId, Region},
     posted::Receive,
-    unexpected::{Body, Offer, Serial, Stored},
+    stored::{Body, Content, Offer},
+    unexpected::Serial,
     wire::Control,
 };
 
 impl Protocol {
+    /// Posts a receive for which [`probe`](Self::probe) has found nothing.
     #[inline(always)]
     pub(crate) fn post(&mut self, pattern: Pattern, receive: Receive, host: &mut impl Host) {
-        if let Some(serial) = self.unexpected.find(&pattern) {
-            self.receive_stored(serial, receive, host);
-        } else if let Some(source) = pattern.source.filter(|source| self.peers[source.index()].lost)
-        {
-            host.finish(receive.op, Outcome::Lost(source));
-        } else {
-            self.posted.push(pattern, receive);
+        match pattern.source.filter(|source| self.peers[source.index()].lost) {
+            Some(source) => host.finish(receive.op, Outcome::Lost(source)),
+            None => self.posted.push(pattern, receive),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_stored(&self) -> bool {
+        !self.unexpected.is_empty()
     }
 
     #[inline(always)]
     pub(crate) fn has_posted(&self) -> bool {
         !self.posted.is_empty()
-    }
-
-    /// The pattern of `op`, if nothing else waits for a match.
-    #[inline(always)]
-    pub(crate) fn sole_receive(&self, op: OpId) -> Option<Pattern> {
-        self.posted.sole(op).filter(|_| self.unexpected.is_empty())
-    }
-
-    /// Forgets the [`sole_receive`](Self::sole_receive), which has been matched at once.
-    #[inline(always)]
-    pub(crate) fn unpost_sole(&mut self) {
-        self.posted.clear_run();
     }
 
     /// Cancels a receive, unless a message has matched it. Says whether it did.
@@ -50,23 +41,31 @@ impl Protocol {
         removed
     }
 
+    /// The same, but the caller ends the receive.
+    pub(crate) fn unpost(&mut self, op: OpId) -> bool {
+        self.posted.remove(op)
+    }
+
     /// The stored message that a receive with this pattern would get.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
         let serial = self.unexpected.find(pattern)?;
         Some((serial, self.stored(serial)?))
     }
 
+    #[inline(always)]
     pub(crate) fn stored(&mut self, serial: Serial) -> Option<Arrival> {
-        Some(self.unexpected.get_mut(serial)?.arrival)
+        Some(self.unexpected.get(serial)?.arrival())
+    }
+
+    /// Whether all the bytes of a stored message are here.
+    pub(crate) fn is_whole(&mut self, serial: Serial) -> bool {
+        self.unexpected.get(serial).is_some_and(|slot| slot.content.is_whole())
     }
 
     /// Where the bytes of a stored offer are.
     pub(crate) fn offered_region(&mut self, serial: Serial) -> Option<Region> {
-        match &self.unexpected.get_mut(serial)?.body {
-            Body::Offered(offer) => Some(offer.region),
-            Body::Bytes(..) => None,
-        }
+        self.unexpected.get(serial)?.content.region()
     }
 
     /// Matches a stored message with a receive that is yet to come, and will name it.
@@ -74,16 +73,25 @@ impl Protocol {
         self.unexpected.claim(serial);
     }
 
-    /// Takes a stored message's own bytes, if they are all here.
+    /// Receives the oldest stored message, if it is short, and `read` is content with it and its bytes.
+    #[inline(always)]
+    pub(crate) fn take_oldest(
+        &mut self,
+        host: &mut impl Host,
+        read: impl FnOnce(&Arrival, &[u8]) -> bool,
+    ) -> Option<Arrival> {
+        let message = self.unexpected.take_oldest(read)?;
+        self.release(message, host);
+        Some(message)
+    }
+
+    /// Receives a stored message by taking over its bytes, if they are all here.
     pub(crate) fn take_whole(&mut self, serial: Serial, host: &mut impl Host) -> Option<Vec<u8>> {
-        let Stored { arrival, body: Body::Bytes(bytes, ack) } = self.unexpected.get_mut(serial)?
-        else {
-            return None;
-        };
-        let (bytes, ack) = (bytes.len() == arrival.len).then(|| (std::mem::take(bytes), *ack))?;
-        let message = self.unexpected.take(serial)?;
-        self.release(&message, host);
-        self.acknowledge(message.arrival.source, ack, host);
+        self.is_whole(serial).then_some(())?;
+        let (message, content) = self.unexpected.take(serial)?;
+        let Body::Bytes(bytes, ack) = content.into_body() else { return None };
+        self.release(message, host);
+        self.acknowledge(message.source, ack, host);
         Some(bytes)
     }
 
@@ -94,15 +102,18 @@ impl Protocol {
         receive: Receive,
         host: &mut impl Host,
     ) {
-        let Some(message) = self.unexpected.take(serial) else {
+        let Some((arrival, content)) = self.unexpected.take(serial) else {
             return host.finish(receive.op, Outcome::Cancelled);
         };
-        self.release(&message, host);
-        let Stored { arrival, body } = message;
-        let (bytes, ack) = match body {
+        if let Content::Short(len, bytes) = content {
+            self.release(arrival, host);
+            return host.deliver(receive, arrival, &bytes[..len.into()]);
+        }
+        let (bytes, ack) = match content.into_body() {
             Body::Offered(offer) => return self.accept_offer(receive, arrival, offer, host),
             Body::Bytes(bytes, ack) => (bytes, ack),
         };
+        self.release(arrival, host);
         receive.fill(0, &bytes, host);
         if bytes.len() == arrival.len {
             self.acknowledge(arrival.source, ack, host);
@@ -163,14 +174,12 @@ impl Protocol {
         }
     }
 
-    /// Books the departure of a message from the store.
-    pub(super) fn release(&mut self, message: &Stored, host: &mut impl Host) {
-        let Arrival { source, len, .. } = message.arrival;
-        if let Body::Bytes(..) = message.body {
-            self.peers[source.index()].inbox.counts.held_bytes -= len as u64;
-            if source != PeerId::OWN {
-                self.return_credit(source, len, host);
-            }
+    /// Books the departure of an eager message from the store.
+    #[inline(always)]
+    pub(super) fn release(&mut self, Arrival { source, len, .. }: Arrival, host: &mut impl Host) {
+        self.peers[source.index()].inbox.counts.held_bytes -= len as u64;
+        if source != PeerId::OWN {
+            self.return_credit(source, len, host);
         }
     }
 }

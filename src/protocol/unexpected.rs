@@ -1,201 +1,346 @@
 //! Messages that wait for a receive. The oldest that it accepts wins.
-
-use std::collections::{BTreeMap, BTreeSet};
+//!
+//! Traffic in order matches the front of a linked list. An index is made only when a search would
+//! have to walk far, and lasts until the list is empty.
 
 use rustc_hash::FxHashMap;
 
-use super::message::{Arrival, Pattern, PeerId, Region, Shape, Ticket};
+use super::{
+    index::{Index, LONGEST_WALK},
+    message::{Arrival, Label, Pattern, PeerId, Shape, Ticket},
+    stored::Content,
+};
 
-/// A search looks at this many of the oldest messages before it turns to an index.
-const GLANCE: usize = 8;
 /// Each index slows every arrival, so only the newest few are kept.
 const MAX_INDEXES: usize = 8;
-/// Making an index costs about as much as this many walks through the queue.
+/// Making an index costs about as much as this many walks through the list.
 const WALKS_PER_INDEX: usize = 16;
+/// More slots than this are given back to the allocator once all are free.
+const KEPT_SLOTS: usize = 4096;
+/// The end of a list.
+const END: u32 = u32::MAX;
+/// In place of `older`, for a message that is in no list.
+const CLAIMED: u32 = u32::MAX - 1;
 
-/// Names a stored message. Numbers rise in order of arrival, and are never reused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Serial(u64);
-
-#[derive(Debug)]
-pub(super) enum Body {
-    /// Shorter than the message while the rest is on its way. A synchronous send has a ticket.
-    Bytes(Vec<u8>, Option<Ticket>),
-    Offered(Offer),
-}
-
-/// How the bytes of a message can be fetched.
-#[derive(Debug)]
-pub(super) struct Offer {
-    pub(super) ticket: Ticket,
-    pub(super) region: Region,
-    pub(super) keys: Option<Box<[u8]>>,
-}
+/// Names a stored message: its slot in the lower half, and the slot's stamp in the upper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Serial(pub(crate) u64);
 
 #[derive(Debug)]
-pub(super) struct Stored {
-    pub(super) arrival: Arrival,
-    pub(super) body: Body,
+pub(super) struct Slot {
+    /// Out of date in the oldest.
+    older: u32,
+    /// For a free slot, the next free one.
+    newer: u32,
+    /// Odd while it holds a message, and zero while it is free.
+    stamp: u32,
+    source: PeerId,
+    label: Label,
+    /// Short while it is free.
+    pub(super) content: Content,
 }
 
-impl Stored {
-    /// The send that waits for this message to be matched.
-    fn waiting_send(&self) -> Option<(PeerId, Ticket)> {
-        let ticket = match self.body {
-            Body::Bytes(_, ack) => ack?,
-            Body::Offered(Offer { ticket, .. }) => ticket,
-        };
-        Some((self.arrival.source, ticket))
+// With the allocator's own 23 at most, a waiting message costs under 96 bytes besides its payload.
+const _: () = assert!(size_of::<Slot>() == 72);
+
+impl Slot {
+    #[inline(always)]
+    pub(super) fn arrival(&self) -> Arrival {
+        self.content.arrival(self.source, self.label)
     }
+
+    #[inline(always)]
+    fn header(&self) -> Arrival {
+        Arrival { source: self.source, label: self.label, len: 0 }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Unexpected {
+    slots: Vec<Slot>,
+    oldest: u32,
+    newest: u32,
+    free: u32,
+    claimed: usize,
+    last_stamp: u32,
+    indexes: Option<Box<Indexes>>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Unexpected {
-    pub(super) queue: BTreeMap<Serial, Stored>,
-    /// Taken out of matching, for a receive that names them.
-    pub(super) claimed: FxHashMap<Serial, Stored>,
-    /// The queued messages that their senders may withdraw.
-    withdrawable: FxHashMap<(PeerId, Ticket), Serial>,
-    /// The queue, sorted by the pattern of one shape that accepts each message. Made on demand.
-    indexes: Vec<(Shape, BTreeSet<(Pattern, Serial)>)>,
-    /// Searches that have walked the queue for want of an index, since one was last replaced.
+struct Indexes {
+    /// Each holds every listed message, under the pattern of its shape that accepts the message.
+    by_shape: Vec<(Shape, Index)>,
+    /// Searches that have walked the list for want of an index, since one was last replaced.
     walks: usize,
-    next: Serial,
+    /// The listed messages that their senders may withdraw. It is made for the first withdrawal.
+    by_ticket: Option<FxHashMap<(PeerId, Ticket), u32>>,
+}
+
+impl Default for Unexpected {
+    fn default() -> Self {
+        let (oldest, newest, free) = (END, END, END);
+        Self { slots: Vec::new(), oldest, newest, free, claimed: 0, last_stamp: 1, indexes: None }
+    }
 }
 
 impl Unexpected {
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.queue.is_empty()
-    }
-
-    pub(super) fn push(&mut self, message: Stored) -> Serial {
-        let serial = self.next;
-        self.next.0 += 1;
-        for (shape, index) in &mut self.indexes {
-            index.insert((shape.pattern_for(&message.arrival), serial));
+    /// Stores a message, whose content `fill` replaces. No search finds one that is `claimed`.
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        Arrival { source, label, .. }: Arrival,
+        claimed: bool,
+        fill: impl FnOnce(&mut Content),
+    ) -> Serial {
+        while self.free as usize >= self.slots.len() {
+            self.add_slot();
         }
-        if let Some(send) = message.waiting_send() {
-            self.withdrawable.insert(send, serial);
-        }
-        self.queue.insert(serial, message);
-        serial
-    }
-
-    pub(super) fn push_claimed(&mut self, message: Stored) -> Serial {
-        let serial = self.next;
-        self.next.0 += 1;
-        self.claimed.insert(serial, message);
-        serial
-    }
-
-    #[inline]
-    pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Serial> {
-        if self.is_empty() { None } else { self.search(pattern) }
-    }
-
-    fn search(&mut self, pattern: &Pattern) -> Option<Serial> {
-        let oldest = self.walk(pattern, GLANCE);
-        if oldest.is_some() || self.queue.len() <= GLANCE {
-            return oldest;
-        }
-        let Some(at) = self.index(pattern.shape()) else { return self.walk(pattern, usize::MAX) };
-        let &(found, serial) = self.indexes[at].1.range((*pattern, Serial(0))..).next()?;
-        (found == *pattern).then_some(serial)
-    }
-
-    fn walk(&self, pattern: &Pattern, most: usize) -> Option<Serial> {
-        let mut oldest = self.queue.iter().take(most);
-        oldest.find(|(_, message)| pattern.accepts(&message.arrival)).map(|(&serial, _)| serial)
-    }
-
-    /// Finds or makes the index for `shape`, unless it is not yet worth replacing another.
-    fn index(&mut self, shape: Shape) -> Option<usize> {
-        if let Some(at) = self.indexes.iter().position(|(indexed, _)| *indexed == shape) {
-            return Some(at);
-        }
-        if self.indexes.len() == MAX_INDEXES {
-            if self.walks < WALKS_PER_INDEX {
-                self.walks += 1;
-                return None;
+        let (at, older) = (self.free, if claimed { CLAIMED } else { self.newest });
+        self.last_stamp = self.last_stamp.wrapping_add(2);
+        self.claimed += usize::from(claimed);
+        let slot = &mut self.slots[at as usize];
+        self.free = std::mem::replace(&mut slot.newer, END);
+        (slot.older, slot.stamp, slot.source, slot.label) = (older, self.last_stamp, source, label);
+        fill(&mut slot.content);
+        if !claimed {
+            match self.slots.get_mut(older as usize) {
+                Some(older) => older.newer = at,
+                None => self.begin_list(at),
             }
-            self.walks = 0;
-            self.indexes.pop();
+            self.newest = at;
+            if let Some(indexes) = &mut self.indexes {
+                indexes.add(&self.slots, at);
+            }
         }
-        let entries = self
-            .queue
-            .iter()
-            .map(|(&serial, message)| (shape.pattern_for(&message.arrival), serial));
-        self.indexes.insert(0, (shape, entries.collect()));
-        Some(0)
+        serial(at, self.last_stamp)
     }
 
-    pub(super) fn get_mut(&mut self, serial: Serial) -> Option<&mut Stored> {
-        self.queue.get_mut(&serial).or_else(|| self.claimed.get_mut(&serial))
+    #[cold]
+    fn begin_list(&mut self, at: u32) {
+        self.oldest = at;
     }
 
-    pub(super) fn take(&mut self, serial: Serial) -> Option<Stored> {
-        let Some(message) = self.queue.remove(&serial) else { return self.claimed.remove(&serial) };
-        if self.is_empty() {
-            self.indexes.clear();
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.oldest == END
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Serial> {
+        let oldest = self.slots.get(self.oldest as usize)?;
+        if pattern.accepts(&oldest.header()) {
+            return Some(serial(self.oldest, oldest.stamp));
         }
-        for (shape, index) in &mut self.indexes {
-            index.remove(&(shape.pattern_for(&message.arrival), serial));
-        }
-        if let Some(send) = message.waiting_send() {
-            self.withdrawable.remove(&send);
+        self.search(*pattern).map(|at| serial(at, self.slots[at as usize].stamp))
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&mut self, Serial(serial): Serial) -> Option<&mut Slot> {
+        let stamp = (serial >> 32) as u32 | 1;
+        self.slots.get_mut(serial as u32 as usize).filter(|slot| slot.stamp == stamp)
+    }
+
+    pub(super) fn take(&mut self, serial: Serial) -> Option<(Arrival, Content)> {
+        self.claim(serial)?;
+        let (at, slot) = (serial.0 as u32, &mut self.slots[serial.0 as u32 as usize]);
+        (slot.stamp, slot.newer) = (0, std::mem::replace(&mut self.free, at));
+        let message = (slot.arrival(), std::mem::replace(&mut slot.content, Content::EMPTY));
+        self.claimed -= 1;
+        self.shrink_if_unused();
+        Some(message)
+    }
+
+    /// Takes the oldest message, if it is short, and `read` is content with it and its bytes.
+    #[inline(always)]
+    pub(super) fn take_oldest(
+        &mut self,
+        read: impl FnOnce(&Arrival, &[u8]) -> bool,
+    ) -> Option<Arrival> {
+        let at = self.oldest;
+        let slot = self.slots.get_mut(at as usize).filter(|_| self.indexes.is_none())?;
+        let Content::Short(len, bytes) = &slot.content else { return None };
+        let bytes = bytes.get(..usize::from(*len))?;
+        let message = Arrival { source: slot.source, label: slot.label, len: bytes.len() };
+        read(&message, bytes).then_some(())?;
+        self.oldest = std::mem::replace(&mut slot.newer, std::mem::replace(&mut self.free, at));
+        slot.stamp = 0;
+        if self.oldest == END {
+            self.newest = END;
+            self.shrink_if_unused();
         }
         Some(message)
     }
 
-    pub(super) fn claim(&mut self, serial: Serial) {
-        if let Some(message) = self.take(serial) {
-            self.claimed.insert(serial, message);
+    /// Takes a message out of the list, unless that has been done. `None` if there is no such message.
+    #[inline(always)]
+    pub(super) fn claim(&mut self, serial: Serial) -> Option<()> {
+        let slot = self.get(serial)?;
+        let (older, newer) = (std::mem::replace(&mut slot.older, CLAIMED), slot.newer);
+        if older != CLAIMED {
+            self.claimed += 1;
+            let (slots, older) =
+                (&mut self.slots, if serial.0 as u32 == self.oldest { END } else { older });
+            *slots.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = newer;
+            *slots.get_mut(newer as usize).map_or(&mut self.newest, |it| &mut it.older) = older;
+            if self.indexes.is_some() {
+                self.unindex(serial.0 as u32);
+            }
+        }
+        Some(())
+    }
+
+    /// The listed message that this send waits on.
+    pub(super) fn find_send(&mut self, source: PeerId, ticket: Ticket) -> Option<Serial> {
+        let by_ticket = self.indexes.get_or_insert_default().by_ticket.get_or_insert_with(|| {
+            let listed = list(&self.slots, self.oldest);
+            listed.filter_map(|(at, it)| Some(((it.source, it.content.ticket()?), at))).collect()
+        });
+        by_ticket.get(&(source, ticket)).map(|&at| serial(at, self.slots[at as usize].stamp))
+    }
+
+    /// The messages that no receive has matched or claimed, oldest first.
+    pub(super) fn listed(&self) -> impl Iterator<Item = &Slot> {
+        list(&self.slots, self.oldest).map(|(_, slot)| slot)
+    }
+
+    /// Those and the claimed ones, in no order.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().filter(|slot| slot.stamp != 0)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Option<u32> {
+        let (slots, shape) = (&self.slots, pattern.shape());
+        let accepted = |(at, slot): (u32, &Slot)| pattern.accepts(&slot.header()).then_some(at);
+        let mut rest = list(slots, self.oldest).peekable();
+        let near_front = rest.by_ref().take(LONGEST_WALK).find_map(accepted);
+        if near_front.is_some() || rest.peek().is_none() {
+            return near_front;
+        }
+        let Indexes { by_shape, walks, .. } = &mut **self.indexes.get_or_insert_default();
+        let pattern_of = |at: u32| shape.pattern_for(&slots[at as usize].header());
+        let at = match by_shape.iter().position(|(indexed, _)| *indexed == shape) {
+            Some(at) => at,
+            None if by_shape.len() == MAX_INDEXES && *walks < WALKS_PER_INDEX => {
+                *walks += 1;
+                return rest.find_map(accepted);
+            }
+            None => {
+                let mut index = Index::default();
+                list(slots, self.oldest).for_each(|(at, _)| index.push(at, pattern_of));
+                by_shape.insert(0, (shape, index));
+                by_shape.truncate(MAX_INDEXES);
+                *walks = 0;
+                0
+            }
+        };
+        by_shape[at].1.oldest(pattern, pattern_of)
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, at: u32) {
+        self.indexes.take_if(|_| self.oldest == END);
+        let (Some(indexes), slot) = (&mut self.indexes, &self.slots[at as usize]) else { return };
+        for (shape, index) in &mut indexes.by_shape {
+            index.remove(at, shape.pattern_for(&slot.header()));
+        }
+        if let (Some(by_ticket), Some(ticket)) = (&mut indexes.by_ticket, slot.content.ticket()) {
+            by_ticket.remove(&(slot.source, ticket));
         }
     }
 
-    pub(super) fn withdraw(&mut self, source: PeerId, ticket: Ticket) -> Option<Stored> {
-        let serial = *self.withdrawable.get(&(source, ticket))?;
-        self.take(serial)
+    #[cold]
+    fn add_slot(&mut self) {
+        self.free = self.slots.len() as u32;
+        let (source, label, content) = (PeerId::OWN, Label::default(), Content::EMPTY);
+        self.slots.push(Slot { older: END, newer: END, stamp: 0, source, label, content });
     }
+
+    #[inline(always)]
+    fn shrink_if_unused(&mut self) {
+        if self.slots.len() > KEPT_SLOTS && self.oldest == END && self.claimed == 0 {
+            self.shrink();
+        }
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        *self = Self { last_stamp: self.last_stamp, ..Self::default() };
+    }
+}
+
+impl Indexes {
+    #[cold]
+    fn add(&mut self, slots: &[Slot], at: u32) {
+        for (shape, index) in &mut self.by_shape {
+            index.push(at, |at| shape.pattern_for(&slots[at as usize].header()));
+        }
+        let slot = &slots[at as usize];
+        if let (Some(by_ticket), Some(ticket)) = (&mut self.by_ticket, slot.content.ticket()) {
+            by_ticket.insert((slot.source, ticket), at);
+        }
+    }
+}
+
+#[inline(always)]
+fn serial(slot: u32, stamp: u32) -> Serial {
+    Serial(u64::from(stamp) << 32 | u64::from(slot))
+}
+
+fn list(slots: &[Slot], first: u32) -> impl Iterator<Item = (u32, &Slot)> {
+    let entry = |at: u32| Some((at, slots.get(at as usize)?));
+    std::iter::successors(entry(first), move |(_, slot)| entry(slot.newer))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{super::message::Label, *};
+    use super::*;
 
-    fn holding(messages: usize) -> Unexpected {
+    fn holding(messages: usize) -> (Unexpected, Vec<Serial>) {
         let mut unexpected = Unexpected::default();
-        for tag in 0..messages as u64 {
+        let serials = Vec::from_iter((0..messages as u64).map(|tag| {
             let label = Label { tag, ..Label::default() };
-            let arrival = Arrival { source: PeerId::OWN, label, len: 0 };
-            unexpected.push(Stored { arrival, body: Body::Bytes(Vec::new(), None) });
-        }
-        unexpected
+            unexpected.push(Arrival { source: PeerId::OWN, label, len: 0 }, false, |_| ())
+        }));
+        (unexpected, serials)
     }
 
     /// Finds the message with this tag by the `nth` shape, and says whether that has an index.
     fn is_indexed(unexpected: &mut Unexpected, tag: usize, nth: usize) -> bool {
         let mask = u64::MAX >> nth;
         let pattern = Pattern { source: None, context: 0, tag: tag as u64, mask };
-        assert_eq!(unexpected.find(&pattern), Some(Serial(tag as u64)));
-        unexpected.indexes.iter().any(|(shape, _)| *shape == pattern.shape())
+        let found = unexpected.find(&pattern).unwrap();
+        assert_eq!(unexpected.get(found).unwrap().label.tag, tag as u64);
+        let mut shapes = unexpected.indexes.iter().flat_map(|indexes| &indexes.by_shape);
+        shapes.any(|(shape, _)| *shape == pattern.shape())
     }
 
     #[test]
-    fn only_a_search_past_a_glance_makes_an_index() {
-        let mut unexpected = holding(99);
-        assert!(!is_indexed(&mut unexpected, GLANCE - 1, 0));
-        assert!(is_indexed(&mut unexpected, GLANCE, 0));
+    fn only_a_long_search_makes_an_index() {
+        let (mut unexpected, _) = holding(99);
+        assert!(!is_indexed(&mut unexpected, LONGEST_WALK - 1, 0));
+        assert!(is_indexed(&mut unexpected, LONGEST_WALK, 0));
     }
 
     #[test]
     fn one_shape_too_many_does_not_make_an_index_for_every_search() {
-        let mut unexpected = holding(99);
+        let (mut unexpected, _) = holding(99);
         assert!((0..MAX_INDEXES).all(|nth| is_indexed(&mut unexpected, 50, nth)));
         for nth in [MAX_INDEXES, 0] {
             let walks = (0..99).take_while(|_| !is_indexed(&mut unexpected, 50, nth)).count();
-            assert_eq!((walks, unexpected.indexes.len()), (WALKS_PER_INDEX, MAX_INDEXES));
+            let indexes = unexpected.indexes.as_ref().unwrap().by_shape.len();
+            assert_eq!((walks, indexes), (WALKS_PER_INDEX, MAX_INDEXES));
         }
+    }
+
+    #[test]
+    fn a_long_list_gives_its_memory_back_and_its_old_names_stay_stale() {
+        let (mut unexpected, serials) = holding(KEPT_SLOTS + 1);
+        let (last, rest) = serials.split_last().unwrap();
+        assert!(rest.iter().all(|&serial| unexpected.take(serial).is_some()));
+        let (message, _) = unexpected.take(*last).unwrap();
+        assert_eq!(unexpected.slots.capacity(), 0);
+        unexpected.push(message, false, |_| ());
+        assert!(serials.iter().all(|&serial| unexpected.get(serial).is_none()));
     }
 }

@@ -11,7 +11,7 @@ use super::message::{Advice, BufferKind, Label, Region, Ticket};
 pub(crate) const SHORT_HEAD: usize = 24;
 pub(crate) const LONG_HEAD: usize = 56;
 /// The most payload that follows a short header.
-pub(super) const SHORT_PAYLOAD: usize = LONG_HEAD - SHORT_HEAD;
+pub(crate) const SHORT_PAYLOAD: usize = LONG_HEAD - SHORT_HEAD;
 /// An offer is kept without credit, so it must stay small.
 const LONGEST_OFFERED_KEYS: usize = 80;
 /// No address space is larger.
@@ -120,10 +120,11 @@ pub(super) const ONE_SIDED: u8 = 32;
 impl Header {
     #[inline(always)]
     pub(crate) fn encode(&self) -> Head {
-        let first = |kind: u8, upper: u32| u64::from(kind) + (u64::from(upper) << 32);
+        let first = |kind: u8, ticket: Ticket| u64::from(kind) + (u64::from(ticket.0) << 32);
         let labelled = |kind: u8, context: u64| u64::from(kind) | context << 8;
         let long = |words: &[u64]| Head::Long(to_bytes(words));
         let or_none = |word: Option<u64>| word.unwrap_or(NONE);
+        let place = |region: Region| (or_none(region.address), or_none(region.heap_offset));
         match *self {
             Self::Eager { label, len, ack: None, .. } if len <= SHORT_PAYLOAD => {
                 Head::Short(to_bytes(&[labelled(SHORT, label.context), label.tag, label.data]))
@@ -133,43 +134,27 @@ impl Header {
                 long(&[labelled(EAGER, context), tag, data, len as u64, ack, kind as u64])
             }
             Self::Offer { label: Label { context, tag, data }, len, ticket, region } => {
-                let (address, offset) = (or_none(region.address), or_none(region.heap_offset));
-                long(&[
-                    labelled(OFFER, context),
-                    tag,
-                    data,
-                    len as u64,
-                    ticket.0.into(),
-                    address,
-                    offset,
-                ])
+                let (ticket, (address, offset)) = (ticket.0.into(), place(region));
+                long(&[labelled(OFFER, context), tag, data, len as u64, ticket, address, offset])
             }
-            Self::Control(Control::Help(Invitation { ticket, target, len, slot, generation })) => {
-                let (address, offset) = (or_none(target.address), or_none(target.heap_offset));
-                long(&[
-                    first(HELP, ticket.0),
-                    slot.into(),
-                    generation.into(),
-                    len as u64,
-                    0,
-                    address,
-                    offset,
-                ])
-            }
-            Self::Control(Control::Pull { ticket, ref range }) => {
-                long(&[first(PULL, ticket.0), range.start as u64, range.end as u64])
-            }
-            Self::Control(Control::Expose { ticket, len }) => {
-                long(&[first(EXPOSE, ticket.0), len as u64])
-            }
-            Self::Control(Control::Keys(ticket)) => long(&[first(KEYS, ticket.0)]),
             Self::More => long(&[MORE.into()]),
             Self::Data => long(&[DATA.into()]),
-            Self::Control(Control::Done(ticket)) => long(&[first(DONE, ticket.0)]),
-            Self::Control(Control::Withdraw(ticket)) => long(&[first(WITHDRAW, ticket.0)]),
-            Self::Control(Control::Withdrawn(ticket)) => long(&[first(WITHDRAWN, ticket.0)]),
-            Self::Control(Control::Credit(bytes)) => long(&[CREDIT.into(), bytes as u64]),
-            Self::Control(Control::Advice(advice)) => long(&[ADVICE.into(), advice.0]),
+            Self::Control(ref control) => match *control {
+                Control::Help(Invitation { ticket, target, len, slot, generation }) => {
+                    let (first, (address, offset)) = (first(HELP, ticket), place(target));
+                    long(&[first, slot.into(), generation.into(), len as u64, 0, address, offset])
+                }
+                Control::Pull { ticket, ref range } => {
+                    long(&[first(PULL, ticket), range.start as u64, range.end as u64])
+                }
+                Control::Expose { ticket, len } => long(&[first(EXPOSE, ticket), len as u64]),
+                Control::Keys(ticket) => long(&[first(KEYS, ticket)]),
+                Control::Done(ticket) => long(&[first(DONE, ticket)]),
+                Control::Withdraw(ticket) => long(&[first(WITHDRAW, ticket)]),
+                Control::Withdrawn(ticket) => long(&[first(WITHDRAWN, ticket)]),
+                Control::Credit(bytes) => long(&[CREDIT.into(), bytes as u64]),
+                Control::Advice(advice) => long(&[ADVICE.into(), advice.0]),
+            },
         }
     }
 
@@ -195,48 +180,41 @@ impl Header {
         const CUT: Violation = Violation("a frame is shorter than its header");
         let (head, payload) = frame.split_first_chunk::<SHORT_HEAD>().ok_or(CUT)?;
         let [first, tag, data] = to_words(head);
-        let upper = (first >> 32) as u32;
         let label = Label { context: first >> 8, tag, data };
         if first as u8 == SHORT {
-            return Ok((
-                Self::Eager { label, len: payload.len(), kind: BufferKind::Private, ack: None },
-                payload,
-            ));
+            let (len, kind) = (payload.len(), BufferKind::Private);
+            return Ok((Self::Eager { label, len, kind, ack: None }, payload));
         }
 
         let (rest, payload) =
             payload.split_first_chunk::<{ LONG_HEAD - SHORT_HEAD }>().ok_or(CUT)?;
-        let [len, ticket, address, offset] = to_words(rest);
+        let [len, answer, address, offset] = to_words(rest);
+        let ticket = Ticket((first >> 32) as u32);
         let some = |word: u64| (word != NONE).then_some(word);
         let region = Region { address: some(address), heap_offset: some(offset) };
         let header = match first as u8 {
             EAGER => {
                 let kind = if address == 0 { BufferKind::Private } else { BufferKind::Heap };
-                let ack = some(ticket).map(narrow).transpose()?.map(Ticket);
+                let ack = some(answer).map(narrow).transpose()?.map(Ticket);
                 Self::Eager { label, len: length(len)?, kind, ack }
             }
             MORE => Self::More,
             DATA => Self::Data,
             OFFER if payload.len() <= LONGEST_OFFERED_KEYS => {
-                Self::Offer { label, len: length(len)?, ticket: Ticket(narrow(ticket)?), region }
+                Self::Offer { label, len: length(len)?, ticket: Ticket(narrow(answer)?), region }
             }
-            KEYS => Self::Control(Control::Keys(Ticket(upper))),
+            KEYS => Self::Control(Control::Keys(ticket)),
             _ if !payload.is_empty() => return Err(Violation("a control frame has a payload")),
-            EXPOSE => Self::Control(Control::Expose { ticket: Ticket(upper), len: length(tag)? }),
-            HELP => Self::Control(Control::Help(Invitation {
-                ticket: Ticket(upper),
-                target: region,
-                len: length(len)?,
-                slot: narrow(tag)?,
-                generation: narrow(data)?,
-            })),
-            PULL => Self::Control(Control::Pull {
-                ticket: Ticket(upper),
-                range: length(tag)?..length(data)?,
-            }),
-            DONE => Self::Control(Control::Done(Ticket(upper))),
-            WITHDRAW => Self::Control(Control::Withdraw(Ticket(upper))),
-            WITHDRAWN => Self::Control(Control::Withdrawn(Ticket(upper))),
+            EXPOSE => Self::Control(Control::Expose { ticket, len: length(tag)? }),
+            HELP => {
+                let (len, slot, generation) = (length(len)?, narrow(tag)?, narrow(data)?);
+                let invitation = Invitation { ticket, target: region, len, slot, generation };
+                Self::Control(Control::Help(invitation))
+            }
+            PULL => Self::Control(Control::Pull { ticket, range: length(tag)?..length(data)? }),
+            DONE => Self::Control(Control::Done(ticket)),
+            WITHDRAW => Self::Control(Control::Withdraw(ticket)),
+            WITHDRAWN => Self::Control(Control::Withdrawn(ticket)),
             CREDIT => Self::Control(Control::Credit(length(tag)?)),
             ADVICE => Self::Control(Control::Advice(Advice(tag))),
             _ => return Err(Violation("a frame is of no known kind")),
@@ -247,11 +225,7 @@ impl Header {
 
 #[inline]
 fn length(word: u64) -> Result<usize, Violation> {
-    if word <= MAX_LEN {
-        Ok(word as usize)
-    } else {
-        Err(Violation("a frame has an impossible length"))
-    }
+    (word <= MAX_LEN).then_some(word as usize).ok_or(Violation("a frame has an impossible length"))
 }
 
 #[inline]

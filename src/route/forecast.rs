@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Planner, Profile, Way, costs};
+use super::{Buffers, Planner, Profile, Way, costs};
 use crate::{
     config::{Config, Lanes},
     error::{Error, Result},
@@ -10,22 +10,6 @@ use crate::{
     numa::{Distance, Hca, Place, Site, Topology},
     protocol::{BufferKind, Class, EAGER_CEILING, EAGER_FLOOR},
 };
-
-/// Where a message is sent from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Buffers {
-    /// A [`Buffer`](crate::Buffer) of the shared heap.
-    Heap,
-    /// Any other memory.
-    Malloc,
-}
-
-impl Buffers {
-    pub(crate) fn of(class: Class) -> Self {
-        if class.kind == BufferKind::Heap { Self::Heap } else { Self::Malloc }
-    }
-}
 
 /// The route that a receiver would start with, worked out by the code that workers use.
 #[derive(Debug)]
@@ -79,11 +63,8 @@ impl Forecast {
             return Err(Error::Setting(format!("no lane would reach a remote peer: {cause}")));
         }
         let profile = Arc::new(Profile::of(config, Some(machine))?);
-        Ok(Self {
-            planner: Planner::new(config, profile, receiver, rails),
-            site,
-            config: config.clone(),
-        })
+        let planner = Planner::new(config, profile, receiver, rails);
+        Ok(Self { planner, site, config: config.clone() })
     }
 
     /// How many ranks are taken to share the machine.
@@ -216,16 +197,11 @@ fn rails(config: &Config, machine: &Topology) -> Result<Vec<Hca>> {
 fn listed(config: &Config, hcas: Vec<Hca>) -> Result<Vec<Hca>> {
     let mut rails = Vec::new();
     for device in &config.devices {
-        let matches = |hca: &&Hca| {
-            hca.name.eq_ignore_ascii_case(&device.name)
-                && device.port.is_none_or(|it| it == hca.port)
-        };
+        let matches = |hca: &&Hca| device.covers(&hca.name, hca.port);
         if !hcas.iter().any(|hca| matches(&hca)) {
-            let name =
-                device.port.map_or(device.name.clone(), |it| format!("{}:{it}", device.name));
             let valid = Vec::from_iter(hcas.iter().map(|hca| format!("{}:{}", hca.name, hca.port)));
             return Err(Error::Setting(format!(
-                "NEARWIRE_DEVICES: {name} is not among the machine's active ports [{}]",
+                "NEARWIRE_DEVICES: {device} is not among the machine's active ports [{}]",
                 valid.join(", ")
             )));
         }

@@ -31,15 +31,12 @@ impl Loopback {
         let best = rates().rev().max_by(|a, b| a.1.total_cmp(&b.1))?;
         let bar = costs::shared_memory_rate(ours.distance(theirs));
         let chosen = rates().filter(|&(_, rate)| rate > bar || rate == best.1);
+        let total: f64 = rates().map(|(_, rate)| rate).filter(|&rate| rate > bar).sum();
         Some(Self {
             rails: chosen.fold(0, |mask, (rail, _)| mask | 1 << rail),
             best: best.0,
             far: is_far(&rails[best.0]),
-            total: rates()
-                .map(|(_, rate)| rate)
-                .filter(|&rate| rate > bar)
-                .sum::<f64>()
-                .max(best.1),
+            total: total.max(best.1),
         })
     }
 

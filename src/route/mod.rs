@@ -19,15 +19,15 @@ mod costs;
 mod forecast;
 mod loopback;
 mod planner;
+mod probe;
 mod profile;
-mod scout;
 #[cfg(test)]
 mod tests;
 mod tuner;
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
-pub use forecast::{Buffers, Choice, Forecast};
+pub use forecast::{Choice, Forecast};
 pub(crate) use planner::Planner;
 pub use profile::Profile;
 use tuner::Tuner;
@@ -35,11 +35,28 @@ use tuner::Tuner;
 use crate::{
     mover::{Mover, Movers},
     numa::{Place, Site},
-    protocol::{Advice, Class},
+    protocol::{Advice, BufferKind, Class},
 };
 
+/// Where a message is sent from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Buffers {
+    /// A [`Buffer`](crate::Buffer) of the shared heap.
+    Heap,
+    /// Any other memory.
+    Malloc,
+}
+
+impl Buffers {
+    pub(crate) fn of(class: Class) -> Self {
+        if class.kind == BufferKind::Heap { Self::Heap } else { Self::Malloc }
+    }
+}
+
 /// A mover, and who drives it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{mover}{}", if *helped { " with the sender's help" } else { "" })]
 pub(crate) struct Way {
     pub(crate) mover: Mover,
     /// The sender is invited to copy half.
@@ -49,12 +66,6 @@ pub(crate) struct Way {
 impl Way {
     pub(crate) const RING: Self = Self { mover: Mover::Ring, helped: false };
     pub(crate) const RDMA: Self = Self { mover: Mover::Rdma, helped: false };
-}
-
-impl fmt::Display for Way {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.mover, if self.helped { " with the sender's help" } else { "" })
-    }
 }
 
 /// The ways from one peer. Like the protocol, it does no I/O and is told the time.
@@ -86,7 +97,7 @@ impl Route {
 
     /// The way that leads for each class that has had a message.
     pub(crate) fn leaders(&self) -> impl Iterator<Item = (Class, Way)> {
-        self.tuners.iter().map(|(class, tuner)| (*class, tuner.leader()))
+        self.tuners.iter().map(|(class, tuner)| (*class, tuner.leader))
     }
 
     /// Stops using a mover that does not work with this peer, and starts measuring afresh.
@@ -133,9 +144,7 @@ impl Route {
     /// A message that is bound for the ring may as well be sent without asking first.
     pub(crate) fn advise(&self, advice: Advice, class: Class) -> Advice {
         let tuner = self.tuners.iter().find(|(known, _)| *known == class);
-        advice.with(
-            class,
-            tuner.is_some_and(|(_, tuner)| tuner.way() == Way::RING && !tuner.wants_scout()),
-        )
+        let ring = |tuner: &Tuner| tuner.way() == Way::RING && !tuner.wants_probe();
+        advice.with(class, tuner.is_some_and(|(_, tuner)| ring(tuner)))
     }
 }

@@ -19,7 +19,7 @@ use crate::{
 
 /// A route names its rails in a mask of this many bits.
 pub(super) const MOST_RAILS: usize = u16::BITS as usize;
-/// Half of a shorter message is copied before the sender has read its invitation.
+/// Half of a shorter message is copied before the sender has read the request for help.
 const HELP_FROM: usize = 16 << 10;
 
 /// Makes one worker's routes. Clones share the count of local peers.
@@ -42,15 +42,14 @@ impl Planner {
         config: &Config,
         profile: Arc<Profile>,
         place: Place,
-        mut rails: Vec<Hca>,
+        rails: Vec<Hca>,
     ) -> Self {
-        rails.truncate(MOST_RAILS);
         Self {
             movers: config.movers,
             loopback: config.loopback,
             place,
             profile,
-            rails: rails.into(),
+            rails: rails.into_iter().take(MOST_RAILS).collect(),
             declared: config.local_ranks.unwrap_or_default().max(2),
             met: Arc::new(AtomicUsize::new(1)),
         }
@@ -132,7 +131,7 @@ impl Planner {
     fn local_ways(&self, theirs: Place, movers: Movers, class: Class) -> Vec<(Way, f64)> {
         let cost = |way| (way, self.cpu_time(theirs, way, movers, class));
         let mut ways = Vec::from_iter(cpu_ways(movers, class).map(cost));
-        // A trial of loopback loads a card that others need, so it must be expected to win.
+        // A trial of loopback loads an HCA that others need, so it must be expected to win.
         let loopback = self.loopback(theirs).filter(|_| movers.contains(Mover::Rdma));
         if let Some(time) = loopback.map(|loopback| self.loopback_time(theirs, loopback, class))
             && ways.iter().all(|&(_, other)| time < other)

@@ -1,15 +1,16 @@
 //! Finds the fastest way for one class of messages from one peer, and keeps checking.
 //!
-//! Messages are timed in epochs. While they come thick and fast, an epoch's cost is its whole
-//! duration: that counts what a way does to the caches of both programs, which the copy's own time
-//! does not show. While they are sparse, it is the time for which any was moving.
+//! Messages are timed in epochs. While traffic is dense, an epoch's cost is its whole duration:
+//! that counts what a way does to the caches of both programs, which the copy's own time does not
+//! show. While they are sparse, it is the time for which any was moving.
 //!
-//! Now and then a rival gets a short trial. Its next one waits until the time that this one lost is
-//! a small share of the time since, so a close rival is tried often and a hopeless one seldom.
+//! The way in use is the *leader*, and the others are its *rivals*. Now and then a rival gets a
+//! short trial. It then backs off in proportion to the time that the trial lost, so a close rival
+//! is tried often and a slow one seldom.
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use super::{Way, scout::Scout};
+use super::{Way, probe::LoopbackProbe};
 use crate::mover::Mover;
 
 /// An epoch has this many messages, as far as that keeps its bytes in this range. It must outlast
@@ -18,15 +19,16 @@ const EPOCH_MESSAGES: u32 = 32;
 const EPOCH_BYTES: RangeInclusive<usize> = 2 << 20..=32 << 20;
 /// Above this many nanoseconds a byte, traffic is sparse.
 const SPARSE: f64 = 2.0;
-/// A rival waits this many times the time that it lost, or at first, is expected to lose.
-const PATIENCE: f64 = 60.0;
-const FIRST_PATIENCE: f64 = 4.0;
+/// A rival backs off for this many times the time that its last trial lost. Before its first trial,
+/// the expected loss is used.
+const BACKOFF: f64 = 60.0;
+const FIRST_BACKOFF: f64 = 4.0;
 /// A rival must cost less than this share of the leader's cost to take over.
 const MARGIN: f64 = 0.96;
 /// A trial this many times slower than the leader ends at once.
-const HOPELESS: f64 = 1.7;
+const ABORT_FACTOR: f64 = 1.7;
 /// When the leader's cost changes by this factor, so may have its rivals'.
-const UPHEAVAL: f64 = 1.6;
+const RETEST_FACTOR: f64 = 1.6;
 
 #[derive(Debug)]
 struct Rival {
@@ -42,8 +44,8 @@ struct Trial {
     rival: usize,
     /// Nanoseconds lost against the leader so far.
     lost: f64,
-    /// A scout has asked for it.
-    scouted: bool,
+    /// A loopback probe triggered it.
+    probed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -57,13 +59,13 @@ struct Epoch {
 
 #[derive(Debug)]
 pub(super) struct Tuner {
-    leader: Way,
+    pub(super) leader: Way,
     /// Nanoseconds a byte: the lesser of the last two epochs, since noise only ever adds.
     cost: f64,
     rivals: Vec<Rival>,
     trial: Option<Trial>,
     /// Only where HCA loopback is among the ways.
-    scout: Option<Scout>,
+    probe: Option<LoopbackProbe>,
     epoch: Epoch,
     /// Epochs of the running way so far. The first only warms the caches.
     epochs: u32,
@@ -83,7 +85,7 @@ impl Tuner {
         Self {
             leader,
             cost,
-            scout: (local && leader == Way::RDMA).then(|| Scout::new(cost)),
+            probe: (local && leader == Way::RDMA).then(|| LoopbackProbe::new(cost)),
             rivals: ways.into_iter().map(rival).collect(),
             trial: None,
             epoch: Epoch::default(),
@@ -99,17 +101,13 @@ impl Tuner {
         self.trial.as_ref().map_or(self.leader, |trial| self.rivals[trial.rival].way)
     }
 
-    pub(super) fn leader(&self) -> Way {
-        self.leader
-    }
-
     pub(super) fn considers(&self, mover: Mover) -> bool {
         self.leader.mover == mover || self.rivals.iter().any(|rival| rival.way.mover == mover)
     }
 
-    /// Whether the next message that is offered will be a scout.
-    pub(super) fn wants_scout(&self) -> bool {
-        self.scout.as_ref().is_some_and(Scout::is_due) && self.way() != Way::RDMA
+    /// Whether the next message that is offered will be a loopback probe.
+    pub(super) fn wants_probe(&self) -> bool {
+        self.probe.as_ref().is_some_and(LoopbackProbe::is_due) && self.way() != Way::RDMA
     }
 
     /// Unless the message is `offered`, it is in the lane already.
@@ -119,10 +117,10 @@ impl Tuner {
             self.moving_since = Some(now());
         }
         if offered
-            && self.wants_scout()
-            && let Some(scout) = &mut self.scout
+            && self.wants_probe()
+            && let Some(probe) = &mut self.probe
         {
-            scout.leave(now());
+            probe.start(now());
             return Way::RDMA;
         }
         self.way()
@@ -136,13 +134,13 @@ impl Tuner {
             self.epoch.moving += now - since;
             self.moving_since = (self.in_flight != 0).then_some(now);
         }
-        let card_is_idle = self.way() != Way::RDMA;
-        if let Some(scout) = self.scout.as_mut().filter(|_| card_is_idle) {
+        let hca_is_idle = self.way() != Way::RDMA;
+        if let Some(probe) = self.probe.as_mut().filter(|_| hca_is_idle) {
             if way != Way::RDMA {
-                scout.count();
-            } else if scout.arrive(len, self.cost * MARGIN, &now) {
-                let card = self.rivals.iter().position(|rival| rival.way == way);
-                self.trial = card.map(|rival| Trial { rival, lost: 0.0, scouted: true });
+                probe.count();
+            } else if probe.finish(len, self.cost * MARGIN, &now) {
+                let hca = self.rivals.iter().position(|rival| rival.way == way);
+                self.trial = hca.map(|rival| Trial { rival, lost: 0.0, probed: true });
                 (self.epoch.start, self.epochs) = (None, 0);
                 return Some(way);
             }
@@ -156,11 +154,8 @@ impl Tuner {
         };
         self.epoch.messages += 1;
         self.epoch.bytes += len;
-        let least = if self.epoch.messages < EPOCH_MESSAGES {
-            EPOCH_BYTES.end()
-        } else {
-            EPOCH_BYTES.start()
-        };
+        let few = self.epoch.messages < EPOCH_MESSAGES;
+        let least = if few { EPOCH_BYTES.end() } else { EPOCH_BYTES.start() };
         if self.epoch.bytes < *least {
             return None;
         }
@@ -188,13 +183,13 @@ impl Tuner {
         if let Some(trial) = &mut self.trial {
             trial.lost += (cost - self.cost) * bytes;
             // A short first epoch may be mostly the change itself.
-            let telling = self.epochs > 1 || bytes >= *EPOCH_BYTES.end() as f64;
-            if settled || (telling && cost > self.cost * HOPELESS) {
-                self.judge(if self.epochs > 1 { steady } else { cost }, bytes);
+            let reliable = self.epochs > 1 || bytes >= *EPOCH_BYTES.end() as f64;
+            if settled || (reliable && cost > self.cost * ABORT_FACTOR) {
+                self.end_trial(if self.epochs > 1 { steady } else { cost }, bytes);
             }
         } else if self.leader == Way::RDMA
             && self.epochs > 1
-            && self.scout.as_mut().is_some_and(|scout| scout.has_slowed(steady))
+            && self.probe.as_mut().is_some_and(|probe| probe.has_slowed(steady))
         {
             self.rivals.iter_mut().for_each(|rival| rival.wait = 0.0);
             self.lead(steady, bytes);
@@ -213,41 +208,41 @@ impl Tuner {
         let epoch_time = cost * bytes;
         for rival in &mut self.rivals {
             if rival.against == 0.0 {
-                rival.wait *= 3.0 * epoch_time * FIRST_PATIENCE;
+                rival.wait *= 3.0 * epoch_time * FIRST_BACKOFF;
                 rival.against = cost;
-            } else if cost > rival.against * UPHEAVAL || cost * UPHEAVAL < rival.against {
+            } else if cost > rival.against * RETEST_FACTOR || cost * RETEST_FACTOR < rival.against {
                 rival.wait = (rival.wait / 8.0).min(8.0 * epoch_time);
                 rival.against = cost;
             }
             rival.wait -= epoch_time;
         }
         let due = self.rivals.iter().position(|rival| rival.wait <= 0.0);
-        self.trial = due.map(|rival| Trial { rival, lost: 0.0, scouted: false });
+        self.trial = due.map(|rival| Trial { rival, lost: 0.0, probed: false });
     }
 
-    fn judge(&mut self, cost: f64, bytes: f64) {
-        let Some(Trial { rival, mut lost, scouted }) = self.trial.take() else { return };
+    fn end_trial(&mut self, cost: f64, bytes: f64) {
+        let Some(Trial { rival, mut lost, probed }) = self.trial.take() else { return };
         let rival = &mut self.rivals[rival];
         let wins = cost < self.cost * MARGIN;
-        let deposes_card = wins && self.leader == Way::RDMA && self.scout.is_some();
-        match &mut self.scout {
-            Some(scout) if deposes_card => scout.restart(self.cost, cost),
-            // After a false alarm the scout keeps what it saw, so as not to raise it again.
-            Some(scout) if rival.way == Way::RDMA && (wins || !scouted) => {
-                scout.restart(cost, self.cost);
+        let replaces_hca = wins && self.leader == Way::RDMA && self.probe.is_some();
+        match &mut self.probe {
+            Some(probe) if replaces_hca => probe.restart(self.cost, cost),
+            // After a false alarm the probe keeps what it saw, so as not to raise it again.
+            Some(probe) if rival.way == Way::RDMA && (wins || !probed) => {
+                probe.restart(cost, self.cost);
             }
             _ => {}
         }
         if wins {
             std::mem::swap(&mut rival.way, &mut self.leader);
-            // The old leader may have had a bad moment, so it gets an early rematch, or scouts.
-            let patience = if deposes_card { PATIENCE } else { FIRST_PATIENCE };
-            lost = (self.cost - cost) * bytes * 3.0 * patience / PATIENCE;
+            // The old leader may have had a bad moment, so it is tried again soon, or probed.
+            let backoff = if replaces_hca { BACKOFF } else { FIRST_BACKOFF };
+            lost = (self.cost - cost) * bytes * 3.0 * backoff / BACKOFF;
             self.cost = cost;
             self.epochs = 0;
         }
         // Changing ways disturbs the caches too, even between equals.
-        rival.wait = PATIENCE * lost.max(self.cost * bytes / 4.0);
+        rival.wait = BACKOFF * lost.max(self.cost * bytes / 4.0);
         rival.against = self.cost;
     }
 }

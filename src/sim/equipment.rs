@@ -10,7 +10,7 @@ use crate::{
     route::{Planner, Profile},
     shm::heap::Heap,
     transport::{
-        Near, Transport,
+        AnyNode, RemoteLanes, Transport,
         network::Network,
         simulated::{Port, Simulated, rails::Card},
     },
@@ -44,12 +44,13 @@ impl Sim {
             let speeds = self.rails.iter().map(|rail| rail.speed());
             let card = Box::new(Card::new(port.clone(), speeds));
             let own = port.medium.addresses[port.rank].clone();
-            Network::new(card, own, &planner.rails_by_nearness(), &self.config)
+            Box::new(Network::new(card, own, &planner.rails_by_nearness(), &self.config))
+                as Box<dyn RemoteLanes>
         });
-        let near = Near::Simulated(Box::new(Simulated::new(port.clone(), Arc::clone(heap))));
+        let node = AnyNode::Other(Box::new(Simulated::new(port.clone(), Arc::clone(heap))));
         // The timeline tells of a denied mover, so there is no warning.
         let warned = Arc::new(AtomicBool::new(true));
-        Engine::new(Transport::new(near, network), &self.config, planner, warned)
+        Engine::new(Transport::new(node, Vec::from_iter(network)), &self.config, planner, warned)
     }
 
     fn planner(&self, rank: usize, profile: &Arc<Profile>) -> Planner {

@@ -44,7 +44,7 @@ pub enum Cause {
     },
     /// A [replay](Sim::replay) did not have the recorded trace. It holds that run's own failure.
     #[error(
-        "this is not the recorded run: the ranks' code or nearwire has changed, or the code is not \
+        "this is not the recorded run: the ranks' code has changed, or is not \
          deterministic. `Sim::unpinned` allows that. This run {}",
         .0.as_ref().map_or("passed".into(), |cause| format!("ended with: {cause}"))
     )]
@@ -56,7 +56,8 @@ pub enum Cause {
 
 /// A failed run. Both `{}` and `{:?}` print the cause, what each rank was waiting for, the end of
 /// the timeline, and the line that replays it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{}", self)]
 pub struct Failure(pub(super) Box<Details>);
 
 #[derive(Clone)]
@@ -113,25 +114,15 @@ impl fmt::Display for Failure {
         for fault in faults.iter().take(SHOWN_FAULTS) {
             writeln!(f, "  {fault}")?;
         }
-        match faults.len() {
-            0 => writeln!(f, "  none")?,
-            1..=SHOWN_FAULTS => {}
-            all => writeln!(
-                f,
-                "  ({} more; `Sim::shrink` finds the few that matter)",
-                all - SHOWN_FAULTS
-            )?,
+        match faults.len().saturating_sub(SHOWN_FAULTS) {
+            0 if faults.is_empty() => writeln!(f, "  none")?,
+            0 => {}
+            more => writeln!(f, "  ({more} more; `Sim::shrink` finds the few that matter)")?,
         }
         if !timeline.is_empty() {
             write!(f, "\ntimeline (-> writes to, <- reads from):\n{timeline:.SHOWN_EVENTS$}")?;
         }
         write!(f, "\nreplay with:\n  Sim::replay(\"{}\")\n", self.replay_line())
-    }
-}
-
-impl fmt::Debug for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

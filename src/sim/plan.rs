@@ -7,12 +7,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Fault, Sim, schedule::Moment};
 use crate::transport::simulated::rails::Change;
 
+#[derive(Default)]
 pub(super) struct Plan {
     seed: Option<u64>,
     late: FxHashMap<Moment, Vec<Duration>>,
     /// By host, rail and packet.
     changes: FxHashMap<(usize, usize, u64), Vec<(Fault, Change)>>,
-    mishaps: FxHashSet<Fault>,
+    other_faults: FxHashSet<Fault>,
     /// The scripted faults that have taken effect.
     pub(super) struck: Vec<Fault>,
     /// The departures that the seed has drawn.
@@ -21,42 +22,33 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(sim: &Sim) -> Self {
-        let (mut late, mut mishaps) = (FxHashMap::<_, Vec<_>>::default(), FxHashSet::default());
-        let (mut struck, mut changes) = (Vec::new(), FxHashMap::<_, Vec<_>>::default());
+        let mut plan = Self { seed: sim.schedule.seed, ..Self::default() };
         for fault in sim.all_faults() {
+            let mut late = |moment, by| plan.late.entry(moment).or_default().push(by);
+            let mut change = |at, change| plan.changes.entry(at).or_default().push((fault, change));
             match fault {
-                Fault::Delay { from, to, frame, by } => {
-                    late.entry(Moment::Frame { from, to, frame }).or_default().push(by);
-                }
-                Fault::Stall { rank, step, by } => {
-                    late.entry(Moment::Step { rank, step }).or_default().push(by);
-                }
+                Fault::Delay { from, to, frame, by } => late(Moment::Frame { from, to, frame }, by),
+                Fault::Stall { rank, step, by } => late(Moment::Step { rank, step }, by),
                 Fault::LatePacket { from, to, packet, by } => {
-                    late.entry(Moment::Packet { from, to, packet }).or_default().push(by);
+                    late(Moment::Packet { from, to, packet }, by);
                 }
                 Fault::CutRail { host, rail, packet, lasting } => {
-                    changes
-                        .entry((host, rail, packet))
-                        .or_default()
-                        .push((fault, Change::Cut(lasting)));
+                    change((host, rail, packet), Change::Cut(lasting));
                 }
                 Fault::SlowRail { host, rail, packet, factor } => {
-                    changes
-                        .entry((host, rail, packet))
-                        .or_default()
-                        .push((fault, Change::Slow(factor)));
+                    change((host, rail, packet), Change::Slow(factor));
                 }
                 Fault::TinyRings { .. } | Fault::FewCredits { .. } | Fault::LowMemlock { .. } => {
-                    struck.push(fault)
+                    plan.struck.push(fault);
                 }
-                _ => _ = mishaps.insert(fault),
+                _ => _ = plan.other_faults.insert(fault),
             }
         }
-        Self { seed: sim.schedule.seed, late, changes, mishaps, struck, drawn: Vec::new() }
+        plan
     }
 
     pub(super) fn strikes(&mut self, fault: Fault) -> bool {
-        let strikes = self.mishaps.remove(&fault);
+        let strikes = self.other_faults.remove(&fault);
         self.struck.extend(strikes.then_some(fault));
         strikes
     }

@@ -5,7 +5,7 @@ use std::{error::Error, fmt, time::Duration};
 use crate::{
     Endpoint, Group, Worker,
     protocol::PeerId,
-    transport::simulated::{Act, Cue, Pause, Port, rails::Change, rank_of},
+    transport::simulated::{Act, Cue, Pause, Port, Simulated, rails::Change, rank_of},
 };
 
 /// What a rank's code returns. An error fails the run, so `?` works on almost anything.
@@ -54,8 +54,7 @@ impl Rank {
 
     /// The group of all ranks, placed by the [`Layout`](super::Layout).
     pub fn world(&mut self) -> crate::Result<Group> {
-        let places: Vec<_> =
-            self.port.medium.lock().stations.iter().map(|station| station.place).collect();
+        let places: Vec<_> = self.port.medium.lock().ranks.iter().map(|rank| rank.place).collect();
         Group::with_places(&mut self.worker, self.port.medium.addresses.iter().cloned().zip(places))
     }
 
@@ -128,13 +127,19 @@ impl Rank {
     /// Checks nearwire's own books against the frames that have passed: no eager credit has been
     /// made or lost, and no peer has made this rank hold more than its budget.
     pub fn audit(&self) -> RankResult {
-        self.worker.engine.audit().map_err(|(peer, fault)| {
-            let rank = rank_of(self.index(), peer);
-            format!("the credit with rank {rank} does not add up: {fault}").into()
+        self.worker.core.read(|engine| {
+            let (protocol, node) = engine.layers();
+            let mut flows = node.downcast_ref().into_iter().flat_map(Simulated::flows);
+            flows.try_for_each(|(peer, sent, read)| {
+                protocol.audit(peer, sent, read).map_err(|fault| {
+                    let rank = rank_of(self.index(), peer);
+                    format!("the credit with rank {rank} does not add up: {fault}").into()
+                })
+            })
         })
     }
 
     pub(super) fn leave_word(&self) {
-        self.port.leave_word(|| self.worker.engine.standing(None));
+        self.port.leave_word(|| self.worker.core.read(|engine| engine.snapshot(None)));
     }
 }

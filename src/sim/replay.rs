@@ -1,37 +1,43 @@
 //! The line that replays a run. People keep it in tests and bug reports, so it has a version.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use super::{Failure, Fault, Layout, Rail, Sim};
 use crate::{config::Lanes, mover::Mover};
 
 const NAME: &str = "nearwire-sim/";
-const VERSION: &str = "1";
+/// Version 1 is the same without the `build` word.
+const VERSION: &str = "2";
+/// The fingerprint that `build.rs` takes of this library. A trace means nothing to another build.
+const BUILD: &str = env!("SIM_BUILD_FINGERPRINT");
 
 impl Sim {
     /// The simulation of a [`Failure::replay_line`]. Run it with the same code.
     ///
     /// The line holds the recorded [trace](super::Timeline::trace). A run that has another fails with
-    /// [`Cause::Diverged`](super::Cause::Diverged), even if it would have passed.
+    /// [`Cause::Diverged`](super::Cause::Diverged), even if it would have passed. That holds only
+    /// for the build of nearwire that printed the line. Any other runs it [unpinned](Self::unpinned).
     ///
     /// # Errors
-    /// If the line is cut short, garbled or of another version. Letter case, white space and quotes
+    /// If the line is cut short, garbled or of a later version. Letter case, white space and quotes
     /// around it do not matter.
     pub fn replay(line: &str) -> Result<Self, Failure> {
         let bad = |why: &str| Failure::invalid(&Self::new(1), format!("the replay line {why}"));
         let line = line.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
-        let mut words = line.split_whitespace();
-        match words.next().and_then(|first| first.strip_prefix(NAME)) {
-            Some(VERSION) => {}
+        let words = Vec::from_iter(line.split_whitespace());
+        let version = match words.first().and_then(|first| first.strip_prefix(NAME)) {
+            Some(version @ ("1" | VERSION)) => version,
             Some(_) => return Err(bad("is of another version; use the nearwire that printed it")),
             None => return Err(bad(&format!("must start with `{NAME}`; copy all of it"))),
-        }
+        };
+        let build = words.iter().find_map(|word| word.strip_prefix("build="));
         // Writing it again checks the sum, and that nothing was ignored.
-        let rewritten = |sim: &Self| sim.pinned.map(|trace| sim.line(trace)).unwrap_or_default();
-        words
+        let rewritten = |sim: &Self| sim.pinned.map(|trace| sim.line_of(version, build, trace));
+        let sim = (words[1..].iter().copied())
             .try_fold(Self::new(1), Self::read_word)
-            .filter(|sim| rewritten(sim).split(' ').eq(line.split_whitespace()))
-            .ok_or_else(|| bad("is cut short or garbled; copy all of it, unchanged"))
+            .filter(|sim| rewritten(sim) == Some(words.join(" ")))
+            .ok_or_else(|| bad("is cut short or garbled; copy all of it, unchanged"))?;
+        Ok(if build == Some(BUILD) { sim } else { sim.unpinned() })
     }
 
     /// Lets a replay have any trace, to try its faults on code that has changed.
@@ -40,11 +46,16 @@ impl Sim {
     }
 
     pub(super) fn line(&self, trace: u32) -> String {
-        let line = format!("{NAME}{VERSION} {} trace={trace:08x}", self.words());
+        self.line_of(VERSION, Some(BUILD), trace)
+    }
+
+    fn line_of(&self, version: &str, build: Option<&str>, trace: u32) -> String {
+        let build = build.map(|build| format!(" build={build}")).unwrap_or_default();
+        let line = format!("{NAME}{version} {}{build} trace={trace:08x}", self.words());
         format!("{line} sum={:08x}", crc32fast::hash(line.as_bytes()))
     }
 
-    fn words(&self) -> String {
+    pub(super) fn words(&self) -> String {
         let Layout { cores_per_cache, caches_per_node, nodes_per_socket, ranks_per_host } =
             self.layout;
         let movers = Mover::ALL.iter().filter(|&&mover| self.config.movers.contains(mover));
@@ -59,11 +70,8 @@ impl Sim {
         }
         words.extend((ranks_per_host != u32::MAX).then(|| format!("per-host={ranks_per_host}")));
         words.extend(self.rails.iter().map(|rail| format!("rail={},{}", rail.mbps, rail.socket)));
-        match self.config.lanes {
-            Lanes::Both => {}
-            Lanes::Shm => words.push("lanes=shm".into()),
-            Lanes::Rdma => words.push("lanes=rdma".into()),
-        }
+        let lanes = self.config.lanes;
+        words.extend((lanes != Lanes::Both).then(|| format!("lanes={lanes}")));
         words.extend((!self.config.loopback).then(|| "loopback=off".into()));
         words.extend(self.config.rdma_timeout.map(|time| format!("timeout={}", time.as_nanos())));
         words.extend(self.config.local_ranks.map(|ranks| format!("local-ranks={ranks}")));
@@ -105,84 +113,51 @@ impl Sim {
             ("stack", &[bytes]) => self.stack_size = bytes as usize,
             ("seed", &[seed]) => self = self.seed(seed as u64),
             ("trace", _) => self.pinned = Some(u32::from_str_radix(value, 16).ok()?),
-            ("sum", _) => {}
+            ("build" | "sum", _) => {}
             (key, numbers) => self.faults.push(read_fault(key, numbers)?),
         }
         Some(self)
     }
 }
 
-impl fmt::Debug for Sim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sim({})", self.words())
-    }
+/// Makes the writer and the reader from one table of each fault's word and fields. A field after a
+/// semicolon is a time, in nanoseconds.
+macro_rules! fault_words {
+    ($($word:literal: $fault:ident($($field:ident),* $(; $time:ident)?),)*) => {
+        fn write_fault(fault: Fault) -> String {
+            match fault {
+                $(Fault::$fault { $($field,)* $($time)? } => {
+                    let numbers = [$($field.to_string(),)* $($time.as_nanos().to_string())?];
+                    format!("{}={}", $word, numbers.join(","))
+                })*
+            }
+        }
+
+        fn read_fault(key: &str, numbers: &[u128]) -> Option<Fault> {
+            const SECOND: u128 = 1_000_000_000;
+            let time = |ns: u128| Duration::new((ns / SECOND) as u64, (ns % SECOND) as u32);
+            match (key, numbers) {
+                $(($word, &[$($field,)* $($time)?]) => {
+                    Some(Fault::$fault { $($field: $field as _,)* $($time: time($time))? })
+                })*
+                _ => None,
+            }
+        }
+    };
 }
 
-fn write_fault(fault: Fault) -> String {
-    match fault {
-        Fault::Delay { from, to, frame, by } => {
-            format!("delay={from},{to},{frame},{}", by.as_nanos())
-        }
-        Fault::Stall { rank, step, by } => format!("stall={rank},{step},{}", by.as_nanos()),
-        Fault::Kill { rank, step } => format!("kill={rank},{step}"),
-        Fault::KillInCopy { rank, chunk } => format!("kill-in-copy={rank},{chunk}"),
-        Fault::MoverFails { rank, chunk } => format!("mover-fails={rank},{chunk}"),
-        Fault::MoverDenied { rank, chunk } => format!("mover-denied={rank},{chunk}"),
-        Fault::TinyRings { bytes } => format!("rings={bytes}"),
-        Fault::FewCredits { bytes } => format!("credits={bytes}"),
-        Fault::LatePacket { from, to, packet, by } => {
-            format!("late={from},{to},{packet},{}", by.as_nanos())
-        }
-        Fault::LostPacket { from, to, packet } => format!("lost={from},{to},{packet}"),
-        Fault::CutRail { host, rail, packet, lasting } => {
-            format!("cut={host},{rail},{packet},{}", lasting.as_nanos())
-        }
-        Fault::SlowRail { host, rail, packet, factor } => {
-            format!("slow={host},{rail},{packet},{factor}")
-        }
-        Fault::LowMemlock { bytes } => format!("memlock={bytes}"),
-    }
-}
-
-fn read_fault(key: &str, numbers: &[u128]) -> Option<Fault> {
-    const SECOND: u128 = 1_000_000_000;
-    let time = |nanos: u128| Duration::new((nanos / SECOND) as u64, (nanos % SECOND) as u32);
-    Some(match (key, numbers) {
-        ("delay", &[from, to, frame, by]) => {
-            Fault::Delay { from: from as _, to: to as _, frame: frame as _, by: time(by) }
-        }
-        ("stall", &[rank, step, by]) => {
-            Fault::Stall { rank: rank as _, step: step as _, by: time(by) }
-        }
-        ("kill", &[rank, step]) => Fault::Kill { rank: rank as _, step: step as _ },
-        ("kill-in-copy", &[rank, chunk]) => {
-            Fault::KillInCopy { rank: rank as _, chunk: chunk as _ }
-        }
-        ("mover-fails", &[rank, chunk]) => Fault::MoverFails { rank: rank as _, chunk: chunk as _ },
-        ("mover-denied", &[rank, chunk]) => {
-            Fault::MoverDenied { rank: rank as _, chunk: chunk as _ }
-        }
-        ("rings", &[bytes]) => Fault::TinyRings { bytes: bytes as _ },
-        ("credits", &[bytes]) => Fault::FewCredits { bytes: bytes as _ },
-        ("late", &[from, to, packet, by]) => {
-            Fault::LatePacket { from: from as _, to: to as _, packet: packet as _, by: time(by) }
-        }
-        ("lost", &[from, to, packet]) => {
-            Fault::LostPacket { from: from as _, to: to as _, packet: packet as _ }
-        }
-        ("cut", &[host, rail, packet, lasting]) => Fault::CutRail {
-            host: host as _,
-            rail: rail as _,
-            packet: packet as _,
-            lasting: time(lasting),
-        },
-        ("slow", &[host, rail, packet, factor]) => Fault::SlowRail {
-            host: host as _,
-            rail: rail as _,
-            packet: packet as _,
-            factor: factor as _,
-        },
-        ("memlock", &[bytes]) => Fault::LowMemlock { bytes: bytes as _ },
-        _ => return None,
-    })
+fault_words! {
+    "delay": Delay(from, to, frame; by),
+    "stall": Stall(rank, step; by),
+    "kill": Kill(rank, step),
+    "kill-in-copy": KillInCopy(rank, chunk),
+    "mover-fails": MoverFails(rank, chunk),
+    "mover-denied": MoverDenied(rank, chunk),
+    "rings": TinyRings(bytes),
+    "credits": FewCredits(bytes),
+    "late": LatePacket(from, to, packet; by),
+    "lost": LostPacket(from, to, packet),
+    "cut": CutRail(host, rail, packet; lasting),
+    "slow": SlowRail(host, rail, packet, factor),
+    "memlock": LowMemlock(bytes),
 }

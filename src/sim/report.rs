@@ -1,38 +1,31 @@
 //! Where each rank stood when a run failed, in words.
 
+use super::scheduler::Scheduler;
 use crate::{
-    protocol::{Channel, Pattern},
-    transport::simulated::{Gist, Standing, rank_of},
+    protocol::{Channel, Pattern, Snapshot},
+    transport::simulated::{FrameSummary, rank_of},
 };
 
 /// The most lines of one kind for one rank.
 const SHOWN: usize = 8;
 
-/// `unread` are the messages to the rank that it has not taken from their lanes, with their sources.
-pub(super) fn describe(
-    rank: usize,
-    state: &str,
-    standing: &Standing,
-    unread: impl Iterator<Item = (usize, Gist)>,
-) -> String {
-    let Standing { wanted, receiving, sends, unmatched } = standing;
+pub(super) fn describe(rank: usize, state: &str, standing: &Snapshot, run: &Scheduler) -> String {
+    let Snapshot { wanted, receiving, sends, unmatched } = standing;
     let wanted = wanted.iter().map(|pattern| format!("to receive {}", accepted(rank, pattern)));
     let receiving =
         (*receiving != 0).then(|| format!("for the bytes of {receiving} matched receives"));
-    let sends = sends.iter().map(|&(to, message)| {
-        let gist = Gist::message(message.label, message.len, true);
-        format!("to send {gist}, to rank {}", rank_of(rank, to))
+    let whole = |label, len| FrameSummary::Message { label, len, eager: true };
+    let sends = sends.iter().map(|&(to, it)| {
+        format!("to send {}, to rank {}", whole(it.label, it.len), rank_of(rank, to))
     });
-    let stored = unmatched.iter().map(|message| {
-        (rank_of(rank, message.source), Gist::message(message.label, message.len, true))
-    });
-    let from = |(source, gist)| format!("{gist}, from rank {source}");
+    let stored = unmatched.iter().map(|it| (rank_of(rank, it.source), whole(it.label, it.len)));
+    let from = |(source, summary)| format!("{summary}, from rank {source}");
     [
         format!("  rank {rank} {state}\n"),
         list("waits", wanted.chain(receiving)),
         list("waits", sends),
         list("unmatched:", stored.map(from)),
-        list("unread:", unread.map(from)),
+        list("unread:", run.unread(rank).map(from)),
     ]
     .concat()
 }

@@ -23,7 +23,7 @@ use crate::{
     Worker,
     error::explain,
     route::Profile,
-    shm::{fork::Origin, heap::Heap},
+    shm::{fence::Fences, fork::Origin, heap::Heap},
     transport::simulated::{Cue, Fiber, Medium, Pause, Port, is_stop},
 };
 
@@ -66,7 +66,7 @@ impl Sim {
 
     /// Not generic, so that it is compiled once, and not for each of a user's tests.
     fn run_erased(&self, body: &dyn Fn(&mut Rank) -> RankResult) -> Result<Run<()>, Failure> {
-        if let Some(why) = self.objection() {
+        if let Some(why) = self.why_invalid() {
             return Err(Failure::invalid(self, why));
         }
         if thread::panicking() {
@@ -74,21 +74,20 @@ impl Sim {
         }
         let refused =
             |error| Failure::invalid(self, format!("no memory for the ranks: {}", explain(&error)));
-        let heap = Arc::new(Heap::new().map_err(refused)?);
+        let heap = Arc::new(Heap::new(None).map_err(refused)?);
         let profile = Profile::of(&self.config, None);
         let profile = Arc::new(profile.map_err(|error| Failure::invalid(self, error.to_string()))?);
         let ranks =
             (0..self.ranks).map(|rank| (self.layout.place(rank), self.address(rank, &profile)));
         let medium = Medium::new(ranks, self.lanes(), self.rails.len(), self.cards());
         let origin = Origin::here().map_err(refused)?;
-        let results = RefCell::new(Vec::from_iter((0..self.ranks).map(|_| None)));
         let fault = RefCell::new(None);
 
         let live = |port: Port| {
+            let engine = self.engine(&port, &heap, &profile);
             let worker =
-                Worker::new(self.engine(&port, &heap, &profile), Arc::clone(&heap), origin);
-            let result = live(worker, &port, &fault, body);
-            results.borrow_mut()[port.rank] = result;
+                Worker::new(engine, Arc::clone(&heap), (Fences::FULL, origin), self.config.stats);
+            live(worker, &port, &fault, body);
         };
         let fibers = (0..self.ranks).map(|rank| {
             let port = Port { medium: Arc::clone(&medium), rank };
@@ -102,28 +101,28 @@ impl Sim {
         let mut stage =
             Stage { medium: &medium, scheduler, fibers, fault: &fault, unwinding: None, steps: 0 };
         let cause = stage.play(self.step_limit);
-        // A stopped rank that catches its unwinding may yet return something, which does not count.
-        let results = results.replace(Vec::from_iter((0..self.ranks).map(|_| None)));
         let cause = stage.clear().or(cause);
-        stage.conclude(self, cause, results)
+        stage.conclude(self, cause)
     }
 }
 
-/// A rank's life. `None` if it was stopped, or has left its `fault`.
+/// A rank's life. If it fails, it leaves its `fault`.
 fn live(
     worker: Worker,
     port: &Port,
     fault: &RefCell<Option<Cause>>,
     body: &dyn Fn(&mut Rank) -> RankResult,
-) -> Option<()> {
+) {
     let failed = |message: String| Cause::Error { rank: port.rank, message };
-    let rank = Rank::new(worker, port.clone());
-    let mut rank = rank.map_err(|error| fault.replace(Some(failed(error.to_string())))).ok()?;
+    let mut rank = match Rank::new(worker, port.clone()) {
+        Ok(rank) => rank,
+        Err(error) => return drop(fault.replace(Some(failed(error.to_string())))),
+    };
     let end = panic::catch_unwind(AssertUnwindSafe(|| body(&mut rank)));
     rank.leave_word();
     let cause = match end {
-        Ok(Ok(result)) => return Some(result),
-        Err(payload) if is_stop(&*payload) => return None,
+        Ok(Ok(())) => return,
+        Err(payload) if is_stop(&*payload) => return,
         Ok(Err(error)) => failed(match error.downcast_ref() {
             // An endpoint's own number is not its rank.
             Some(crate::Error::Peer { endpoint, cause, .. }) if rank.peers().contains(endpoint) => {
@@ -133,11 +132,10 @@ fn live(
         }),
         Err(payload) => Cause::Panic { rank: port.rank, message: message_of(&*payload) },
     };
-    // The run ends here, so the worker is not to say farewell, or wait for anyone.
-    port.medium.lock().stations[port.rank].gone = true;
+    // The run ends here, so the worker is not to say goodbye, or wait for anyone.
+    port.medium.lock().ranks[port.rank].gone = true;
     // Before the worker is dropped, since a wait in its destructor would unwind this stack.
     fault.replace(Some(cause));
-    None
 }
 
 fn message_of(payload: &(dyn Any + Send)) -> String {
@@ -194,7 +192,7 @@ impl Stage<'_> {
         // All at once, so that none touches memory that another has freed.
         for rank in 0..self.fibers.len() {
             let mut state = self.medium.lock();
-            state.stations[rank].gone = true;
+            state.ranks[rank].gone = true;
             state.cards.remove(rank);
         }
         // The others cannot be unwound while the thread counts as panicking.
@@ -220,27 +218,21 @@ impl Stage<'_> {
         std::process::abort()
     }
 
-    fn conclude<R>(
-        mut self,
-        sim: &Sim,
-        mut cause: Option<Cause>,
-        results: Vec<Option<R>>,
-    ) -> Result<Run<R>, Failure> {
+    fn conclude(mut self, sim: &Sim, mut cause: Option<Cause>) -> Result<Run<()>, Failure> {
         let timeline = std::mem::take(&mut self.scheduler.timeline);
         let plan = &self.scheduler.plan;
-        if let Some(witness) = &sim.schedule.witness {
-            witness.tell(&plan.drawn);
+        if let Some(draw_log) = &sim.schedule.draw_log {
+            draw_log.record(&plan.drawn);
         }
         if sim.pinned.is_some_and(|trace| trace != timeline.trace()) {
             cause = Some(Cause::Diverged(cause.map(Box::new)));
         }
         let Some(cause) = cause else {
-            return Ok(Run {
-                results,
-                elapsed: self.medium.lock().now,
-                steps: self.steps,
-                timeline,
-            });
+            // A killed rank that catches its unwinding may yet return, which does not count.
+            let returned = |rank| (self.scheduler.life(rank) == Life::Returned).then_some(());
+            let (results, elapsed) =
+                ((0..sim.ranks).map(returned).collect(), self.medium.lock().now);
+            return Ok(Run { results, elapsed, steps: self.steps, timeline });
         };
         let faults = [&plan.struck[..], &plan.drawn].concat();
         let ranks = (0..sim.ranks).map(|rank| self.describe(rank, &cause)).collect();
@@ -258,7 +250,7 @@ impl Stage<'_> {
             Life::Paused(Pause::Spin(_)) => "is polling",
             Life::Paused(_) => "is running",
         };
-        let standing = self.medium.lock().stations[rank].standing.take().unwrap_or_default();
-        report::describe(rank, state, &standing, self.scheduler.unread(rank))
+        let standing = self.medium.lock().ranks[rank].standing.take().unwrap_or_default();
+        report::describe(rank, state, &standing, &self.scheduler)
     }
 }

@@ -17,7 +17,8 @@ const MOST_RANKS: usize = 4096;
 const STACKS: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 40;
 
 /// A simulated job: its ranks, schedule, faults, layout and settings.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Sim({})", self.words())]
 #[must_use = "nothing happens until it is run"]
 pub struct Sim {
     pub(super) ranks: usize,
@@ -113,7 +114,7 @@ impl Sim {
     }
 
     /// Why it cannot be run.
-    pub(super) fn objection(&self) -> Option<String> {
+    pub(super) fn why_invalid(&self) -> Option<String> {
         if !(1..=MOST_RANKS).contains(&self.ranks) {
             Some(format!("it has {} ranks; give it 1 to {MOST_RANKS}", self.ranks))
         } else if !self.layout.is_valid() {
@@ -129,7 +130,7 @@ impl Sim {
         } else if !STACKS.contains(&self.stack_size) {
             Some(format!("a stack cannot have {} bytes; use 64 KiB to 1 TiB", self.stack_size))
         } else {
-            self.all_faults().find_map(|fault| fault.objection(self))
+            self.all_faults().find_map(|fault| fault.why_invalid(self))
         }
     }
 
@@ -157,7 +158,7 @@ impl Sim {
         });
         Limits {
             slots: slots as u32,
-            calls: (slots / 8).max(2),
+            datagrams: (slots / 8).max(2),
             requests: slots * 6,
             longest: slots * SLOT,
             memlock: memlock.min().unwrap_or(usize::MAX),

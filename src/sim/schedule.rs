@@ -18,8 +18,8 @@ use super::Fault;
 pub struct Schedule {
     pub(super) seed: Option<u64>,
     pub(super) departures: Vec<Fault>,
-    /// Where runs tell a shrinker what the seed has drawn.
-    pub(super) witness: Option<Witness>,
+    /// Where a run records the delays that the seed has drawn, for shrinking.
+    pub(super) draw_log: Option<DrawLog>,
 }
 
 impl Schedule {
@@ -39,14 +39,14 @@ impl fmt::Debug for Schedule {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Witness(Arc<Mutex<BTreeSet<Fault>>>);
+pub(super) struct DrawLog(Arc<Mutex<BTreeSet<Fault>>>);
 
-impl Witness {
-    pub(super) fn tell(&self, drawn: &[Fault]) {
+impl DrawLog {
+    pub(super) fn record(&self, drawn: &[Fault]) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).extend(drawn);
     }
 
-    pub(super) fn heard(&self) -> Vec<Fault> {
+    pub(super) fn recorded(&self) -> Vec<Fault> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().copied().collect()
     }
 }
@@ -76,10 +76,11 @@ impl Moment {
             Self::Step { rank, step } => [1, rank as u64, 0, step],
             Self::Packet { from, to, packet } => [2, from as u64, to as u64, packet],
         };
-        // Some bugs need one long delay and others many short ones, so seeds differ in temper.
-        let temper = mix(mix(seed) ^ key[0]);
-        let (one_in, scales) = (2 << (temper % 5), 4 + (temper >> 8) % 11);
-        let draw = key.into_iter().fold(temper, |hash, word| mix(hash ^ word));
+        // Some bugs need one long delay and others many short ones, so each seed has its own
+        // frequency and range of delays.
+        let bias = mix(mix(seed) ^ key[0]);
+        let (one_in, scales) = (2 << (bias % 5), 4 + (bias >> 8) % 11);
+        let draw = key.into_iter().fold(bias, |hash, word| mix(hash ^ word));
         let least = 64 << ((draw >> 8) % scales);
         draw.is_multiple_of(one_in).then(|| Duration::from_nanos(least + (draw >> 32) % least))
     }

@@ -1,6 +1,7 @@
 //! Virtual time: which rank runs next, and when each parcel arrives.
 //!
-//! Whatever is due first happens first. Parcels go before ranks, and lower ranks before higher.
+//! Whatever is due first happens first. The wires go before parcels, parcels before ranks, and
+//! lower ranks before higher.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -10,30 +11,31 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    Fault, Sim, Timeline, costs,
-    plan::Plan,
-    schedule::Moment,
-    timeline::Entry,
-    wires::{Scene, Wires},
+    Fault, Layout, Rail, Sim, Timeline, costs, plan::Plan, schedule::Moment, timeline::Entry,
+    wires::HostPort,
 };
 use crate::{
     error::Loss,
     numa::Distance,
-    transport::simulated::{Act, Cue, Gist, Parcel, Pause, State, rails::End},
+    transport::simulated::{
+        Act, Cue, FrameSummary, Parcel, Pause, World,
+        rails::{Command, End, Packet, PairId, Timer},
+    },
 };
 
-const NEVER: Duration = Duration::MAX;
-/// Longer than the network's default wait for the answer to a first call.
+pub(super) const NEVER: Duration = Duration::MAX;
+/// Longer than the network's default timeout for a first connection.
 const SILENCE: Duration = Duration::from_secs(20 * 60);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Life {
     Paused(Pause),
     Killed,
+    #[default]
     Returned,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Actor {
     life: Life,
     due: Duration,
@@ -41,56 +43,62 @@ struct Actor {
     stalled: bool,
     steps: u64,
     chunks: u64,
-    /// The ranks that have called it.
+    /// The ranks that have connected to it.
     callers: Vec<usize>,
 }
 
 #[derive(Debug, Default)]
-struct Lane {
+struct LaneTraffic {
     frames: u64,
     /// When the last parcel arrives. None passes another.
     last: Duration,
-    unread: VecDeque<Gist>,
+    unread: VecDeque<FrameSummary>,
     ended: bool,
 }
 
+pub(super) enum Event {
+    /// A packet's last byte leaves. It is then this late, or with `None`, lost.
+    Leave(Packet, Option<Duration>),
+    Arrive(Packet),
+    Timer(Timer),
+    /// From one rank to another.
+    Parcel(usize, usize, Parcel),
+}
+
+#[derive(Default)]
 pub(super) struct Scheduler {
     pub(super) plan: Plan,
     pub(super) timeline: Timeline,
     actors: Vec<Actor>,
     agenda: BTreeSet<(Duration, usize)>,
-    /// By time of arrival and order of posting: the sender, the receiver and the parcel.
-    flights: BTreeMap<(Duration, u64), (usize, usize, Parcel)>,
-    posted: u64,
-    lanes: FxHashMap<(usize, usize), Lane>,
-    wires: Wires,
-    /// Until when some rank has a reason of its own to go on.
-    lively: Duration,
-    /// No timer of the network's brings news after a silence this long.
+    /// By time, by whether it is a parcel, and by order of scheduling.
+    events: BTreeMap<(Duration, bool, u64), Event>,
+    scheduled: u64,
+    lanes: FxHashMap<(usize, usize), LaneTraffic>,
+    pub(super) layout: Layout,
+    pub(super) rails: Vec<Rail>,
+    /// By host and rail.
+    pub(super) ports: FxHashMap<(usize, u8), HostPort>,
+    /// The packets from one rank to another.
+    pub(super) packets: FxHashMap<(usize, usize), u64>,
+    /// When the last packet of each flow leaves, and arrives.
+    pub(super) flows: FxHashMap<(PairId, bool), [Duration; 2]>,
+    /// The latest time for which anything is scheduled other than network timers, keepalive probes
+    /// and repeated connection requests.
+    pub(super) active_until: Duration,
+    /// After this long with only network timers firing, the run is deadlocked.
     longest_silence: Duration,
 }
 
 impl Scheduler {
-    pub(super) fn new(sim: &Sim, state: &mut State) -> Self {
-        let actor = |_| Actor {
-            life: Life::Returned,
-            due: NEVER,
-            stalled: false,
-            steps: 0,
-            chunks: 0,
-            callers: Vec::new(),
-        };
+    pub(super) fn new(sim: &Sim, state: &mut World) -> Self {
         let mut scheduler = Self {
             plan: Plan::new(sim),
-            timeline: Timeline::default(),
-            actors: (0..sim.ranks).map(actor).collect(),
-            agenda: BTreeSet::new(),
-            flights: BTreeMap::new(),
-            posted: 0,
-            lanes: FxHashMap::default(),
-            wires: Wires::new(sim),
-            lively: Duration::ZERO,
+            actors: (0..sim.ranks).map(|_| Actor::default()).collect(),
+            layout: sim.layout,
+            rails: sim.rails.clone(),
             longest_silence: SILENCE + 2 * sim.config.rdma_timeout.unwrap_or_default(),
+            ..Self::default()
         };
         for rank in 0..sim.ranks {
             scheduler.paused(rank, Some(Pause::Work(Duration::ZERO)), state);
@@ -107,38 +115,26 @@ impl Scheduler {
     }
 
     /// The messages that `rank` has not taken from their lanes, with their sources.
-    pub(super) fn unread(&self, rank: usize) -> impl Iterator<Item = (usize, Gist)> {
+    pub(super) fn unread(&self, rank: usize) -> impl Iterator<Item = (usize, FrameSummary)> {
         let lanes =
             self.actors[rank].callers.iter().map(move |&from| (from, &self.lanes[&(from, rank)]));
         lanes
-            .flat_map(|(from, lane)| lane.unread.iter().map(move |&gist| (from, gist)))
-            .filter(|(_, gist)| matches!(gist, Gist::Message { .. }))
+            .flat_map(|(from, lane)| lane.unread.iter().map(move |&summary| (from, summary)))
+            .filter(|(_, summary)| matches!(summary, FrameSummary::Message { .. }))
     }
 
     /// Moves time on to the next step of any rank. `None` if there will never be one.
-    pub(super) fn next(&mut self, state: &mut State) -> Option<(usize, Cue)> {
+    pub(super) fn next(&mut self, state: &mut World) -> Option<(usize, Cue)> {
         loop {
             let due = self.agenda.first().map_or(NEVER, |&(due, _)| due);
-            let on_wires = self.wires.next_due();
-            let in_lanes = self.flights.first_key_value().map_or(NEVER, |(&(due, _), _)| due);
-            if on_wires != NEVER && on_wires <= due.min(in_lanes) {
-                state.now = on_wires;
-                self.on_wires(state, Wires::advance);
-                continue;
-            }
-            if let Some(flight) = self.flights.first_entry().filter(|flight| flight.key().0 <= due)
-            {
-                let ((time, _), (from, to, parcel)) = flight.remove_entry();
-                if !state.stations[to].gone {
-                    state.now = time;
-                    state.stations[to].arrived.push((from, parcel));
-                    self.wake(to, time);
-                }
+            if let Some(first) = self.events.first_entry().filter(|first| first.key().0 <= due) {
+                let ((time, ..), event) = first.remove_entry();
+                self.happen(time, event, state);
                 continue;
             }
             let (now, rank) = self.agenda.pop_first()?;
             // Workers with rails probe each other for ever, and that must not hide a deadlock.
-            let silence = now.saturating_sub(self.lively.max(self.wires.lively));
+            let silence = now.saturating_sub(self.active_until);
             if matches!(self.actors[rank].life, Life::Paused(Pause::Doze(_)))
                 && silence > self.longest_silence
             {
@@ -151,8 +147,25 @@ impl Scheduler {
         }
     }
 
+    fn happen(&mut self, time: Duration, event: Event, state: &mut World) {
+        if matches!(event, Event::Parcel(_, to, _) if state.ranks[to].gone) {
+            return;
+        }
+        state.now = time;
+        match event {
+            Event::Leave(packet, late) => self.leave(packet, late, state),
+            Event::Arrive(packet) => self.arrive(packet, state),
+            Event::Timer(timer) => state.cards.on_timer(timer),
+            Event::Parcel(from, to, parcel) => {
+                state.ranks[to].arrived.push((from, parcel));
+                return self.wake(to, time);
+            }
+        }
+        self.obey_cards(state);
+    }
+
     /// `None` if the rank stalls or dies instead.
-    fn begin_step(&mut self, rank: usize, state: &mut State) -> Option<Cue> {
+    fn begin_step(&mut self, rank: usize, state: &mut World) -> Option<Cue> {
         let (actor, now) = (&mut self.actors[rank], state.now);
         let Life::Paused(pause) = actor.life else { return None };
         // Fruitless polls are not numbered, so that other steps keep their numbers as timing changes.
@@ -193,15 +206,15 @@ impl Scheduler {
     }
 
     /// Carries out what `rank` has done in its step.
-    pub(super) fn carry_out(&mut self, rank: usize, state: &mut State) {
+    pub(super) fn carry_out(&mut self, rank: usize, state: &mut World) {
         let (now, mut acts) = (state.now, std::mem::take(&mut state.acts));
         for act in acts.drain(..) {
             match act {
                 Act::Post(to, parcel) => self.post(rank, to, parcel, state),
                 Act::Read(from) => {
                     let lane = self.lanes.entry((from, rank)).or_default();
-                    if let Some(gist) = lane.unread.pop_front() {
-                        self.timeline.record(now, rank, Entry::Reads { from, gist });
+                    if let Some(summary) = lane.unread.pop_front() {
+                        self.timeline.record(now, rank, Entry::Reads { from, summary });
                     }
                 }
                 Act::Lose(peer, loss) => {
@@ -210,39 +223,41 @@ impl Scheduler {
                 }
                 Act::Wake(other) => self.wake(other, now),
                 Act::Rail(rail, change) => {
-                    self.on_wires(state, |wires, scene| {
-                        wires.change(End { rank, rail }, change, scene)
-                    });
+                    self.change(End { rank, rail }, change, state);
+                    self.obey_cards(state);
                 }
                 Act::Note(text) => self.timeline.record(now, rank, Entry::Note(text)),
             }
         }
         state.acts = acts;
-        self.on_wires(state, |_, _| ());
+        self.obey_cards(state);
     }
 
-    /// Takes a `step` on the wires, and carries out all that the cards have ordered.
-    fn on_wires(&mut self, state: &mut State, step: impl FnOnce(&mut Wires, &mut Scene<'_>)) {
-        let (now, cards) = (state.now, &mut state.cards);
-        let mut scene = Scene { now, cards, plan: &mut self.plan, timeline: &mut self.timeline };
-        step(&mut self.wires, &mut scene);
-        let mut stirred = Vec::new();
-        while !scene.cards.orders.is_empty() {
-            for order in std::mem::take(&mut scene.cards.orders) {
-                stirred.extend(self.wires.obey(order, &mut scene));
-            }
-        }
-        for rank in stirred {
-            // A sleeper must have armed its card.
-            if state.cards.has_rung(rank) || matches!(self.life(rank), Life::Paused(Pause::Spin(_)))
-            {
-                self.wake(rank, now);
+    fn obey_cards(&mut self, state: &mut World) {
+        let now = state.now;
+        while !state.cards.commands.is_empty() {
+            for command in std::mem::take(&mut state.cards.commands) {
+                match command {
+                    Command::Send(packet) => self.send(packet, state),
+                    Command::Timer(wait, timer) => self.schedule(now + wait, Event::Timer(timer)),
+                    Command::Notify(rank) => {
+                        // A sleeper must have armed its card.
+                        let polls = matches!(self.life(rank), Life::Paused(Pause::Spin(_)));
+                        if polls || state.cards.has_rung(rank) {
+                            self.wake(rank, now);
+                        }
+                    }
+                    Command::NewQueuePair => self.expect(now),
+                    Command::RetriesExceeded(End { rank, rail }, peer) => {
+                        self.timeline.record(now, rank, Entry::RetriesOut { peer, rail });
+                    }
+                }
             }
         }
     }
 
     /// Plans the rank's next step. With no pause, it has returned.
-    pub(super) fn paused(&mut self, rank: usize, pause: Option<Pause>, state: &mut State) {
+    pub(super) fn paused(&mut self, rank: usize, pause: Option<Pause>, state: &mut World) {
         let Some(pause) = pause else { return self.end(rank, Life::Returned, state) };
         if self.plan.strikes(Fault::Kill { rank, step: self.actors[rank].steps }) {
             return self.end(rank, Life::Killed, state);
@@ -263,20 +278,21 @@ impl Scheduler {
             self.expect(due);
         }
         let rung = matches!(pause, Pause::Sleep(_) | Pause::Doze(_)) && state.cards.has_rung(rank);
-        if rung || !state.stations[rank].arrived.is_empty() {
+        if rung || !state.ranks[rank].arrived.is_empty() {
             self.wake(rank, state.now);
         }
     }
 
     /// Tells every rank with a lane to this one that it has gone, unless it has said so itself.
-    fn end(&mut self, rank: usize, life: Life, state: &mut State) {
+    fn end(&mut self, rank: usize, life: Life, state: &mut World) {
         let entry = if life == Life::Killed { Entry::Dies } else { Entry::Returns };
         self.timeline.record(state.now, rank, entry);
         self.actors[rank].life = life;
-        state.stations[rank].gone = true;
+        state.ranks[rank].gone = true;
         self.expect(state.now);
-        self.on_wires(state, |_, scene| scene.cards.remove(rank));
-        let loss = if state.stations[rank].closed { Loss::Closed } else { Loss::Died };
+        state.cards.remove(rank);
+        self.obey_cards(state);
+        let loss = if state.ranks[rank].closed { Loss::Closed } else { Loss::Died };
         for other in 0..self.actors.len() {
             if self.lanes.contains_key(&(rank, other)) || self.lanes.contains_key(&(other, rank)) {
                 self.post(rank, other, Parcel::End(loss.clone()), state);
@@ -284,7 +300,7 @@ impl Scheduler {
         }
     }
 
-    fn post(&mut self, from: usize, to: usize, parcel: Parcel, state: &State) {
+    fn post(&mut self, from: usize, to: usize, parcel: Parcel, state: &World) {
         let lane = self.lanes.entry((from, to)).or_default();
         if lane.ended {
             return;
@@ -298,26 +314,30 @@ impl Scheduler {
         }
         match &parcel {
             Parcel::Hello => self.actors[to].callers.push(from),
-            Parcel::Frame(bytes, gist) => {
+            Parcel::Frame(bytes, summary) => {
                 busy = costs::frame(bytes.len(), distance);
-                lane.unread.push_back(*gist);
-                self.timeline.record(state.now, from, Entry::Sends { to, gist: *gist, late });
+                lane.unread.push_back(*summary);
+                self.timeline.record(state.now, from, Entry::Sends { to, summary: *summary, late });
             }
             Parcel::End(_) => lane.ended = true,
         }
         let unhindered = state.now.saturating_add(costs::latency(distance)).saturating_add(late);
         lane.last = lane.last.max(unhindered).saturating_add(busy);
-        if lane.last != NEVER {
-            self.posted += 1;
-            self.flights.insert((lane.last, self.posted), (from, to, parcel));
-            let arrives = lane.last;
-            self.expect(arrives);
+        let arrives = lane.last;
+        self.schedule(arrives, Event::Parcel(from, to, parcel));
+        self.expect(arrives);
+    }
+
+    pub(super) fn schedule(&mut self, due: Duration, event: Event) {
+        if due != NEVER {
+            self.scheduled += 1;
+            self.events.insert((due, matches!(event, Event::Parcel(..)), self.scheduled), event);
         }
     }
 
-    fn expect(&mut self, news: Duration) {
+    pub(super) fn expect(&mut self, news: Duration) {
         if news != NEVER {
-            self.lively = self.lively.max(news);
+            self.active_until = self.active_until.max(news);
         }
     }
 
@@ -341,6 +361,6 @@ impl Scheduler {
     }
 }
 
-fn distance(state: &State, one: usize, other: usize) -> Distance {
-    state.stations[one].place.distance(state.stations[other].place)
+fn distance(state: &World, one: usize, other: usize) -> Distance {
+    state.ranks[one].place.distance(state.ranks[other].place)
 }

@@ -4,7 +4,7 @@ use std::mem::discriminant;
 
 use super::{Cause, Failure, Fault, Rank, RankResult, Schedule, Sim};
 
-/// Faults can prop each other up, so one failure may shrink much further than another.
+/// Faults can depend on each other, so one failure may shrink much further than another.
 const MOST_SHRUNK: usize = 8;
 
 impl Sim {

@@ -26,7 +26,7 @@ use proptest::{
     test_runner::TestRunner,
 };
 
-use super::{Fault, Layout, Rail, Schedule, Sim, schedule::Witness, shrink::Pruner};
+use super::{Fault, Layout, Rail, Schedule, Sim, schedule::DrawLog, shrink::Pruner};
 use crate::{
     config::Config,
     mover::Mover,
@@ -65,7 +65,7 @@ pub fn clusters(ranks: RangeInclusive<usize>) -> impl Strategy<Value = Sim> {
 
 /// Adds those of the faults that name something in `sim`.
 fn fit(sim: Sim, mut faults: Vec<Fault>) -> Sim {
-    faults.retain(|fault| sim.ranks != 0 && fault.objection(&sim).is_none());
+    faults.retain(|fault| sim.ranks != 0 && fault.why_invalid(&sim).is_none());
     sim.faults(faults)
 }
 
@@ -156,11 +156,8 @@ pub fn sizes(most: usize) -> impl Strategy<Value = usize> {
 /// Topologies, from one shared cache to a socket for each rank.
 pub fn layouts() -> impl Strategy<Value = Layout> {
     let small = (1..=3_u32, 1..=2_u32, 1..=2_u32);
-    option::weighted(0.75, small).prop_map(|shape| {
-        shape.map_or_else(Layout::default, |(cores, caches, nodes)| {
-            Layout::new(cores, caches, nodes)
-        })
-    })
+    let small = small.prop_map(|(cores, caches, nodes)| Layout::new(cores, caches, nodes));
+    option::weighted(0.75, small).prop_map(Option::unwrap_or_default)
 }
 
 /// Settings: some of the movers, and at times a fixed eager limit.
@@ -186,18 +183,13 @@ impl Strategy for Schedules {
 
     fn new_tree(&self, runner: &mut TestRunner) -> NewTree<Self> {
         let seed = any::<u64>().new_tree(runner)?.current();
-        Ok(ScheduleTree {
-            current: Schedule::seeded(seed),
-            last_failed: None,
-            pruner: None,
-            done: false,
-        })
+        Ok(ScheduleTree { current: Schedule::seeded(seed), ..ScheduleTree::default() })
     }
 }
 
 /// Only a run can tell what a seed draws. So the first "simpler" schedule is the same seed with a
-/// witness, the second is what the witness heard, and the rest are cuts from that.
-#[derive(Debug)]
+/// `DrawLog`, the second is what that log recorded, and the rest are cuts from that.
+#[derive(Debug, Default)]
 struct ScheduleTree {
     current: Schedule,
     last_failed: Option<Schedule>,
@@ -231,10 +223,10 @@ impl ValueTree for ScheduleTree {
             return false;
         }
         self.last_failed = Some(self.current.clone());
-        match (self.current.seed, &self.current.witness) {
-            (Some(_), None) => self.current.witness = Some(Witness::default()),
-            (Some(_), Some(witness)) => {
-                self.current = Schedule { departures: witness.heard(), ..Schedule::default() };
+        match (self.current.seed, &self.current.draw_log) {
+            (Some(_), None) => self.current.draw_log = Some(DrawLog::default()),
+            (Some(_), Some(draw_log)) => {
+                self.current = Schedule { departures: draw_log.recorded(), ..Schedule::default() };
             }
             (None, _) => {
                 let failing = self.current.departures.clone();

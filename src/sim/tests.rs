@@ -7,7 +7,8 @@ use super::{Cause, Fault, Rail, Rank, Sim};
 use crate::{
     rdma::{
         nic::{
-            self, Completion, LONGEST_FRAME, Nic, QueuePair, RETRY_SPAN, SEND_QUEUE, Span, Work,
+            self, Arrived, Completion, LONGEST_FRAME, Nic, QueuePair, RETRY_SPAN, SEND_QUEUE, Span,
+            Work,
         },
         rail::{Path, pair},
         registry::{Access, Pinned},
@@ -43,12 +44,12 @@ impl Bench {
     }
 
     fn frame(&self, number: u32) -> Work {
-        Work::Frame { bytes: self.span(8), number }
+        Work::Frame(self.span(8), number)
     }
 
     fn read(&self, len: usize) -> Work {
         let (to, key) = (self.span(len), self.pinned.as_ref().unwrap().keys[0].1);
-        Work::Read { to, from: to.address, key }
+        Work::Read(to, Span { key, ..to })
     }
 
     fn post(&mut self, count: usize, signal: bool, work: impl Fn(&Self, u32) -> Work) {
@@ -65,9 +66,9 @@ impl Bench {
         while self.card.poll(0, &mut all) {}
         for completion in all {
             match completion {
-                Completion::Frame { slot, number, .. } => {
+                Completion::Frame { frame, number, .. } => {
                     frames.push(number);
-                    self.card.release(0, slot);
+                    self.card.release(frame);
                 }
                 Completion::Done { result, .. } => results.push(result),
                 Completion::Datagram { .. } => {}
@@ -114,14 +115,11 @@ fn every_misuse_of_a_card_fails_the_run() {
         ("more reads", |b, _| b.post(usize::from(b.path.reads) + 1, true, |b, _| b.read(8))),
         ("too long", |b, _| b.post(1, true, |b, _| b.read(b.card.rails()[0].longest + 1))),
         ("too long", |b, _| {
-            b.post(1, true, |b, number| Work::Frame { bytes: b.span(LONGEST_FRAME + 1), number })
+            b.post(1, true, |b, number| Work::Frame(b.span(LONGEST_FRAME + 1), number))
         }),
         ("too long", |b, _| _ = b.card.send_datagram(&b.path, &[0; 1025])),
         ("does not cover", |b, _| {
-            b.post(1, true, |b, number| Work::Frame {
-                bytes: Span { address: 64, ..b.span(8) },
-                number,
-            });
+            b.post(1, true, |b, _| Work::Frame(Span { address: 64, ..b.span(8) }, 0));
         }),
         ("deregistered", |b, _| {
             b.post(1, true, |b, _| b.read(8));
@@ -131,7 +129,7 @@ fn every_misuse_of_a_card_fails_the_run() {
             b.from = b.card.create(0, true).unwrap();
             b.post(1, true, |_, _| Work::Probe);
         }),
-        ("does not hold", |b, _| b.card.release(0, 0)),
+        ("does not hold", |b, _| b.card.release(Arrived { rail: 0, slot: 0, len: 0 })),
         ("lost a slot", |b, rank| {
             b.post(1, true, Bench::frame);
             rank.work(MOMENT);
@@ -203,7 +201,7 @@ fn a_read_of_bytes_that_are_no_longer_registered_is_refused() {
     let cause = run(&[], |b, rank| {
         let theirs = b.card.registry().pin(b.bytes.as_ptr().addr(), 8, Access::Source).unwrap();
         let (to, key) = (b.span(8), theirs.keys[0].1);
-        b.post(1, true, |_, _| Work::Read { to, from: to.address, key });
+        b.post(1, true, |_, _| Work::Read(to, Span { key, ..to }));
         drop(theirs);
         rank.work(MOMENT);
         assert_eq!(b.poll().1, [Err(nic::Fault::Access)]);

@@ -4,33 +4,55 @@ use std::{collections::VecDeque, fmt, hash::Hash, time::Duration};
 
 use crate::{
     mover::Mover,
-    protocol::Channel,
-    transport::simulated::{Gist, rails::Change},
+    protocol::{Channel, Label},
+    transport::simulated::{FrameSummary, rails::Change},
 };
 
 /// The most entries that are kept, so that a long run needs no more memory than a short one.
 const KEPT: usize = 10_000;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub(super) enum Entry {
-    Sends { to: usize, gist: Gist, late: Duration },
-    Reads { from: usize, gist: Gist },
+    #[display("-> {to}: {summary}{}", lateness(*late))]
+    Sends { to: usize, summary: FrameSummary, late: Duration },
+    #[display("<- {from}: {summary}")]
+    Reads { from: usize, summary: FrameSummary },
+    #[display(
+        "{} {len} bytes {} rank {peer} by {mover}",
+        if *fails { "** fails ** to copy" } else { "copies" },
+        if *helping { "to" } else { "from" }
+    )]
     Copies { peer: usize, mover: Mover, len: usize, helping: bool, fails: bool },
+    #[display("learns that rank {peer} {}", if *closed { "has closed" } else { "is lost" })]
     Loses { peer: usize, closed: bool },
+    #[display("** stalls for {_0:?} **")]
     Stalls(Duration),
+    #[display("** dies **")]
     Dies,
+    #[display("** fails **")]
     Fails,
+    #[display("returns")]
     Returns,
+    #[display("notes: {_0}")]
     Note(String),
-    Transmits { to: usize, rail: u8, cargo: Gist, late: Duration },
-    Drops { to: usize, rail: u8, cargo: Gist },
+    #[display("-> {to} on rail {rail}: {summary}{}", lateness(*late))]
+    Transmits { to: usize, rail: u8, summary: FrameSummary, late: Duration },
+    #[display("-> {to} on rail {rail}: {summary}  ** lost **")]
+    Drops { to: usize, rail: u8, summary: FrameSummary },
+    #[display("runs out of retries to rank {peer} on rail {rail}")]
     RetriesOut { peer: usize, rail: u8 },
+    #[display("** its host's rail {rail} {change} **")]
     Rail { rail: u8, change: Change },
+}
+
+fn lateness(late: Duration) -> String {
+    if late.is_zero() { String::new() } else { format!("  ** {late:?} late **") }
 }
 
 /// What happened in a run, to be printed. It has a line for each of the last 10,000 events, and a
 /// precision, as in `{:.20}`, prints only the last so many.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Timeline({} events, trace {:08x})", dropped + entries.len(), self.trace())]
 pub struct Timeline {
     entries: VecDeque<(Duration, usize, Entry)>,
     dropped: usize,
@@ -72,65 +94,10 @@ impl fmt::Display for Timeline {
     }
 }
 
-impl fmt::Debug for Timeline {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Timeline({} events, trace {:08x})",
-            self.dropped + self.entries.len(),
-            self.trace()
-        )
-    }
-}
-
-impl fmt::Display for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sends { to, gist, late: Duration::ZERO } => write!(f, "-> {to}: {gist}"),
-            Self::Sends { to, gist, late } => write!(f, "-> {to}: {gist}  ** {late:?} late **"),
-            Self::Reads { from, gist } => write!(f, "<- {from}: {gist}"),
-            Self::Copies { peer, mover, len, helping, fails } => {
-                let verb = if *fails { "** fails ** to copy" } else { "copies" };
-                let way = if *helping { "to" } else { "from" };
-                write!(f, "{verb} {len} bytes {way} rank {peer} by {mover}")
-            }
-            Self::Loses { peer, closed: true } => write!(f, "learns that rank {peer} has closed"),
-            Self::Loses { peer, closed: false } => write!(f, "learns that rank {peer} is lost"),
-            Self::Stalls(time) => write!(f, "** stalls for {time:?} **"),
-            Self::Dies => f.write_str("** dies **"),
-            Self::Fails => f.write_str("** fails **"),
-            Self::Returns => f.write_str("returns"),
-            Self::Note(text) => write!(f, "notes: {text}"),
-            Self::Transmits { to, rail, cargo, late } => {
-                write!(f, "-> {to} on rail {rail}: {cargo}")?;
-                if late.is_zero() { Ok(()) } else { write!(f, "  ** {late:?} late **") }
-            }
-            Self::Drops { to, rail, cargo } => {
-                write!(f, "-> {to} on rail {rail}: {cargo}  ** lost **")
-            }
-            Self::RetriesOut { peer, rail } => {
-                write!(f, "runs out of retries to rank {peer} on rail {rail}")
-            }
-            Self::Rail { rail, change } => write!(f, "** its host's rail {rail} {change} **"),
-        }
-    }
-}
-
-impl fmt::Display for Change {
+impl fmt::Display for FrameSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Cut(Duration::MAX) => f.write_str("is cut"),
-            Self::Cut(time) => write!(f, "is cut for {time:?}"),
-            Self::Restore => f.write_str("is restored"),
-            Self::Slow(factor) => write!(f, "takes {factor} times as long"),
-        }
-    }
-}
-
-impl fmt::Display for Gist {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Message { context, tag, data, len, eager } => {
+            Self::Message { label: Label { context, tag, data }, len, eager } => {
                 f.write_str(if eager { "" } else { "an offer of " })?;
                 let number = context as u32;
                 match Channel::of(context) {

@@ -1,204 +1,342 @@
-//! A worker's whole transport: the fabric of its own machine, and the network if it has rails.
+//! A worker's whole transport: its node, and the kinds of lane that reach beyond that.
 //!
-//! A peer's lane is in exactly one of the two. What is not listed here is the fabric's alone, and is
-//! reached through `Deref`. Where it can, the fabric is asked first, so that a frame between local
-//! peers costs nothing extra.
+//! A peer's lane is of exactly one kind. The node is asked first, and shared memory is called
+//! directly, so that a frame between local peers costs nothing for the others. What is not listed
+//! here is the node's alone, and is reached through `Deref`.
 
 use std::{
+    any::Any,
     ops::{Deref, DerefMut, Range},
     time::Duration,
 };
 
-use super::{Event, Fabric, Near, network::Network};
+use super::{interface::*, local::Local, network::Network};
 use crate::{
     address::Address,
+    mover::Mover,
     protocol::{PeerId, wire::Head},
-    shm::{lane::Farewell, ring::Corrupt},
+    shm::{
+        lane::CloseReason,
+        ring::{Consumer, Corrupt},
+    },
 };
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "the hot path is spared a pointer")]
+#[repr(u8)]
+pub(crate) enum AnyNode {
+    Local(Local),
+    Other(Box<dyn Node>),
+}
+
+/// Calls a method of the node, with no indirect call for the real one.
+macro_rules! on_node {
+    ($any:expr, $node:ident => $call:expr) => {
+        match $any {
+            AnyNode::Local($node) => $call,
+            AnyNode::Other($node) => $call,
+        }
+    };
+}
+
+#[derive(Debug)]
 pub(crate) struct Transport {
-    pub(crate) near: Near,
-    pub(crate) network: Option<Box<Network>>,
-    /// How many of this round's lanes are the fabric's. The network's come after them.
-    near_lanes: usize,
+    node: AnyNode,
+    /// In order of preference.
+    remotes: Vec<Box<dyn RemoteLanes>>,
+    /// This round's lanes, unless they are all the real node's.
+    ready: Vec<PeerId>,
 }
 
 impl Transport {
-    pub(crate) fn new(near: Near, network: Option<Network>) -> Self {
-        Self { near, network: network.map(Box::new), near_lanes: usize::MAX }
+    pub(crate) fn new(node: AnyNode, remotes: Vec<Box<dyn RemoteLanes>>) -> Self {
+        Self { node, remotes, ready: Vec::new() }
     }
 
     pub(crate) fn address(&self) -> Address {
-        self.network.as_ref().map_or_else(|| self.near.address(), |it| it.address().clone())
+        let mut address = (**self).address();
+        self.remotes.iter().for_each(|lanes| lanes.advertise(&mut address));
+        address
     }
 
-    /// Whether the peer's lane is a queue pair.
-    #[inline(always)]
+    /// The RDMA ports, which move bulk bytes as well as frames.
+    pub(crate) fn rails(&self) -> Option<&Network> {
+        self.remotes.iter().find_map(|lanes| (&**lanes as &dyn Any).downcast_ref())
+    }
+
+    pub(crate) fn rails_mut(&mut self) -> Option<&mut Network> {
+        self.remotes.iter_mut().find_map(|lanes| (&mut **lanes as &mut dyn Any).downcast_mut())
+    }
+
+    /// Whether the peer's lane is not the node's.
+    #[inline]
     pub(crate) fn is_remote(&self, peer: PeerId) -> bool {
-        self.network.as_ref().is_some_and(|network| network.carries(peer))
+        self.remotes.iter().any(|lanes| lanes.carries(peer))
     }
 
     pub(crate) fn resolve(&mut self, address: &Address) -> PeerId {
-        let peer = self.near.resolve(address);
-        if let Some(network) = self.network.as_mut().filter(|it| !it.address().is_beside(address)) {
-            network.introduce(peer, address);
+        let peer = (**self).resolve(address);
+        if !self.remotes.is_empty() && !(**self).address().is_beside(address) {
+            self.remotes.iter_mut().for_each(|lanes| lanes.introduce(peer, address));
         }
         peer
     }
 
     pub(crate) fn dial(&mut self, peer: PeerId) {
-        match carrier(&mut self.network, peer) {
-            Some(network) => network.dial(peer),
-            None => self.near.dial(peer),
+        self.lanes_to(peer).dial(peer);
+    }
+
+    pub(crate) fn leave(&mut self, peer: PeerId, reason: CloseReason) {
+        // First, so that a loopback peer has stopped reading before it hears that we have left.
+        self.remotes.iter_mut().for_each(|lanes| lanes.leave(peer, reason));
+        (**self).leave(peer, reason);
+    }
+
+    pub(crate) fn close_remotes(&mut self, reason: CloseReason) {
+        self.remotes.iter_mut().for_each(|lanes| lanes.close(reason));
+    }
+
+    pub(crate) fn is_closing(&mut self) -> bool {
+        self.remotes.iter_mut().any(|lanes| lanes.is_closing())
+    }
+
+    /// For a forked child, in which their memory is missing and their queues are the parent's.
+    pub(crate) fn leak_remotes(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.remotes));
+    }
+
+    /// A hint that a frame is about to be sent.
+    #[inline(always)]
+    pub(crate) fn warm(&mut self, peer: PeerId) {
+        if let AnyNode::Local(local) = &mut self.node
+            && let Some(link) = local.rings.link_mut(peer)
+        {
+            link.lane.outbound.warm();
         }
     }
 
-    pub(crate) fn leave(&mut self, peer: PeerId, farewell: Farewell) {
-        // First, so that a loopback peer has stopped reading before it hears that we have left.
-        self.network.iter_mut().for_each(|network| network.leave(peer, farewell));
-        self.near.leave(peer, farewell);
+    /// Writes a short frame, if that takes no call: the lane is a ring, and is known to have room.
+    #[inline(always)]
+    pub(crate) fn send_line(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        let AnyNode::Local(local) = &mut self.node else { return false };
+        local.sending_to(peer).is_some_and(
+            #[inline(always)]
+            |it| it.send_line(head.bytes(), payload),
+        )
     }
 
+    /// Writes a frame, unless the lane is full.
     #[inline(always)]
     pub(crate) fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
-        self.near.send(peer, head, payload)
-            || self.network.as_mut().is_some_and(|network| network.send(peer, *head, payload))
+        if let AnyNode::Local(local) = &mut self.node
+            && let Some(connection) = local.sending_to(peer)
+        {
+            return connection.send(head, payload);
+        }
+        self.send_indirectly(peer, *head, payload.len(), move |room| room.copy_from_slice(payload))
     }
 
+    /// The same, with `write` making the payload in place. It is called only on success.
     #[inline(always)]
     pub(crate) fn send_with(
         &mut self,
         peer: PeerId,
         head: &Head,
         len: usize,
-        write: impl FnOnce(&mut [u8]),
+        write: impl FnMut(&mut [u8]),
     ) -> bool {
-        match carrier(&mut self.network, peer) {
-            Some(network) => {
-                self.near.note_send();
-                network.send_with(peer, *head, len, write)
-            }
-            None => self.near.send_with(peer, head, len, write),
+        if let AnyNode::Local(local) = &mut self.node
+            && let Some(connection) = local.sending_to(peer)
+        {
+            return connection.send_with(head, len, write);
         }
+        self.send_indirectly(peer, *head, len, write)
     }
 
+    /// Starts a round of polling, and says how many lanes may hold frames.
     #[inline(always)]
     pub(crate) fn begin_round(&mut self) -> usize {
-        let near = self.near.begin_round();
-        let Some(network) = &mut self.network else { return near };
-        self.near_lanes = near;
-        near + network.begin_round()
+        match &mut self.node {
+            AnyNode::Local(local) if self.remotes.is_empty() => local.poll().len(),
+            _ => self.poll_all(),
+        }
     }
 
+    /// One of those lanes.
     #[inline(always)]
     pub(crate) fn ready(&self, at: usize) -> PeerId {
-        match &self.network {
-            Some(network) if at >= self.near_lanes => network.ready(at - self.near_lanes),
-            _ => self.near.ready(at),
+        match &self.node {
+            AnyNode::Local(local) if self.remotes.is_empty() => local.rings.ready(at),
+            _ => self.ready[at],
         }
     }
 
+    /// The oldest frame from `peer`. With `to_answer`, it also warms the way back.
     #[inline(always)]
-    pub(crate) fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
-        or_network(self.near.peek(peer), &mut self.network, peer)
+    pub(crate) fn peek(&mut self, peer: PeerId, to_answer: bool) -> Result<Option<&[u8]>, Corrupt> {
+        let node = match &mut self.node {
+            AnyNode::Local(local) => match local.rings.reader(peer) {
+                Some(reader) => return reader.peek(to_answer),
+                None => None,
+            },
+            AnyNode::Other(node) => Some(node),
+        };
+        peek_indirectly(&mut self.remotes, node, peer)
     }
 
+    /// The peer's inbound ring, if its lane has one that may be read.
     #[inline(always)]
-    pub(crate) fn peek_to_answer(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
-        or_network(self.near.peek_to_answer(peer), &mut self.network, peer)
+    pub(crate) fn ring(&mut self, peer: PeerId) -> Option<&mut Consumer> {
+        let AnyNode::Local(local) = &mut self.node else { return None };
+        Some(local.rings.reader(peer)?.ring())
     }
 
+    /// Removes the frame that `peek` found.
     #[inline(always)]
     pub(crate) fn pop(&mut self, peer: PeerId) {
-        match carrier(&mut self.network, peer) {
-            Some(network) => network.pop(peer),
-            None => self.near.pop(peer),
+        if let AnyNode::Local(local) = &mut self.node
+            && let Some(link) = local.rings.link_mut(peer)
+        {
+            return link.lane.inbound.pop();
+        }
+        self.lanes_to(peer).take(peer, 0..0);
+    }
+
+    /// The same, and lends part of it. See [`Lanes::take`].
+    #[inline(always)]
+    pub(crate) fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
+        match self.remotes.iter_mut().find(|lanes| lanes.carries(peer)) {
+            Some(lanes) => lanes.take(peer, range),
+            None => on_node!(&mut self.node, node => node.take(peer, range)),
         }
     }
 
+    /// [`Bulk::approach`], with no indirect call.
     #[inline(always)]
-    pub(crate) fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
-        match carrier(&mut self.network, peer) {
-            Some(network) => network.take(peer, range),
-            None => self.near.take(peer, range),
-        }
+    pub(crate) fn approach(
+        &mut self,
+        peer: PeerId,
+        mover: Mover,
+        len: usize,
+        to: Direction,
+    ) -> Result<(), MoveError> {
+        on_node!(&mut self.node, node => node.approach(peer, mover, len, to))
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer_heap(&mut self, peer: PeerId, len: usize) -> Result<*mut u8, MoveError> {
+        on_node!(&mut self.node, node => node.peer_heap(peer, len))
     }
 
     #[inline(always)]
     pub(crate) fn tick_due(&mut self) -> bool {
-        self.near.tick_due() || self.network.as_ref().is_some_and(|network| network.is_due())
+        on_node!(&mut self.node, node => node.tick_due())
+            || self.remotes.iter().any(|lanes| lanes.is_due())
+    }
+
+    #[inline(always)]
+    pub(crate) fn tick_due_in_burst(&mut self) -> bool {
+        on_node!(&mut self.node, node => node.tick_due_in_burst())
+    }
+
+    #[inline(always)]
+    pub(crate) fn pause(&mut self, idleness: &mut Idleness) -> Next {
+        on_node!(&mut self.node, node => node.pause(idleness))
     }
 
     pub(crate) fn tick(&mut self) {
-        self.near.tick();
-        self.tick_network();
+        (**self).tick();
+        self.tick_remotes();
     }
 
     pub(crate) fn next_event(&mut self) -> Option<Event> {
-        self.near.next_event().or_else(|| self.network.as_mut()?.next_event())
+        (**self).next_event().or_else(|| self.remotes.iter_mut().find_map(|it| it.next_event()))
     }
 
     pub(crate) fn prepare_sleep(&mut self, blocked: &[PeerId]) {
-        self.near.prepare_sleep(blocked);
-        self.network.iter_mut().for_each(|network| network.prepare_sleep());
+        (**self).prepare_sleep(blocked);
+        self.remotes.iter_mut().for_each(|lanes| lanes.prepare_sleep(blocked));
     }
 
-    pub(crate) fn sleep(&mut self, longest: Duration) {
-        #[cfg(feature = "sim")]
-        if let Near::Simulated(fabric) = &mut self.near {
-            fabric.note_patience(longest);
-        }
-        self.near.sleep(self.shorten(longest));
-        self.tick_network();
+    pub(crate) fn sleep(&mut self, timeout: Duration) {
+        let timer = self.next_timer();
+        (**self).sleep(timeout, timer);
+        self.tick_remotes();
     }
 
     pub(crate) fn arm(&mut self, longest: Duration) -> Option<Duration> {
-        let longest = Some(self.shorten(longest)).filter(|longest| !longest.is_zero())?;
-        self.near.arm(longest)
+        let longest = Some(longest.min(self.next_timer())).filter(|longest| !longest.is_zero())?;
+        (**self).arm(longest)
     }
 
-    /// A sleep must end by the network's next timer.
-    fn shorten(&self, longest: Duration) -> Duration {
-        self.network.as_ref().map_or(longest, |network| longest.min(network.longest_sleep()))
+    fn next_timer(&self) -> Duration {
+        self.remotes.iter().map(|lanes| lanes.longest_sleep()).min().unwrap_or(Duration::MAX)
     }
 
-    fn tick_network(&mut self) {
-        if let Some(network) = &mut self.network {
-            network.tick(|address| self.near.resolve(address));
+    fn tick_remotes(&mut self) {
+        for lanes in &mut self.remotes {
+            lanes.tick(&mut |address| on_node!(&mut self.node, node => node.resolve(address)));
         }
     }
+
+    #[inline(never)]
+    fn lanes_to(&mut self, peer: PeerId) -> &mut dyn Lanes {
+        match self.remotes.iter().position(|lanes| lanes.carries(peer)) {
+            Some(at) => &mut *self.remotes[at],
+            None => &mut **self,
+        }
+    }
+
+    #[inline(never)]
+    fn send_indirectly(
+        &mut self,
+        peer: PeerId,
+        head: Head,
+        len: usize,
+        mut write: impl FnMut(&mut [u8]),
+    ) -> bool {
+        self.lanes_to(peer).send_with(peer, &head, len, &mut write)
+    }
+
+    #[inline(never)]
+    fn poll_all(&mut self) -> usize {
+        self.ready.clear();
+        self.ready.extend(on_node!(&mut self.node, node => node.poll()));
+        self.remotes.iter_mut().for_each(|lanes| self.ready.extend(lanes.poll()));
+        self.ready.len()
+    }
 }
 
-#[inline(always)]
-fn carrier(network: &mut Option<Box<Network>>, peer: PeerId) -> Option<&mut Network> {
-    network.as_deref_mut().filter(|network| network.carries(peer))
-}
-
-#[inline(always)]
-fn or_network<'a>(
-    near: Result<Option<&'a [u8]>, Corrupt>,
-    network: &'a mut Option<Box<Network>>,
+#[inline(never)]
+fn peek_indirectly<'a>(
+    remotes: &'a mut [Box<dyn RemoteLanes>],
+    node: Option<&'a mut Box<dyn Node>>,
     peer: PeerId,
 ) -> Result<Option<&'a [u8]>, Corrupt> {
-    match near {
-        Ok(None) => Ok(network.as_mut().and_then(|network| network.peek(peer))),
-        found => found,
+    match remotes.iter_mut().find(|lanes| lanes.carries(peer)) {
+        Some(lanes) => lanes.peek(peer),
+        None => node.map_or(Ok(None), |node| node.peek(peer)),
     }
 }
 
 impl Deref for Transport {
-    type Target = Near;
+    type Target = dyn Node;
 
     #[inline(always)]
-    fn deref(&self) -> &Near {
-        &self.near
+    fn deref(&self) -> &dyn Node {
+        match &self.node {
+            AnyNode::Local(local) => local,
+            AnyNode::Other(node) => &**node,
+        }
     }
 }
 
 impl DerefMut for Transport {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Near {
-        &mut self.near
+    fn deref_mut(&mut self) -> &mut dyn Node {
+        match &mut self.node {
+            AnyNode::Local(local) => local,
+            AnyNode::Other(node) => &mut **node,
+        }
     }
 }

@@ -167,7 +167,19 @@ static void *place(void *count, nw_endpoint from, const void *header, size_t hea
 
 static void on_ask(void *count, const nw_message *message) {
     HOLDS(message->payload == landing && all_are(landing, message->payload_len, before + 1));
-    REFUSED(nw_progress(worker, NULL), "callback");
+    /* Any call that does not block works, and to any peer. */
+    char echo = 0;
+    nw_endpoint own;
+    nw_request request;
+    OK(nw_progress(worker, NULL));
+    OK(nw_job_endpoint(worker, rank, &own));
+    OK(nw_start_recv(worker, own, 77, &echo, 1, NULL, &request));
+    HOLDS(nw_wait(worker, request, 0, NULL) == NW_ERR_TIMEOUT);
+    HOLDS(nw_wait(worker, request, NW_FOREVER, NULL) == NW_ERR_TIMEOUT);
+    REFUSED(nw_send(worker, own, 77, "x", 1, NULL), "handler cannot block");
+    OK(nw_try_send(worker, own, 77, "y", 1, NULL));
+    OK(nw_wait(worker, request, 0, NULL));
+    HOLDS(echo == 'y');
     REFUSED(nw_worker_destroy(worker), "callback");
     OK(nw_reply(message, ANSWER, NULL, 0, message->header, message->header_len));
     ++*(int *)count;

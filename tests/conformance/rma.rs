@@ -362,6 +362,89 @@ fn a_stale_key_fails_touches_nothing_and_harms_no_other_traffic() {
     });
 }
 
+/// Where a key has its flags, its gate's block, and each of its words.
+const FLAGS: usize = 3;
+const BLOCK: usize = 4;
+const ID: usize = 5;
+const LENGTH: usize = 13;
+const ADDRESS: usize = 21;
+const GATE: usize = 29;
+const HEAP_OFFSET: usize = 37;
+
+fn word(key: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(key[at..at + 8].try_into().unwrap())
+}
+
+/// The key with other words, and the checksum to match.
+fn forge(key: &[u8], words: &[(usize, u64)]) -> Vec<u8> {
+    let mut body = key[..key.len() - 4].to_vec();
+    words.iter().for_each(|&(at, word)| body[at..at + 8].copy_from_slice(&word.to_le_bytes()));
+    [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat()
+}
+
+/// Edits of the window's key. Most of them aim at `victim`.
+fn forgeries(window: &Window, victim: &Window) -> Vec<Vec<u8>> {
+    let (key, victim) = (window.key().to_bytes(), victim.key().to_bytes());
+    let aim = [ADDRESS, HEAP_OFFSET].map(|at| (at, word(&victim, at)));
+    let with_byte =
+        |key: &[u8], at, byte| forge(&[&key[..at], &[byte], &key[at + 1..]].concat(), &[]);
+    let mut keys = vec![
+        forge(&key, &aim),
+        forge(&key, &[(LENGTH, 2 * word(&key, LENGTH))]),
+        forge(&key, &[(ADDRESS, word(&key, ADDRESS) + 1)]),
+        forge(&key, &[aim[0], aim[1], (GATE, word(&victim, GATE))]),
+        with_byte(&key, FLAGS, key[FLAGS] ^ 1),
+    ];
+    if word(&key, HEAP_OFFSET) != u64::MAX {
+        keys.push(forge(&key, &aim[1..]));
+        // The window's own bytes imitate a gate that vouches for the forgery.
+        let len_and_flags = word(&key, LENGTH) | u64::from(key[FLAGS]) << 58;
+        let gate = [word(&key, ID), 0, len_and_flags, aim[0].1, aim[1].1];
+        window.write(0, gate.map(u64::to_ne_bytes).as_flattened()).unwrap();
+        let key = forge(&key, &[aim[0], aim[1], (GATE, word(&key, HEAP_OFFSET))]);
+        keys.extend([0, 1, 31].map(|block| with_byte(&key, BLOCK, block)));
+    }
+    for impossible in
+        [forge(&key, &[(ID, 0)]), forge(&key, &[(GATE, 8)]), with_byte(&key, BLOCK, 32)]
+    {
+        assert!(matches!(WindowKey::from_bytes(&impossible), Err(Error::Key(_))));
+    }
+    keys
+}
+
+#[test]
+fn a_forged_key_reaches_nothing_outside_its_window() {
+    on_sound_links(2, |p| {
+        let (other, target) = (p.other(), p.peers[0]);
+        let windows = (p.index == 0).then(|| [(); 2].map(|()| p.window(4 * KIB).unwrap()));
+        let keys = match &windows {
+            Some([window, victim]) => {
+                let keys =
+                    Vec::from_iter(forgeries(window, victim).iter().map(hex::encode)).join(" ");
+                p.send(other, KEY, keys.as_bytes()).unwrap();
+                keys
+            }
+            None => p.recv_with(KEY, |_, keys| String::from_utf8(keys.into())).unwrap().unwrap(),
+        };
+        for key in keys.split(' ') {
+            let remote = p.attach(&key.parse().unwrap()).unwrap();
+            let last = remote.len() - 8;
+            let put = p.worker.put(&remote, last, &[1; 8]).and_then(|()| p.flush(target));
+            // The lane and the HCA do not go by the edited fields, and may reach the true window.
+            if p.index == 0
+                || !(p.setup.needs_rails() || matches!(p.setup.movers, "ring" | "xpmem"))
+            {
+                assert_fails(put, WindowError::Stale);
+                assert_fails(p.worker.get(&remote, last, &mut [0; 8]), WindowError::Stale);
+            }
+        }
+        p.meet(other);
+        if let Some([_, victim]) = &windows {
+            assert_eq!(contents(victim, 0, 4 * KIB), [0; 4 * KIB]);
+        }
+    });
+}
+
 #[test]
 fn an_owner_that_has_gone_is_an_error_and_never_a_hang() {
     on_every_transport(2, |p| {

@@ -1,7 +1,7 @@
 //! A kernel never waits for what cannot come, and the host says why.
 
 use nearwire::{
-    Context, Error, PutEntry, Result, WindowError,
+    Context, Error, PutEntry, PutList, Result, WindowError, WindowKey,
     cuda::{Gpu, GpuList},
 };
 
@@ -129,6 +129,23 @@ fn a_list_that_cannot_work_is_refused_with_the_cause() {
         let gpu = Gpu::open(0).unwrap();
         assert_says(gpu.memory(1 << 50), "CUDA: cannot allocate");
         assert_says(gpu.memory(8).unwrap().write(1, &[0; 8]), "past the end");
+    };
+    job(()).rank(role).run();
+}
+
+#[test]
+fn a_key_that_claims_a_longer_window_is_never_mapped() {
+    let role = |rank: &mut Rank| {
+        let (gpu, window) = (Gpu::open(0).unwrap(), rank.window(32).unwrap());
+        let mut key = window.key().to_bytes();
+        let (body, sum) = key.split_last_chunk_mut().unwrap();
+        // The second byte of the length.
+        body[14] = 0x20;
+        *sum = crc32fast::hash(body).to_le_bytes();
+        let remote = rank.attach(&WindowKey::from_bytes(&key).unwrap()).unwrap();
+        let list = PutList::new(&remote, [PutEntry { remote: 4096, ..ENTRY }], 0).unwrap();
+        let source = gpu.memory(16).unwrap();
+        assert_says(GpuList::to_window(&gpu, rank, &list, source.span()), "stale");
     };
     job(()).rank(role).run();
 }

@@ -4,15 +4,15 @@
 //! the kernel provides is swapped: see [`shm`]. Every load of a word may return any value that is
 //! not ruled out, a race on plain bytes panics, and so does a sleep that nobody ends.
 
-#[allow(dead_code, reason = "the models use part of it")]
-#[path = "../../src/transport/local/lanes.rs"]
-mod lanes;
 mod models;
 mod race;
+#[allow(dead_code, reason = "the models use part of it")]
+#[path = "../../src/transport/local/rings.rs"]
+mod rings;
 #[allow(dead_code, unused_imports, reason = "the models use part of it, and none of its tests")]
 mod shm;
 
-/// The names that `lanes` takes from the rest of the library.
+/// The names that `rings` takes from the rest of the library.
 #[allow(dead_code, reason = "the models send short frames")]
 mod protocol {
     #[derive(Clone, Copy, Debug)]

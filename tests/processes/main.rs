@@ -4,11 +4,11 @@
 mod common;
 
 mod abandoned;
+mod closing;
 mod collectives;
 mod connecting;
 mod death;
 mod denied;
-mod farewells;
 mod flood;
 mod footprint;
 mod futures;

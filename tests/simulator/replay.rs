@@ -11,6 +11,8 @@ use crate::{assert_says, race};
 
 const GOLDEN: &str = include_str!("../golden/replay-v1.txt");
 const GOLDEN_RAILS: &str = include_str!("../golden/replay-v1-rails.txt");
+/// The run of [`GOLDEN`], from some other build.
+const GOLDEN_TWO: &str = include_str!("../golden/replay-v2.txt");
 
 /// All ranks swap messages of each kind, with heap and private buffers.
 fn busy(rank: &mut Rank) -> RankResult {
@@ -53,7 +55,7 @@ fn one_seed_gives_one_trace_in_any_process() {
     assert_eq!(ours.len(), 8);
 }
 
-/// Has every word that a line without rails can have. Its trace depends on the schedule, and not on the engine.
+/// Has every word that a line without rails can have.
 fn golden_failure() -> Failure {
     let by = Duration::from_nanos(1500);
     let config = Config::default().movers([Mover::Ring, Mover::Cma]).eager_limit(100).unwrap();
@@ -76,12 +78,29 @@ fn idle_then_fail(rank: &mut Rank) -> RankResult {
     Err("enough".into())
 }
 
+/// The words that describe the run.
+fn scenario(line: &str) -> Vec<&str> {
+    let is_scenario = |word: &&str| !word.starts_with("build=") && !word.starts_with("trace=");
+    line.split(' ').skip(1).take_while(is_scenario).collect()
+}
+
+/// The line with another value for `key`, and the checksum to match.
+fn with_word(line: &str, key: &str, value: &str) -> String {
+    let edit = |word: &str| if word.starts_with(key) { [key, value].concat() } else { word.into() };
+    let body = Vec::from_iter(line.split(" sum=").next().unwrap().split(' ').map(edit)).join(" ");
+    format!("{body} sum={:08x}", crc32fast::hash(body.as_bytes()))
+}
+
 #[test]
-fn version_one_still_reads_and_writes_the_same() {
+fn both_versions_still_read_and_the_words_are_written_the_same() {
     let failure = golden_failure();
-    assert_eq!(failure.replay_line(), GOLDEN.trim());
+    let ours = failure.replay_line();
+    assert_eq!(
+        with_word(&with_word(&ours, "build=", "0123abcd"), "trace=", "48328c6c"),
+        GOLDEN_TWO.trim()
+    );
     let retyped = format!(" \"{}\"\r\n", GOLDEN.trim().to_uppercase().replace(' ', " \r\n  "));
-    for line in [GOLDEN, &retyped] {
+    for line in [GOLDEN, &retyped, GOLDEN_TWO, &ours] {
         let again = Sim::replay(line).unwrap().run(idle_then_fail).unwrap_err();
         assert_eq!(again.to_string(), failure.to_string());
     }
@@ -103,22 +122,23 @@ fn so_do_the_words_of_rails() {
         Fault::LowMemlock { bytes: 65_536 },
     ]);
     let failure = sim.run(idle_then_fail).unwrap_err();
-    assert_eq!(failure.replay_line(), GOLDEN_RAILS.trim());
+    assert_eq!(scenario(&failure.replay_line()), scenario(GOLDEN_RAILS));
     let again = Sim::replay(GOLDEN_RAILS).unwrap().run(idle_then_fail).unwrap_err();
     assert_eq!(again.to_string(), failure.to_string());
 }
 
 #[test]
 fn every_cut_and_every_changed_character_is_refused() {
-    let line = GOLDEN.trim();
-    for at in 0..line.len() {
-        let other = if &line[at..=at] == "1" { "2" } else { "1" };
-        let (start, end) = (&line[..at], &line[at + 1..]);
-        for bad in [start.to_string(), [start, end].concat(), [start, other, end].concat()] {
-            assert!(Sim::replay(&bad).is_err(), "{bad}");
+    for line in [GOLDEN.trim(), GOLDEN_TWO.trim()] {
+        for at in 0..line.len() {
+            let other = if &line[at..=at] == "1" { "2" } else { "1" };
+            let (start, end) = (&line[..at], &line[at + 1..]);
+            for bad in [start.to_string(), [start, end].concat(), [start, other, end].concat()] {
+                assert!(Sim::replay(&bad).is_err(), "{bad}");
+            }
         }
     }
-    assert_says(&Sim::replay(&line.replace("/1", "/2")).unwrap_err(), &["another version"]);
+    assert_says(&Sim::replay(&GOLDEN.replace("/1", "/3")).unwrap_err(), &["another version"]);
     assert_says(&Sim::replay("").unwrap_err(), &["must start with `nearwire-sim/`"]);
 }
 
@@ -136,4 +156,37 @@ fn a_replay_of_other_code_says_so_even_if_it_passes() {
     let other = replay.run(idle_then_fail).unwrap_err();
     assert_says(&other, &["not the recorded run", "ended with: rank", "enough"]);
     replay.unpinned().run(race).unwrap();
+}
+
+#[test]
+fn only_the_build_that_printed_a_line_holds_a_run_to_its_trace() {
+    let cause =
+        |line: &str| Sim::replay(line).unwrap().run(idle_then_fail).unwrap_err().cause().clone();
+    let failure = golden_failure();
+    let ours = with_word(&failure.replay_line(), "trace=", "00000000");
+    assert_eq!(cause(&ours), Cause::Diverged(Some(Box::new(failure.cause().clone()))));
+    for line in [with_word(&ours, "build=", "0123abcd"), with_word(GOLDEN, "trace=", "00000000")] {
+        assert_eq!(cause(&line), *failure.cause());
+    }
+}
+
+/// The lines were recorded with other code, so their steps, frames and chunks are other ones here.
+#[test]
+fn a_saved_lines_faults_strike_if_their_moments_come_and_are_otherwise_left_out() {
+    let smallest_rings = with_word(GOLDEN, "rings=", "256");
+    for line in [GOLDEN, GOLDEN_RAILS, GOLDEN_TWO, &smallest_rings] {
+        let sim = Sim::replay(line).unwrap();
+        assert_eq!(sim.run(|_| Ok(())).unwrap().results, [Some(()); 3]);
+        // The faults may well stop this traffic, but nothing else may.
+        if let Err(failure) = sim.run(busy) {
+            let cause = failure.cause();
+            assert!(matches!(cause, Cause::Deadlock | Cause::Livelock), "{failure}");
+        }
+    }
+    let work = |rank: &mut Rank| {
+        (0..100).for_each(|_| rank.work(Duration::from_nanos(10)));
+        Ok(())
+    };
+    let run = Sim::replay(GOLDEN).unwrap().run(work).unwrap();
+    assert_eq!(run.results, [Some(()), Some(()), None]);
 }

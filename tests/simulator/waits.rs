@@ -17,7 +17,7 @@ fn run(sim: Sim, code: impl Fn(&mut Rank) -> RankResult) {
 
 #[test]
 fn a_wait_does_not_sleep_on_what_its_own_condition_has_done() {
-    for (moment, cancels) in (1..4).flat_map(|moment| [(moment, true), (moment, false)]) {
+    for (moment, cancels) in (1..5).flat_map(|moment| [(moment, true), (moment, false)]) {
         run(Sim::new(1), |rank| {
             let (own, mut calls, mut sends) = (rank.peer(0), 0, Vec::new());
             let receive = rank.worker.start_recv(1, vec![]);
@@ -31,8 +31,8 @@ fn a_wait_does_not_sleep_on_what_its_own_condition_has_done() {
                 }
                 done
             });
-            // By its third call the condition has been false through a whole sleep.
-            assert_eq!((done, rank.now() < SECOND), (moment < 3, moment < 3));
+            // By its fourth call the condition has been false through a whole sleep.
+            assert_eq!((done, rank.now() < SECOND), (moment < 4, moment < 4));
             Ok(())
         });
     }

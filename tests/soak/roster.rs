@@ -7,7 +7,7 @@ use std::{fs, path::Path};
 
 use nearwire::WindowKey;
 
-pub fn enrol(directory: &Path, life: usize) {
+pub fn register(directory: &Path, life: usize) {
     fs::write(directory.join(format!("alive-{life}")), "").unwrap();
 }
 

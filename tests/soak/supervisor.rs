@@ -32,7 +32,7 @@ struct Life {
 
 impl Life {
     fn start(directory: &Path, number: usize) -> Self {
-        roster::enrol(directory, number);
+        roster::register(directory, number);
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", "soak", "--nocapture"]).env(LIFE, number.to_string());
         if machine::is_guest() {

@@ -4,9 +4,10 @@ use anyhow::Result;
 
 use super::{cell, speed};
 use crate::{
-    contender::{Contender, Settings, Traffic},
+    contender::{Contender, Traffic},
     sampler::Sampler,
     table::{Goal, Table},
+    tools::Settings,
 };
 
 const TARGET: f64 = 0.85;

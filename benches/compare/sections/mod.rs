@@ -21,7 +21,7 @@ pub enum Section {
     Cliffs,
     /// Idle peers, many posted receives, and receiving in place
     Scale,
-    /// Active messages, streams, one-sided operations and sleeping, against UCX
+    /// Many receives, active messages, streams, one-sided operations and sleeping, against UCX
     Runtime,
     /// Collectives between local ranks, against Open MPI
     Collectives,

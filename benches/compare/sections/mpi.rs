@@ -19,7 +19,7 @@ use crate::{
         Traffic::{self, PingPong, Stream},
     },
     process::Process,
-    sampler::Sampler,
+    sampler::{Medians, Sampler},
     table::{
         Goal::{Speed, Time},
         Table,
@@ -28,6 +28,8 @@ use crate::{
 };
 
 const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 512 << 10, 4 << 20];
+/// The sweeps that one run of the wavefront times, however long they take.
+const SWEEPS: u64 = 50;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 const OURS: &str = "--mca pml cm --mca mtl ofi --mca btl self -x FI_PROVIDER=nearwire";
@@ -67,13 +69,7 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
             let (test, goal) = if is_stream { ("bw", Speed(0.9)) } else { ("lat", Time(1.15)) };
             let name = format!("MPI {test} {} {payload}", traffic.size_name());
             let Some(results) = sampler.compare(&name, traffic, &contenders)? else { continue };
-            table.add(&name, goal, &results, |medians| {
-                let one = |name| cell(medians.of(name).map(|time| traffic.figure(time)));
-                let best = medians.best("rival ");
-                let other = best.map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
-                let figures = vec![one("nearwire"), cell(other), one("rival UCX")];
-                (speed(medians.of("nearwire"), best.map(|(_, time)| time)), figures)
-            });
+            table.add(&name, goal, &results, |medians| figures(medians, traffic));
             let medians = results.first().filter(|_| is_stream);
             gains.extend(medians.and_then(|it| speed(it.of("nearwire"), it.of("rival UCX"))));
         }
@@ -82,9 +78,34 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
             let name = format!("MPI bw {payload}, geometric mean over UCX's default");
             table.add_unplaced(&name, Speed(1.3), mean, Vec::new());
         }
+        if !fresh {
+            wavefront(sampler, &mut table, &jobs)?;
+        }
         jobs.into_iter().filter_map(|(_, job)| Rc::into_inner(job)).try_for_each(Job::finish)?;
     }
     Ok(table)
+}
+
+/// Its figures are the time for one row of the grid, which takes one message.
+fn wavefront(sampler: &mut Sampler, table: &mut Table, jobs: &[(&str, Rc<Job>)]) -> Result<()> {
+    let (name, traffic) = ("MPI wavefront, against UCX's best", Stream(0));
+    let jobs = jobs.iter().filter(|(name, _)| !name.starts_with("rival sm"));
+    let contenders = Vec::from_iter(jobs.map(|(name, job)| {
+        let job = Rc::clone(job);
+        Contender::timed_by(name, move |_| job.order(&format!("wavefront 8 0 {SWEEPS}\n")))
+    }));
+    if let Some(results) = sampler.compare(name, traffic, &contenders)? {
+        table.add(name, Time(2.0), &results, |medians| figures(medians, traffic));
+    }
+    Ok(())
+}
+
+fn figures(medians: &Medians, traffic: Traffic) -> (Option<f64>, Vec<String>) {
+    let one = |name| cell(medians.of(name).map(|time| traffic.figure(time)));
+    let best = medians.best("rival ");
+    let other = best.map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
+    let figures = vec![one("nearwire"), cell(other), one("rival UCX")];
+    (speed(medians.of("nearwire"), best.map(|(_, time)| time)), figures)
 }
 
 /// Two ranks of `benches/mpi.c`, which sleep until they are told what to time.
@@ -119,10 +140,13 @@ impl Job {
         Ok(Rc::new(Self { ranks: (0..2).map(accept).collect::<Result<_>>()?, launcher }))
     }
 
-    /// The seconds that a message takes, for the slower rank.
     fn time(&self, traffic: Traffic, fresh: bool, iterations: u64) -> Result<f64> {
-        let order =
-            format!("{} {} {} {iterations}\n", traffic.test(), traffic.size(), u8::from(fresh));
+        let (test, size) = (traffic.test(), traffic.size());
+        self.order(&format!("{test} {size} {} {iterations}\n", u8::from(fresh)))
+    }
+
+    /// The seconds that a message takes, for the slower rank.
+    fn order(&self, order: &str) -> Result<f64> {
         self.ranks.iter().try_for_each(|mut rank| rank.write_all(order.as_bytes()))?;
         self.ranks.iter().try_fold(0.0, |slowest: f64, rank| {
             let mut line = String::new();

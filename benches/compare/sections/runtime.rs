@@ -1,10 +1,11 @@
-//! What a task runtime uses: active messages, streams, one-sided operations and sleeping.
+//! What a task runtime uses: many receives, active messages, streams, one-sided operations and
+//! sleeping.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::{cell, speed, ucx::UCX_SETTINGS};
+use super::{cell, speed};
 use crate::{
     contender::{
         Contender,
@@ -15,7 +16,7 @@ use crate::{
         Goal::{self, Speed, Time},
         Table,
     },
-    tools,
+    tools::{self, UCX_SETTINGS},
 };
 
 /// The test with its flags, and the target. Where both are at the machine's limit, 5% is allowed.
@@ -31,6 +32,9 @@ const ROWS: [(&str, Traffic, Goal); 10] = [
     ("ucp_get", Stream(1 << 20), Speed(0.95)),
     ("tag_lat -I -E sleep", PingPong(8), Time(1.0)),
 ];
+/// The rows of `tags.c`, and its name for each.
+const TAG_ROWS: [(&str, &str); 2] =
+    [("8 B rate with 64 receives posted", "posted"), ("8 B rate with a lagging receiver", "early")];
 /// The share of a core that a sleeping worker may use, and how long it is watched.
 const SLEEPING: (f64, u64) = (0.01, 2000);
 
@@ -39,6 +43,18 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
     let baseline = "UCX's best setting, or to what the row names after a slash";
     let columns = &["nearwire", "compared with", "UCX's default", "nearwire, fresh"];
     let mut table = Table::new("What a runtime uses", baseline, columns);
+
+    let on_ucx = ucx.as_ref().and_then(|_| tools::tags_on_ucx(out));
+    let on_nearwire = tools::tags_on_nearwire(out)?;
+    for (name, order) in TAG_ROWS {
+        let mut contenders = vec![Contender::timer("nearwire", &on_nearwire, order, &[])];
+        if let Some(on_ucx) = &on_ucx {
+            let theirs = |(name, settings)| Contender::timer(name, on_ucx, order, settings);
+            contenders.extend(UCX_SETTINGS.map(theirs));
+        }
+        let Some(results) = sampler.compare(name, Stream(8), &contenders)? else { continue };
+        table.add(name, Speed(1.5), &results, |medians| figures(medians, Stream(8), "UCX "));
+    }
 
     for (test, traffic, goal) in ROWS {
         let flags = format!("-t {test} -s {}", traffic.size());

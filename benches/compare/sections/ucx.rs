@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{cell, speed};
 use crate::{
     contender::{
-        Contender, Settings,
+        Contender,
         Traffic::{self, PingPong, Stream},
     },
     sampler::{Medians, Sampler},
@@ -15,14 +15,8 @@ use crate::{
         Goal::{self, Speed, Time},
         Table,
     },
-    tools,
+    tools::{self, UCX_SETTINGS},
 };
-
-pub const UCX_SETTINGS: [(&str, Settings); 3] = [
-    ("UCX default", &[("UCX_TLS", "sm,self")]),
-    ("UCX posix", &[("UCX_TLS", "posix,self")]),
-    ("UCX eager", &[("UCX_TLS", "sm,self"), ("UCX_RNDV_THRESH", "inf")]),
-];
 
 /// Our buffers, the target, and the modes of `limits.c` that such buffers allow.
 type Case = (&'static str, Goal, &'static [&'static str]);

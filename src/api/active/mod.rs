@@ -1,6 +1,7 @@
 //! Active messages: setting handlers, and sending to them.
 #![allow(unsafe_code)]
 
+mod dispatch;
 mod message;
 mod staging;
 
@@ -9,14 +10,14 @@ use std::ops::DerefMut;
 pub use message::{ActiveMessage, Payload};
 use stable_deref_trait::StableDeref;
 
-use super::{Request, Worker, refusal::Refusal, worker::Begun};
+use super::{Request, Worker};
 use crate::{
-    engine::{Handler, Loan, Room},
-    error::{Error, Result},
-    protocol::{INLINE, PeerId},
-    status::{Endpoint, Status},
+    engine::{Engine, Memory, Room},
+    error::Result,
+    status::Endpoint,
 };
-pub(super) use staging::Staging;
+pub(crate) use dispatch::{Handler, Place};
+pub(super) use {dispatch::Slot, staging::Staging};
 
 impl Worker {
     /// Has `handler` run for each active message that is sent to `id`, in place of any before it.
@@ -24,7 +25,9 @@ impl Worker {
     /// Handlers run inside the calls that receive, wait or make progress, and never in one that
     /// only starts a send. One peer's messages are handled in the order sent, and so are its
     /// replies. Set a handler before a peer may use it: a message for an id that has none is
-    /// dropped, and its sender's [`check`](Self::check) gives [`Error::Unhandled`].
+    /// dropped, and its sender's [`check`](Self::check) gives [`Error::Unhandled`](crate::Error::Unhandled).
+    ///
+    /// Through [`ActiveMessage::worker`] a handler may make any call that does not block.
     ///
     /// ```
     /// use std::sync::mpsc::channel;
@@ -53,7 +56,7 @@ impl Worker {
         id: u16,
         handler: impl FnMut(&mut ActiveMessage<'_>) + Send + 'static,
     ) {
-        self.install(id, false, |_, _, _| None::<Vec<u8>>, handler);
+        self.install(id, Some(Handler { handle: Box::new(handler), place: None }));
     }
 
     /// Like [`set_handler`](Self::set_handler), but `place` chooses where each payload of more than
@@ -65,17 +68,20 @@ impl Worker {
     pub fn set_placing_handler<B>(
         &mut self,
         id: u16,
-        place: impl FnMut(Endpoint, &[u8], usize) -> Option<B> + Send + 'static,
+        mut place: impl FnMut(Endpoint, &[u8], usize) -> Option<B> + Send + 'static,
         handler: impl FnMut(&mut ActiveMessage<'_>) + Send + 'static,
     ) where
         B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
     {
-        self.install(id, true, place, handler);
+        let place: Box<Place> = Box::new(move |_, source, header, len| {
+            Some(Box::new(place(source, header, len)?) as Box<dyn Room>)
+        });
+        self.install(id, Some(Handler { handle: Box::new(handler), place: Some(place) }));
     }
 
     /// Drops the handler of `id`, if it has one.
     pub fn remove_handler(&mut self, id: u16) {
-        self.engine.set_handler(id, None);
+        self.install(id, None);
     }
 
     /// Sends a header of at most 8 KiB and a payload to the peer's handler `id`. It returns when
@@ -88,11 +94,13 @@ impl Worker {
         header: &[u8],
         payload: &[u8],
     ) -> Result<()> {
-        // SAFETY: `finish` neither returns nor unwinds while the operation is unfinished.
-        match self.begin_active(to, id, header, unsafe { Loan::new(payload) })? {
-            Begun::Pending(handle) => self.finish(handle).map(drop),
-            Begun::Done(_) => Ok(()),
-        }
+        // SAFETY: `complete` neither returns nor unwinds while the operation is unfinished.
+        let payload = unsafe { Memory::new(payload) };
+        self.complete(
+            #[inline(always)]
+            |engine| engine.send_active(engine.peer(to)?, id, header, payload),
+        )
+        .map(drop)
     }
 
     /// Starts an active message, as [`start_send`](Self::start_send) does a tagged one. The header
@@ -108,15 +116,11 @@ impl Worker {
     where
         B: StableDeref<Target = [u8]> + Send + 'static,
     {
-        // SAFETY: the guardian keeps the buffer if the request does not, and leaking is harmless.
-        unsafe {
-            self.start_with(
-                payload,
-                |payload| &raw const **payload,
-                |worker, loan| worker.begin_active(to, id, header, loan),
-            )
-        }
-        .guarded(self)
+        // SAFETY: `start` keeps the buffer until the operation has ended, and leaking is harmless.
+        let memory = |payload: &mut B| unsafe { Memory::new(&raw const **payload) };
+        self.start(payload, memory, |engine, payload| {
+            engine.send_active(engine.peer(to)?, id, header, payload)
+        })
     }
 
     /// Starts an active message from memory that the caller manages. The header is copied.
@@ -132,86 +136,37 @@ impl Worker {
         payload: *const [u8],
     ) -> Request<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.start_with(
-                (),
-                |()| payload,
-                #[inline(always)]
-                |worker, loan| worker.begin_active(to, id, header, loan),
-            )
-        }
-        .guarded(self)
+        let payload = unsafe { Memory::new(payload) };
+        self.start_raw(
+            #[inline(always)]
+            |engine| engine.send_active(engine.peer(to)?, id, header, payload),
+        )
     }
 
     /// Waits until every reply so far has been sent, or its peer is lost. Dropping the worker gives
     /// them only a second.
     pub fn flush_replies(&mut self) {
-        self.wait_until(None, |worker| !worker.engine.owes_replies());
+        self.wait_until(None, |worker| !worker.core.read(Engine::owes_replies));
     }
 
-    #[inline(always)]
-    pub(super) fn begin_active(
+    /// See [`ActiveMessage::reply`].
+    #[inline]
+    pub(crate) fn reply(
         &mut self,
         to: Endpoint,
         id: u16,
         header: &[u8],
-        payload: Loan,
-    ) -> Result<Begun, Refusal> {
-        self.enter()?;
-        let peer = self.peer(to)?;
-        if self.engine.request_at_once(peer, id, header, payload.bytes()) {
-            let source = Endpoint { owner: self.id, number: PeerId::OWN.0 };
-            let len = payload.len();
-            return Ok(Begun::Done(Status { source, tag: 0, context: id.into(), data: 0, len }));
-        }
-        if header.len() > INLINE {
-            return Err(Refusal::LongHeader);
-        }
-        self.engine.request(peer, id, header, payload).map(Begun::Pending).ok_or(Refusal::NoMemory)
+        payload: &[u8],
+    ) -> Result<()> {
+        // SAFETY: with no owner, the bytes are injected or copied before this returns.
+        let payload = unsafe { Memory::new(payload) };
+        Ok(self.core.enter(|engine| engine.reply(engine.peer(to)?, id, header, payload, None))?)
     }
 
     /// Whether [`check`](Self::check) is known to have an error for the endpoint. It makes no
     /// progress and opens no link, so it suits the condition of a [`wait_until`](Self::wait_until).
     #[inline]
     pub fn has_error(&self, endpoint: Endpoint) -> bool {
-        let Ok(peer) = self.peer(endpoint) else { return true };
-        self.engine.has_refusal(peer)
-            || (self.engine.loss(peer).is_some() && !self.engine.has_unhandled(peer))
-    }
-
-    /// What [`check`](Self::check) says of a peer, once it has made progress.
-    pub(super) fn standing(&mut self, endpoint: Endpoint, peer: PeerId) -> Result<()> {
-        self.engine.resume_panic();
-        if let Some((id, excuse)) = self.engine.take_refusal(peer) {
-            return Err(Error::Unhandled { endpoint, id, cause: excuse.text() });
-        }
-        // Its last words come before the news of its end.
-        if self.engine.has_unhandled(peer) { Ok(()) } else { self.known_failure(peer) }
-    }
-
-    fn install<B>(
-        &mut self,
-        id: u16,
-        chooses: bool,
-        mut place: impl FnMut(Endpoint, &[u8], usize) -> Option<B> + Send + 'static,
-        mut handler: impl FnMut(&mut ActiveMessage<'_>) + Send + 'static,
-    ) where
-        B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
-    {
-        let (owner, staging) = (self.id, self.landing.clone());
-        let place = move |source: PeerId, header: &[u8], len| -> Option<Box<dyn Room>> {
-            Some(match place(Endpoint { owner, number: source.0 }, header, len) {
-                Some(buffer) => Box::new(buffer),
-                None => Box::new(staging.lend(len)?),
-            })
-        };
-        let handler = Handler {
-            handle: Box::new(move |delivery, landed| {
-                handler(&mut ActiveMessage::new(owner, delivery, landed))
-            }),
-            place: Box::new(place),
-            chooses,
-        };
-        self.engine.set_handler(id, Some(handler));
+        self.core.read(|engine| engine.peer(endpoint).map_or(true, |peer| engine.has_error(peer)))
     }
 }

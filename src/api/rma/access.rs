@@ -1,18 +1,15 @@
 //! Blocking access to a peer's window.
 #![allow(unsafe_code)]
 
-use std::fmt;
-
 use super::{Atomic, Signal, Word};
 use crate::{
-    api::{Worker, refusal::Refusal, worker::Begun},
+    api::Worker,
     engine::{
-        Loan,
+        Engine, Posted, RawSlice, Refusal,
         rma::{Order, Remote},
     },
     error::Result,
     key::WindowKey,
-    protocol::{Arrival, Label, PeerId},
     status::Endpoint,
 };
 
@@ -20,7 +17,8 @@ use crate::{
 ///
 /// It holds no resources. Accesses to it take effect in no particular order, except that one
 /// worker's atomics keep theirs, and that [`Worker::fence`] and [`Worker::flush`] impose one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug)]
+#[debug("RemoteWindow({} bytes of {})", self.len(), self.endpoint())]
 pub struct RemoteWindow {
     worker: u32,
     pub(crate) remote: Remote,
@@ -42,11 +40,13 @@ impl RemoteWindow {
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
-}
 
-impl fmt::Debug for RemoteWindow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RemoteWindow({} bytes of {})", self.len(), self.endpoint())
+    #[inline(always)]
+    pub(crate) fn post(&self, engine: &mut Engine, order: Order) -> Result<Posted, Refusal> {
+        if self.worker != engine.id() {
+            return Err(Refusal::ForeignEndpoint);
+        }
+        Ok(engine.access(&self.remote, order))
     }
 }
 
@@ -66,8 +66,8 @@ impl Worker {
     /// that came too late for this call.
     #[inline(always)]
     pub fn put(&mut self, to: &RemoteWindow, offset: usize, bytes: &[u8]) -> Result<()> {
-        // SAFETY: `finish` neither returns nor unwinds while the operation is unfinished.
-        self.access(to, Order::put(offset, unsafe { Loan::new(bytes) }, None)).map(drop)
+        // SAFETY: `complete` neither returns nor unwinds while the operation is unfinished.
+        self.access(to, Order::put(offset, unsafe { RawSlice::new(bytes) }, None)).map(drop)
     }
 
     /// A [`put`](Self::put), and then an atomic. Whoever sees the atomic sees the bytes.
@@ -80,14 +80,14 @@ impl Worker {
         signal: Signal,
     ) -> Result<()> {
         // SAFETY: as in `put`.
-        self.access(to, put_order(offset, unsafe { Loan::new(bytes) }, Some(signal))).map(drop)
+        self.access(to, put_order(offset, unsafe { RawSlice::new(bytes) }, Some(signal))).map(drop)
     }
 
     /// Fills `buffer` from the window.
     #[inline(always)]
     pub fn get(&mut self, from: &RemoteWindow, offset: usize, buffer: &mut [u8]) -> Result<()> {
         // SAFETY: as in `put`.
-        self.access(from, Order::get(offset, unsafe { Loan::new(&raw mut *buffer) })).map(drop)
+        self.access(from, Order::get(offset, unsafe { RawSlice::new(&raw mut *buffer) })).map(drop)
     }
 
     /// Changes a word atomically. As with a [`put`](Self::put), that may happen after the return.
@@ -116,9 +116,7 @@ impl Worker {
     /// later ones. It does not wait, and orders nothing against messages.
     #[inline]
     pub fn fence(&mut self, endpoint: Endpoint) -> Result<()> {
-        self.enter()?;
-        self.engine.fence(self.peer(endpoint)?);
-        Ok(())
+        Ok(self.core.enter(|engine| engine.peer(endpoint).map(|peer| engine.fence(peer)))?)
     }
 
     /// Waits until every access to the endpoint's windows that has been started has taken effect.
@@ -127,72 +125,36 @@ impl Worker {
     /// its own call returned.
     #[inline]
     pub fn flush(&mut self, endpoint: Endpoint) -> Result<()> {
-        match self.begin_flush(endpoint)? {
-            Begun::Pending(handle) => self.finish(handle).map(drop),
-            Begun::Done(_) => Ok(()),
-        }
+        self.complete(|engine| Ok(engine.flush_accesses(engine.peer(endpoint)?))).map(drop)
     }
 
     /// A [`flush`](Self::flush) of every endpoint that has been accessed since its last. It waits
     /// for them all, and returns the first error.
     pub fn flush_all(&mut self) -> Result<()> {
-        self.enter()?;
-        let peers = self.engine.unflushed().into_iter();
-        let flushes: Vec<_> = peers.filter_map(|peer| self.engine.flush_accesses(peer)).collect();
-        flushes.into_iter().map(|handle| self.finish(handle).map(drop)).fold(Ok(()), Result::and)
+        let flushes: Vec<_> = self.core.enter(|engine| {
+            engine.may_block()?;
+            let peers = engine.unflushed();
+            let flush = |peer| {
+                let posted = engine.flush_accesses(peer);
+                engine.request_for(posted)
+            };
+            Ok(peers.into_iter().map(flush).collect())
+        })?;
+        flushes.into_iter().map(|id| self.finish(id).map(drop)).fold(Ok(()), Result::and)
     }
 
     /// Returns a fetch's old value.
     #[inline(always)]
     pub(super) fn access(&mut self, to: &RemoteWindow, order: Order) -> Result<u64> {
-        match self.access_at_once(to, order) {
-            Some(old) => Ok(old),
-            None => self.access_slowly(to, order),
-        }
-    }
-
-    #[cold]
-    fn access_slowly(&mut self, to: &RemoteWindow, order: Order) -> Result<u64> {
-        self.enter()?;
-        self.peer(to.endpoint())?;
-        let handle = self.engine.access(&to.remote, order);
-        self.finish(handle).map(|status| status.data)
-    }
-
-    #[inline(always)]
-    pub(super) fn access_at_once(&mut self, to: &RemoteWindow, order: Order) -> Option<u64> {
-        (to.worker == self.id && !self.is_inherited()).then_some(())?;
-        self.engine.access_at_once(&to.remote, order)
-    }
-
-    #[inline(always)]
-    pub(super) fn begin_access(
-        &mut self,
-        to: &RemoteWindow,
-        order: Order,
-    ) -> Result<Begun, Refusal> {
-        self.enter()?;
-        let peer = self.peer(to.endpoint())?;
-        Ok(match self.engine.access_at_once(&to.remote, order) {
-            Some(old) => self.done(peer, order.len(), old),
-            None => Begun::Pending(self.engine.access(&to.remote, order)),
-        })
-    }
-
-    #[inline(always)]
-    pub(super) fn begin_flush(&mut self, endpoint: Endpoint) -> Result<Begun, Refusal> {
-        self.enter()?;
-        let peer = self.peer(endpoint)?;
-        Ok(self.engine.flush_accesses(peer).map_or_else(|| self.done(peer, 0, 0), Begun::Pending))
-    }
-
-    #[inline(always)]
-    fn done(&self, source: PeerId, len: usize, data: u64) -> Begun {
-        Begun::Done(self.status(Arrival { source, label: Label { data, ..Label::default() }, len }))
+        self.complete(
+            #[inline(always)]
+            |engine| to.post(engine, order),
+        )
+        .map(|status| status.data)
     }
 }
 
 #[inline(always)]
-pub(super) fn put_order(offset: usize, loan: Loan, signal: Option<Signal>) -> Order {
-    Order::put(offset, loan, signal.map(|(offset, atomic)| (offset, atomic.update())))
+pub(crate) fn put_order(offset: usize, bytes: RawSlice, signal: Option<Signal>) -> Order {
+    Order::put(offset, bytes, signal.map(|(offset, atomic)| (offset, atomic.update())))
 }

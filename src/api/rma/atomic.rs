@@ -62,7 +62,7 @@ pub(super) fn width<T: Word>() -> Width {
 
 impl<T: Word> Atomic<T> {
     #[inline(always)]
-    pub(super) fn update(self) -> Update {
+    pub(crate) fn update(self) -> Update {
         let (operator, operand, expected) = match self {
             Self::Add(value) => (Operator::Add, value, 0),
             Self::And(value) => (Operator::And, value, 0),

@@ -1,10 +1,9 @@
 //! Put lists: several copies into one window, and then a counter that vouches for them all.
-#![allow(unsafe_code)]
 
 use super::{Atomic, RemoteWindow};
 use crate::{
     api::Worker,
-    engine::{Loan, rma::Order},
+    engine::rma::Order,
     error::{Error, Result, WindowError},
 };
 
@@ -157,26 +156,20 @@ impl Worker {
         &mut self,
         list: &PutList,
         source: &[u8],
-        mut pieces: impl Iterator<Item = PutEntry> + Clone,
+        pieces: impl Iterator<Item = PutEntry> + Clone,
         add: u64,
     ) -> Result<()> {
         let mut to = list.window;
-        let bytes = |piece: PutEntry| &source[piece.local..][..piece.len];
-        // SAFETY: an access that is made at once is over when it returns.
-        let order =
-            |piece: PutEntry| Order::put(piece.remote, unsafe { Loan::new(bytes(piece)) }, None);
-        if let Some(first) = pieces.find(|&piece| self.access_at_once(&to, order(piece)).is_none())
-        {
-            let rest = [first].into_iter().chain(pieces);
-            if add != 0 {
-                let len = rest.clone().fold(0, |len: usize, piece| len.saturating_add(piece.len));
-                to.remote = to.remote.before_signal(len);
-            }
-            self.scope(|scope| {
-                rest.for_each(|piece| drop(scope.start_put(&to, piece.remote, bytes(piece), None)));
-                Ok(())
-            })?;
+        if add != 0 && to.remote.layout.rails.is_some() {
+            let len = pieces.clone().map(|piece| piece.len).fold(0, usize::saturating_add);
+            to.remote = to.remote.before_signal(len);
         }
+        self.scope(|scope| {
+            for PutEntry { local, remote, len } in pieces {
+                drop(scope.start_put(&to, remote, &source[local..][..len], None));
+            }
+            Ok(())
+        })?;
         if add != 0 {
             self.access(&to, Order::signal(list.plan.counter, Atomic::Add(add).update()))?;
         }

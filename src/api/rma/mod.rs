@@ -7,8 +7,8 @@ mod started;
 mod window;
 
 pub use access::RemoteWindow;
+pub(crate) use access::put_order;
 pub use atomic::{Atomic, Signal, Word};
-#[cfg(feature = "cuda")]
 pub(crate) use list::Plan;
 pub use list::{PutEntry, PutList, PutPart};
 pub use window::Window;

@@ -11,7 +11,7 @@ use stable_deref_trait::StableDeref;
 use super::{Atomic, RemoteWindow, Signal, Word, access::put_order};
 use crate::{
     api::{Request, Scope, Worker},
-    engine::rma::Order,
+    engine::{RawSlice, rma::Order},
     status::Endpoint,
 };
 
@@ -29,9 +29,9 @@ impl Worker {
     where
         B: StableDeref<Target = [u8]> + Send + 'static,
     {
-        // SAFETY: the guardian keeps the buffer if the request does not, and leaking is harmless.
-        unsafe { self.start_put_from(to, offset, signal, buffer, |buffer| &raw const **buffer) }
-            .guarded(self)
+        // SAFETY: `start` keeps the buffer until the operation has ended, and leaking is harmless.
+        let bytes = |buffer: &mut B| unsafe { RawSlice::new(&raw const **buffer) };
+        self.start(buffer, bytes, |engine, bytes| to.post(engine, put_order(offset, bytes, signal)))
     }
 
     /// Starts a [`get`](Self::get) that fills `buffer`.
@@ -41,8 +41,8 @@ impl Worker {
         B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
     {
         // SAFETY: as in `start_put`.
-        unsafe { self.start_get_into(from, offset, buffer, |buffer| &raw mut **buffer) }
-            .guarded(self)
+        let bytes = |buffer: &mut B| unsafe { RawSlice::new(&raw mut **buffer) };
+        self.start(buffer, bytes, |engine, bytes| from.post(engine, Order::get(offset, bytes)))
     }
 
     /// Starts a [`fetch`](Self::fetch). The old value is the [`data`](crate::Status::data) of its
@@ -54,18 +54,13 @@ impl Worker {
         offset: usize,
         atomic: Atomic<T>,
     ) -> Request<()> {
-        let order = Order::fetch(offset, atomic.update());
-        // SAFETY: no bytes are lent.
-        unsafe { self.start_with((), |()| &[], |worker, _| worker.begin_access(from, order)) }
-            .guarded(self)
+        self.start_raw(|engine| from.post(engine, Order::fetch(offset, atomic.update())))
     }
 
     /// Starts a [`flush`](Self::flush). Until it ends, it holds later accesses to the endpoint back.
     #[inline]
     pub fn start_flush(&mut self, endpoint: Endpoint) -> Request<()> {
-        // SAFETY: no bytes are lent.
-        unsafe { self.start_with((), |()| &[], |worker, _| worker.begin_flush(endpoint)) }
-            .guarded(self)
+        self.start_raw(|engine| Ok(engine.flush_accesses(engine.peer(endpoint)?)))
     }
 
     /// Starts a put from memory that the caller manages.
@@ -81,7 +76,11 @@ impl Worker {
         signal: Option<Signal>,
     ) -> Request<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start_put_from(to, offset, signal, (), |()| bytes) }.guarded(self)
+        let order = put_order(offset, unsafe { RawSlice::new(bytes) }, signal);
+        self.start_raw(
+            #[inline(always)]
+            |engine| to.post(engine, order),
+        )
     }
 
     /// Starts a get into memory that the caller manages.
@@ -96,50 +95,11 @@ impl Worker {
         buffer: *mut [u8],
     ) -> Request<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start_get_into(from, offset, (), |()| buffer) }.guarded(self)
-    }
-
-    /// # Safety
-    /// As for [`start_with`](Self::start_with), on the terms of a send.
-    #[inline(always)]
-    unsafe fn start_put_from<B>(
-        &mut self,
-        to: &RemoteWindow,
-        offset: usize,
-        signal: Option<Signal>,
-        buffer: B,
-        bytes: impl FnOnce(&B) -> *const [u8],
-    ) -> Request<B> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.start_with(
-                buffer,
-                |buffer| bytes(buffer),
-                #[inline(always)]
-                |worker, loan| worker.begin_access(to, put_order(offset, loan, signal)),
-            )
-        }
-    }
-
-    /// # Safety
-    /// As for [`start_with`](Self::start_with), on the terms of a receive.
-    #[inline(always)]
-    unsafe fn start_get_into<B>(
-        &mut self,
-        from: &RemoteWindow,
-        offset: usize,
-        buffer: B,
-        bytes: impl FnOnce(&mut B) -> *mut [u8],
-    ) -> Request<B> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.start_with(
-                buffer,
-                |buffer| bytes(buffer).cast_const(),
-                #[inline(always)]
-                |worker, loan| worker.begin_access(from, Order::get(offset, loan)),
-            )
-        }
+        let order = Order::get(offset, unsafe { RawSlice::new(buffer) });
+        self.start_raw(
+            #[inline(always)]
+            |engine| from.post(engine, order),
+        )
     }
 }
 
@@ -154,11 +114,9 @@ impl<'env> Scope<'_, 'env> {
         bytes: &'env [u8],
         signal: Option<Signal>,
     ) -> Request<&'env [u8]> {
-        self.check_owner();
         // SAFETY: the bytes are borrowed for longer than the scope, which outlasts the operation.
-        let request =
-            unsafe { self.start_put_from(to, offset, signal, bytes, |bytes| &raw const **bytes) };
-        self.track(request)
+        let raw = |it: &mut &[u8]| unsafe { RawSlice::new(*it) };
+        self.start(bytes, raw, |engine, bytes| to.post(engine, put_order(offset, bytes, signal)))
     }
 
     /// Starts a get that fills `buffer`. Waiting for the request gives the buffer back, and dropping
@@ -170,10 +128,8 @@ impl<'env> Scope<'_, 'env> {
         offset: usize,
         buffer: &'env mut [u8],
     ) -> Request<&'env mut [u8]> {
-        self.check_owner();
         // SAFETY: as in `start_put`, and only a finished request gives the borrow back.
-        let request =
-            unsafe { self.start_get_into(from, offset, buffer, |buffer| &raw mut **buffer) };
-        self.track(request)
+        let raw = |it: &mut &mut [u8]| unsafe { RawSlice::new(&raw mut **it) };
+        self.start(buffer, raw, |engine, bytes| from.post(engine, Order::get(offset, bytes)))
     }
 }

@@ -1,15 +1,16 @@
 //! Memory that peers may read and change, as its owner sees it.
 #![allow(unsafe_code)]
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use super::{Atomic, Word, atomic::width};
 use crate::{
     address::Address,
     api::Worker,
-    engine::rma::{Exposure, Memory},
+    engine::rma::{Exposure, WindowMemory},
     error::{Error, Result},
     key::WindowKey,
+    protocol::rma::Update,
     status::Endpoint,
 };
 
@@ -39,6 +40,8 @@ use crate::{
 /// # peer.join().unwrap()?;
 /// # Ok::<(), nearwire::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Window({} bytes)", self.len())]
 pub struct Window {
     exposure: Exposure,
     owner: Address,
@@ -50,9 +53,8 @@ impl Worker {
     /// Dropping it frees its pages. Its place in the context's 4 TiB heap is never used again, so
     /// that a peer that is late can harm nothing.
     pub fn window(&mut self, len: usize) -> Result<Window> {
-        self.enter()?;
-        let exposure = self.engine.open_window(&self.allocator.heap, len);
-        Ok(self.adopt(exposure.map_err(Error::system("make a window"))?))
+        let exposure = self.core.run(|engine| engine.open_window(&self.allocator.heap, len))?;
+        self.adopt(exposure)
     }
 
     /// Makes a window of memory that the caller manages. Once the window's drop has returned, no
@@ -66,11 +68,10 @@ impl Worker {
     /// ever if it is forgotten. No reference to them may be live while a peer could write them, and
     /// no `&mut` while a peer could read them.
     pub unsafe fn expose(&mut self, bytes: *mut [u8]) -> Result<Window> {
-        self.enter()?;
         // SAFETY: the caller's promise.
-        let exposure =
-            self.engine.expose_memory(&self.allocator.heap, unsafe { Memory::new(bytes) }, None);
-        Ok(self.adopt(exposure.map_err(Error::system("make a window"))?))
+        let memory = unsafe { WindowMemory::new(bytes) };
+        let exposure = self.core.run(|engine| engine.expose(&self.allocator.heap, memory))?;
+        self.adopt(exposure)
     }
 
     /// Makes progress until `done` accepts the word at `offset`, and returns that value, or `None`
@@ -90,19 +91,37 @@ impl Worker {
         timeout: Option<Duration>,
         mut done: impl FnMut(u64) -> bool,
     ) -> Result<Option<u64>> {
-        self.enter()?;
-        let source = source.into().map(|source| self.peer(source)).transpose()?;
-        if !self.engine.owns(&window.exposure) {
+        let source = source.into();
+        let (source, is_ours) = self.core.enter(|engine| {
+            let source = source.map(|source| engine.peer(source)).transpose()?;
+            source.into_iter().for_each(|peer| engine.dial(peer));
+            engine.attend_between_accesses();
+            Ok((source, engine.owns(&window.exposure)))
+        })?;
+        if !is_ours {
             return Err(Error::Misuse("the window is another worker's; wait with that one"));
         }
         window.load::<u64>(offset)?;
-        let look = || window.load(offset).ok().filter(|&value| done(value));
-        let found = self.engine.wait_for_word(&window.exposure, source, timeout, look);
-        found.map_err(|why| self.explain(why))
+        let mut look = || window.load(offset).ok().filter(|&value| done(value));
+        let found = self.wait_with(timeout, |worker, wait| {
+            // While the worker spins, peers pay nothing to wake it.
+            if wait.is_about_to_sleep() {
+                window.watch();
+            }
+            wait.is_for_memory = true;
+            look().map(Ok).or_else(|| {
+                let checked = worker.core.run(|engine| engine.check_source(source));
+                let error = checked.unwrap_or_else(|why| Err(why.into())).err()?;
+                // Its last signal may have come since.
+                Some(look().ok_or(error))
+            })
+        });
+        found?.transpose()
     }
 
-    fn adopt(&self, exposure: Exposure) -> Window {
-        Window { exposure, owner: self.address() }
+    fn adopt(&self, exposure: std::io::Result<Exposure>) -> Result<Window> {
+        let exposure = exposure.map_err(Error::system("make a window"))?;
+        Ok(Window { exposure, owner: self.address() })
     }
 }
 
@@ -148,7 +167,7 @@ impl Window {
     /// Changes a word atomically, and returns its old value.
     #[inline]
     pub fn fetch<T: Word>(&self, offset: usize, atomic: Atomic<T>) -> Result<T> {
-        Ok(T::narrow(self.memory()?.update(offset as u64, atomic.update())?))
+        self.update(offset, atomic.update()).map(T::narrow)
     }
 
     /// Makes a peer's next signal or atomic count as news for the worker, and so end its sleep in
@@ -157,17 +176,16 @@ impl Window {
         self.exposure.watch();
     }
 
+    #[inline]
+    pub(crate) fn update(&self, offset: usize, update: Update) -> Result<u64> {
+        Ok(self.memory()?.update(offset as u64, update)?)
+    }
+
     #[inline(always)]
-    fn memory(&self) -> Result<&Memory> {
+    fn memory(&self) -> Result<&WindowMemory> {
         match self.exposure.memory() {
             Some(memory) => Ok(memory),
             None => Err(Error::Forked),
         }
-    }
-}
-
-impl fmt::Debug for Window {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Window({} bytes)", self.len())
     }
 }

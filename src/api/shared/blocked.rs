@@ -8,32 +8,30 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crossbeam_utils::Backoff;
+use super::{SharedWorker, parker::Parker, state::Sleeper};
+use crate::engine::Backoff;
 
-use super::{SharedWorker, signal::Signal, turn::Sleeper};
-
-/// As long as a worker of its own polls before it sleeps.
-const SPIN: Duration = Duration::from_micros(200);
-/// How long a sleeper trusts a thread that calls `progress` to go on doing so.
-const TRUST: Duration = Duration::from_millis(1);
+/// While another thread calls `progress`, a sleeper checks this often that it still does.
+const POLLER_CHECK: Duration = Duration::from_millis(1);
 
 pub(super) struct Blocked<'a> {
     shared: &'a SharedWorker,
-    signal: Arc<Signal>,
+    parker: Arc<Parker>,
     waker: Waker,
-    curious: bool,
+    wakes_on_change: bool,
     /// It is one of the `sleepers`.
-    enrolled: bool,
+    is_sleeper: bool,
 }
 
 impl<'a> Blocked<'a> {
-    /// A `curious` thread is woken by every change, and any other only by its waker.
-    pub(super) fn new(shared: &'a SharedWorker, curious: bool) -> Self {
-        let signal = Signal::new(&shared.0.event);
-        Self { shared, waker: Arc::clone(&signal).into(), signal, curious, enrolled: false }
+    /// With `wakes_on_change` a thread is woken by every change, and any other only by its waker.
+    pub(super) fn new(shared: &'a SharedWorker, wakes_on_change: bool) -> Self {
+        let parker = Parker::new(&shared.0.event);
+        let waker = Arc::clone(&parker).into();
+        Self { shared, parker, waker, wakes_on_change, is_sleeper: false }
     }
 
-    /// Calls `attempt` until it gives a value: whenever woken, and if curious, after each poll too.
+    /// Calls `attempt` until it gives a value: whenever woken, and with `wakes_on_change`, after each poll too.
     pub(super) fn until<R>(
         mut self,
         timeout: Option<Duration>,
@@ -45,65 +43,65 @@ impl<'a> Blocked<'a> {
         if self.shared.0.descriptor.is_none() {
             return self.simulate(timeout, attempt);
         }
-        let (start, backoff) = (Instant::now(), Backoff::new());
-        let mut idle_since = Duration::ZERO;
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
         loop {
             let busy = self.poll()?;
-            let woken = self.signal.take();
+            let woken = self.parker.take();
             // A future may take long, or wait itself, and the other sleepers must not wait for that.
-            if woken && !self.curious {
+            if woken && !self.wakes_on_change {
                 self.leave();
             }
-            if (woken || self.curious)
+            if (woken || self.wakes_on_change)
                 && let found @ Some(_) = attempt(&self.waker)
             {
                 return found;
             }
-            let now = start.elapsed();
-            let left = timeout.unwrap_or(Duration::MAX).checked_sub(now)?;
+
+            let left = timeout.unwrap_or(Duration::MAX).checked_sub(start.elapsed())?;
             if woken || busy {
-                idle_since = now;
                 backoff.reset();
-            } else if now - idle_since < SPIN {
-                backoff.snooze();
-            } else {
+            } else if !backoff.pause() {
                 self.sleep(left);
             }
         }
     }
 
-    /// Says whether there was work that this thread should keep up with. `None` after a fork.
+    /// Makes progress. True if there was work and this is the first sleeper; `None` after a fork.
     fn poll(&self) -> Option<bool> {
-        let mut turn = self.shared.last_turn().of(&self.waker);
-        let leads = turn.sleepers.first().is_some_and(|first| self.is(first));
-        let busy = turn.worker.progress();
-        (!turn.worker.is_inherited()).then_some(busy && leads)
+        let mut locked = self.shared.lock_last().held_by(&self.waker);
+        let is_first = locked.sleepers.first().is_some_and(|first| self.is(first));
+        let busy = locked.worker.progress();
+        (!locked.worker.core.is_inherited()).then_some(busy && is_first)
     }
 
     fn sleep(&mut self, longest: Duration) {
-        let mut turn = self.shared.last_turn().of(&self.waker);
-        if !std::mem::replace(&mut self.enrolled, true) {
-            // The caller looks once more, since no change so far has woken it.
-            turn.sleepers.push(Sleeper { signal: Arc::clone(&self.signal), curious: self.curious });
-            turn.polled = false;
+        let mut locked = self.shared.lock_last().held_by(&self.waker);
+        if !std::mem::replace(&mut self.is_sleeper, true) {
+            // The caller checks once more, since changes made before now did not wake it.
+            locked.sleepers.push(Sleeper {
+                parker: Arc::clone(&self.parker),
+                wakes_on_change: self.wakes_on_change,
+            });
+            locked.polled = false;
             return;
         }
-        if !self.is(&turn.sleepers[0]) {
-            drop(turn);
-            return self.signal.park(longest);
+        if !self.is(&locked.sleepers[0]) {
+            drop(locked);
+            return self.parker.park(longest);
         }
-        let armed = if std::mem::take(&mut turn.polled) { None } else { turn.worker.arm().ok() };
+        let armed =
+            if std::mem::take(&mut locked.polled) { None } else { locked.worker.arm().ok() };
         match (armed, &self.shared.0.descriptor) {
             (Some(true), Some(descriptor)) => {
-                turn.armed = Some(self.waker.clone());
-                drop(turn);
-                self.signal.poll(descriptor.as_fd(), longest);
+                locked.armed = Some(self.waker.clone());
+                drop(locked);
+                self.parker.poll(descriptor.as_fd(), longest);
             }
-            (Some(false), _) => turn.changed = true,
-            // A worker that cannot be armed is polled as slowly.
+            (Some(false), _) => locked.changed = true,
+            // Another thread polls, or the worker cannot be armed.
             _ => {
-                drop(turn);
-                self.signal.park(longest.min(TRUST));
+                drop(locked);
+                self.parker.park(longest.min(POLLER_CHECK));
             }
         }
     }
@@ -114,17 +112,17 @@ impl<'a> Blocked<'a> {
         timeout: Option<Duration>,
         mut attempt: impl FnMut(&Waker) -> Option<R>,
     ) -> Option<R> {
-        let mut patience = self.shared.turn().worker.engine.patience(timeout);
+        let mut wait = self.shared.lock().worker.core.lock().begin_wait(timeout);
         loop {
-            let mut turn = self.shared.turn();
-            if !turn.worker.progress() && !self.signal.is_woken() {
-                turn.worker.engine.step(&mut patience);
-                turn.worker.engine.resume_panic();
+            let mut locked = self.shared.lock();
+            if !locked.worker.progress() && !self.parker.is_woken() {
+                locked.worker.step(&mut wait, None).ok()?;
             }
-            let late = turn.worker.engine.is_out_of(&patience);
-            drop(turn);
-            let found =
-                (self.signal.take() || self.curious).then(|| attempt(&self.waker)).flatten();
+            let late = locked.worker.core.lock().has_expired(&wait);
+            drop(locked);
+            let found = (self.parker.take() || self.wakes_on_change)
+                .then(|| attempt(&self.waker))
+                .flatten();
             if found.is_some() || late {
                 return found;
             }
@@ -132,20 +130,20 @@ impl<'a> Blocked<'a> {
     }
 
     fn is(&self, sleeper: &Sleeper) -> bool {
-        Arc::ptr_eq(&sleeper.signal, &self.signal)
+        Arc::ptr_eq(&sleeper.parker, &self.parker)
     }
 
-    /// Stops being one of the `sleepers`, and passes the lead on.
+    /// Stops being one of the `sleepers`, and if it was the first, wakes the next or the driver.
     fn leave(&mut self) {
-        if !std::mem::take(&mut self.enrolled) {
+        if !std::mem::take(&mut self.is_sleeper) {
             return;
         }
-        let mut turn = self.shared.turn().of(&self.waker);
-        let led = self.is(&turn.sleepers[0]);
-        turn.sleepers.retain(|sleeper| !self.is(sleeper));
-        if led {
-            let next = turn.sleepers.first().map(|next| Arc::clone(&next.signal).into());
-            turn.wake = next.or_else(|| turn.driver.0.clone());
+        let mut locked = self.shared.lock().held_by(&self.waker);
+        let was_first = self.is(&locked.sleepers[0]);
+        locked.sleepers.retain(|sleeper| !self.is(sleeper));
+        if was_first {
+            let next = locked.sleepers.first().map(|next| Arc::clone(&next.parker).into());
+            locked.wake = next.or_else(|| locked.driver.0.clone());
         }
     }
 }

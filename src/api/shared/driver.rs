@@ -5,17 +5,14 @@ use std::{
     io,
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
     task::{Context, Poll},
-    time::{Duration, Instant},
 };
 
 use super::{Inner, SharedWorker};
 use crate::{
     api::Worker,
+    engine::Backoff,
     error::{Error, Result},
 };
-
-/// An answer often comes sooner than a sleep and a wake-up would take.
-const SPIN: Duration = Duration::from_micros(50);
 
 impl SharedWorker {
     /// A task that makes progress, wakes the futures, and sleeps on [`event_fd`](Self::event_fd).
@@ -24,7 +21,7 @@ impl SharedWorker {
     /// `poll_readable` is the executor's part: it says `Ready` if the descriptor has become readable
     /// since it last did, and otherwise arranges to wake the task then. A false `Ready` is harmless.
     ///
-    /// Each poll of the task does one round of work. It keeps yielding for 50 µs after the last.
+    /// Each poll of the task does one round of work. It keeps yielding for 200 µs after the last.
     pub fn drive<F>(&self, mut poll_readable: F) -> impl Future<Output = Result<()>> + use<F>
     where
         F: FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
@@ -49,7 +46,11 @@ impl SharedWorker {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[cfg(feature = "tokio")]
+    #[allow(unsafe_code)]
     pub fn drive_on_tokio(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        use tokio::io::{Interest, unix::AsyncFd};
+        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+        let register = |fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?);
         let driver = Driver::new(self);
         let copy = |fd: std::os::fd::BorrowedFd<'_>| fd.try_clone_to_owned();
         let descriptor = self.event_fd().map(copy);
@@ -64,20 +65,9 @@ impl SharedWorker {
     }
 }
 
-#[cfg(feature = "tokio")]
-#[allow(unsafe_code)]
-fn register(
-    descriptor: std::os::fd::OwnedFd,
-) -> io::Result<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>> {
-    use tokio::io::{Interest, unix::AsyncFd};
-    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
-}
-
 struct Driver {
     shared: Weak<Inner>,
-    /// `None` while it sleeps.
-    idle_since: Option<Instant>,
+    backoff: Backoff,
 }
 
 impl Driver {
@@ -87,7 +77,7 @@ impl Driver {
         if shared.0.driven.swap(true, Relaxed) {
             return Err(Error::Misuse("the worker has a driver already; run only one"));
         }
-        Ok(Self { shared: Arc::downgrade(&shared.0), idle_since: None })
+        Ok(Self { shared: Arc::downgrade(&shared.0), backoff: Backoff::default() })
     }
 
     async fn run(
@@ -117,36 +107,37 @@ impl Driver {
             Poll::Ready(Err(error)) => Err(Error::system("wait for the worker")(error)),
             readiness => Ok(readiness.is_ready()),
         };
-        let now = Instant::now();
-        let Some(busy) = shared.last_turn().of(context.waker()).worker.get().map(Worker::progress)
+
+        let Some(busy) =
+            shared.lock_last().held_by(context.waker()).worker.get().map(Worker::progress)
         else {
             // The worker was only lent, and has been taken back.
             self.shared = Weak::new();
             return Ok(false);
         };
         if busy {
-            self.idle_since = None;
+            self.backoff.reset();
         }
-        if now - *self.idle_since.get_or_insert(now) < SPIN {
+        if self.backoff.may_poll() {
             return Ok(false);
         }
 
-        // What was readable before the arming is dealt with by it.
+        // Clears stale readiness. `arm` deals with whatever caused it.
         is_readable(context)?;
-        let mut turn = shared.last_turn();
-        turn.driver.0 = Some(context.waker().clone());
+        let mut locked = shared.lock_last();
+        locked.driver.0 = Some(context.waker().clone());
         // A blocked thread takes over, since it may be the one that should run this task.
-        if turn.sleepers.is_empty() {
-            if !turn.worker.get().map_or(Ok(false), Worker::arm)? {
+        if locked.sleepers.is_empty() {
+            if !locked.worker.get().map_or(Ok(false), Worker::arm)? {
                 return Ok(false);
             }
-            turn.armed = Some(context.waker().clone());
-            drop(turn);
+            locked.armed = Some(context.waker().clone());
+            drop(locked);
             if is_readable(context)? {
                 return Ok(false);
             }
         }
-        self.idle_since = None;
+        self.backoff.reset();
         Ok(true)
     }
 }

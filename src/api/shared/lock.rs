@@ -1,12 +1,11 @@
-//! A lock that nobody waits long for.
+//! An eventually fair mutex.
 //!
 //! A plain mutex lets a thread that takes it in a loop keep it from all others. A queue makes every
 //! hand-over wait for the scheduler once threads outnumber cores. So threads race for this one, and
-//! only when one has lost for a while do the rest stand back.
+//! the rest stand back only once one has waited for `STARVATION`.
 
 use std::{
     io,
-    ops::{Deref, DerefMut},
     sync::{
         Mutex, MutexGuard, PoisonError, TryLockError,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -18,33 +17,33 @@ use crossbeam_utils::{Backoff, CachePadded};
 
 use crate::shm::fork::Origin;
 
-const PATIENCE: Duration = Duration::from_micros(200);
+const STARVATION: Duration = Duration::from_micros(200);
 
 /// Every atomic here is relaxed: they only decide who tries, and the mutex orders the value.
 pub(super) struct FairLock<T> {
     value: Mutex<T>,
     /// The thread that holds it, or 0.
     holder: AtomicUsize,
-    rivals: CachePadded<Rivals>,
+    waiters: CachePadded<Waiters>,
     origin: Origin,
 }
 
 #[derive(Default)]
-struct Rivals {
+struct Waiters {
     waiting: AtomicUsize,
-    /// Those of them that have run out of patience.
+    /// Those of them that have waited for too long.
     starving: AtomicUsize,
 }
 
 pub(super) struct Guard<'a, T> {
-    value: MutexGuard<'a, T>,
+    pub(super) value: MutexGuard<'a, T>,
     holder: &'a AtomicUsize,
 }
 
 impl<T> FairLock<T> {
     pub(super) fn new(value: T) -> io::Result<Self> {
-        let (holder, rivals) = Default::default();
-        Ok(Self { value: Mutex::new(value), holder, rivals, origin: Origin::here()? })
+        let (holder, waiters) = Default::default();
+        Ok(Self { value: Mutex::new(value), holder, waiters, origin: Origin::here()? })
     }
 
     #[inline]
@@ -57,7 +56,7 @@ impl<T> FairLock<T> {
     /// For a thread that polls: those that wait go first, unless they never stop coming.
     pub(super) fn lock_last(&self) -> Guard<'_, T> {
         let backoff = Backoff::new();
-        while self.rivals.waiting.load(Relaxed) != 0 && !backoff.is_completed() {
+        while self.waiters.waiting.load(Relaxed) != 0 && !backoff.is_completed() {
             backoff.snooze();
         }
         self.lock()
@@ -65,7 +64,7 @@ impl<T> FairLock<T> {
 
     #[inline]
     fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        (self.rivals.starving.load(Relaxed) == 0).then_some(())?;
+        (self.waiters.starving.load(Relaxed) == 0).then_some(())?;
         match self.value.try_lock() {
             Ok(value) => Some(value),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -78,10 +77,10 @@ impl<T> FairLock<T> {
         assert!(
             self.holder.load(Relaxed) != this_thread(),
             "a SharedWorker was used inside one of its own calls; use the closure's worker, or \
-             in a handler, the message's `reply`"
+             in a handler, the message's `worker` or `reply`"
         );
         assert!(!self.origin.is_ancestor(), "a SharedWorker was in use when its process forked");
-        let Rivals { waiting, starving } = &*self.rivals;
+        let Waiters { waiting, starving } = &*self.waiters;
         let (backoff, start) = (Backoff::new(), Instant::now());
         waiting.fetch_add(1, Relaxed);
         let value = loop {
@@ -91,7 +90,7 @@ impl<T> FairLock<T> {
             {
                 break value;
             }
-            if start.elapsed() >= PATIENCE {
+            if start.elapsed() >= STARVATION {
                 starving.fetch_add(1, Relaxed);
                 let value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
                 starving.fetch_sub(1, Relaxed);
@@ -107,20 +106,6 @@ impl<T> FairLock<T> {
 fn this_thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
-}
-
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.value
-    }
 }
 
 impl<T> Drop for Guard<'_, T> {
@@ -141,12 +126,12 @@ mod tests {
         for round in 1..=20 {
             thread::scope(|threads| {
                 let held = lock.lock();
-                threads.spawn(|| *lock.lock() += 1);
-                while lock.rivals.starving.load(Relaxed) == 0 {
+                threads.spawn(|| *lock.lock().value += 1);
+                while lock.waiters.starving.load(Relaxed) == 0 {
                     thread::yield_now();
                 }
                 drop(held);
-                // Until it runs out of patience itself, it cannot have the lock.
+                // Until it has waited as long itself, it cannot have the lock.
                 if let Some(value) = lock.try_lock() {
                     assert_eq!(*value, round);
                 }

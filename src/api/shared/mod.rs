@@ -3,13 +3,13 @@
 mod blocked;
 mod driver;
 mod lock;
+mod parker;
 mod pending;
-mod signal;
 mod slot;
-mod turn;
+mod state;
 
 use std::{
-    fmt, io,
+    io,
     ops::DerefMut,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     pin::pin,
@@ -30,7 +30,7 @@ use crate::{
 use blocked::Blocked;
 use lock::FairLock;
 use slot::Slot;
-use turn::{State, Turn};
+use state::{Locked, State};
 
 /// A worker that any number of threads and tasks use at once. Clones are handles to the same one.
 ///
@@ -55,8 +55,10 @@ use turn::{State, Turn};
 /// ```
 ///
 /// # Panics
-/// Closures and handlers run under the lock. If one uses the handle, it panics rather than hang.
-#[derive(Clone)]
+/// Closures and handlers run under the lock. If one uses the handle, and not the worker that it is
+/// lent, it panics rather than hang.
+#[derive(Clone, derive_more::Debug)]
+#[debug("SharedWorker {{ .. }}")]
 pub struct SharedWorker(Arc<Inner>);
 
 struct Inner {
@@ -70,13 +72,13 @@ struct Inner {
 
 impl SharedWorker {
     fn new(mut worker: Slot) -> Result<Self> {
-        worker.enter()?;
+        worker.core.enter(|engine| engine.may_block())?;
         let share = || -> io::Result<_> {
-            let descriptor = worker.engine.descriptor().map(|fd| fd.try_clone_to_owned());
+            let descriptor = worker.event_fd().ok().map(|fd| fd.try_clone_to_owned());
             Ok(Inner {
                 descriptor: descriptor.transpose()?,
                 event: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
-                state: FairLock::new(State::new(worker))?,
+                state: FairLock::new(State { worker, ..State::default() })?,
                 driven: AtomicBool::new(false),
             })
         };
@@ -87,9 +89,9 @@ impl SharedWorker {
     /// [`try_send`](Worker::try_send): one that does holds every other thread up.
     #[inline]
     pub fn with<R>(&self, work: impl FnOnce(&mut Worker) -> R) -> R {
-        let mut turn = self.turn();
-        turn.changed = true;
-        work(&mut turn.worker)
+        let mut locked = self.lock();
+        locked.changed = true;
+        work(&mut locked.worker)
     }
 
     /// Starts any operation: `start` makes its request, as with [`Worker::start_send_active`].
@@ -121,9 +123,9 @@ impl SharedWorker {
 
     /// As [`Worker::progress`], after any threads that are waiting for the lock.
     pub fn progress(&self) -> bool {
-        let mut turn = self.last_turn();
-        turn.polled = true;
-        turn.worker.progress()
+        let mut locked = self.lock_last();
+        locked.polled = true;
+        locked.worker.progress()
     }
 
     /// As [`Worker::wait_until`]. `done` runs under the lock, and is asked again after any news, any
@@ -133,7 +135,7 @@ impl SharedWorker {
         timeout: Option<Duration>,
         mut done: impl FnMut(&mut Worker) -> bool,
     ) -> bool {
-        let attempt = |waker: &_| done(&mut self.last_turn().of(waker).worker).then_some(());
+        let attempt = |waker: &_| done(&mut self.lock_last().held_by(waker).worker).then_some(());
         Blocked::new(self, true).until(timeout, attempt).is_some()
     }
 
@@ -159,17 +161,11 @@ impl SharedWorker {
     }
 
     #[inline]
-    fn turn(&self) -> Turn<'_> {
-        Turn::new(self.0.state.lock())
+    fn lock(&self) -> Locked<'_> {
+        Locked::new(self.0.state.lock())
     }
 
-    fn last_turn(&self) -> Turn<'_> {
-        Turn::new(self.0.state.lock_last())
-    }
-}
-
-impl fmt::Debug for SharedWorker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedWorker").finish_non_exhaustive()
+    fn lock_last(&self) -> Locked<'_> {
+        Locked::new(self.0.state.lock_last())
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use super::SharedWorker;
 use crate::{
     api::{Failed, Request, Worker},
-    engine::Watcher,
+    engine::RequestId,
     error::Error,
     status::Status,
 };
@@ -81,14 +81,14 @@ impl<B> Future for Pending<B> {
             Stage::Ended(outcome) => return Poll::Ready(outcome),
             Stage::Taken => return Poll::Ready(taken()),
         };
-        let task = Watcher::Task(context.waker().clone());
-        let mut turn = shared.turn();
-        if turn.worker.is_done(&request) {
-            return Poll::Ready(turn.worker.wait(request));
+        let waker = context.waker().clone();
+        let mut locked = shared.lock();
+        if locked.worker.is_done(&request) {
+            return Poll::Ready(locked.worker.wait(request));
         }
-        let handle = request.handle_in(&turn.worker);
-        turn.worker.engine.watch(handle, task);
-        drop(turn);
+        let id = request.id_in(&locked.worker).unwrap_or(RequestId::NONE);
+        locked.worker.core.lock().set_waker(id, waker);
+        drop(locked);
         self.0 = Stage::Started(shared, request);
         Poll::Pending
     }

@@ -4,11 +4,13 @@
 use std::{
     ops::{Deref, DerefMut},
     ptr::NonNull,
+    task::Wake,
 };
 
 use super::SharedWorker;
 use crate::{api::Worker, error::Result};
 
+#[derive(Default)]
 pub(super) struct Slot(Option<Holding>);
 
 enum Holding {
@@ -20,7 +22,8 @@ enum Holding {
 // SAFETY: it is a `Worker` or stands for a `&mut Worker`, and `Worker` is `Send`.
 unsafe impl Send for Holding where Worker: Send {}
 
-const OVER: &str = "a SharedWorker was used after its `share` had returned; use `into_shared`";
+const LOAN_ENDED: &str =
+    "a SharedWorker was used after its `share` had returned; use `into_shared`";
 
 impl Slot {
     #[inline]
@@ -38,7 +41,7 @@ impl Deref for Slot {
 
     #[inline]
     fn deref(&self) -> &Worker {
-        match self.0.as_ref().expect(OVER) {
+        match self.0.as_ref().expect(LOAN_ENDED) {
             Holding::Owned(worker) => worker,
             // SAFETY: as in `get`.
             Holding::Lent(worker) => unsafe { worker.as_ref() },
@@ -49,7 +52,7 @@ impl Deref for Slot {
 impl DerefMut for Slot {
     #[inline]
     fn deref_mut(&mut self) -> &mut Worker {
-        self.get().expect(OVER)
+        self.get().expect(LOAN_ENDED)
     }
 }
 
@@ -58,10 +61,10 @@ struct Loan(SharedWorker);
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let mut turn = self.0.turn();
-        turn.worker.0 = None;
-        // Rather than sleep for ever, they find it gone.
-        turn.sleepers.iter().for_each(|sleeper| sleeper.signal.set());
+        let mut locked = self.0.lock();
+        locked.worker.0 = None;
+        // Blocked threads would otherwise sleep for ever. Once awake, they find the worker gone.
+        locked.sleepers.iter().for_each(|sleeper| sleeper.parker.wake_by_ref());
     }
 }
 

@@ -12,11 +12,11 @@ use nearwire::{
     Config, Mover,
     numa::{self, Topology},
     parse_size,
-    placement::{Case, Gauge, Routing},
+    placement::{Case, Gauge, Routing, size_name},
     route::{Buffers, Profile},
 };
 
-use crate::{note, print, words::size_name};
+use crate::{note, print};
 
 /// Shorter messages always go through the ring.
 const SHORTEST: usize = 16 << 10;

@@ -9,10 +9,10 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
-use nearwire::{Context, numa};
+use nearwire::{Context, Mover, numa};
 
 use crate::{
-    perftest::{Buffers, Pair, Params, Role, Row, Test},
+    perftest::{Pair, Role, Row, params},
     print,
 };
 
@@ -84,28 +84,23 @@ fn meet(role: Role, mut input: impl BufRead, mut output: impl Write) -> Result<P
 
 /// One line of the table.
 fn measure(pair: &mut Pair, size: usize) -> Result<String> {
-    let latency = sample(pair, Test::TagLat, size, Buffers::Heap)?.0.overall.latency;
+    let latency = sample(pair, &format!("-t tag_lat -s {size}"))?.0.overall.latency;
     let size_name = ByteSize(size as u64).to_string().replace(".0", "");
     let mut line = format!("{size_name:>10} {latency:8.2} us");
-    for buffers in [Buffers::Heap, Buffers::Malloc] {
-        let (row, mover) = sample(pair, Test::TagBw, size, buffers)?;
+    for buffers in ["heap", "malloc"] {
+        let (row, mover) = sample(pair, &format!("-t tag_bw -s {size} --buffers {buffers}"))?;
         line += &format!(" {:10.0}  {mover:10}", row.overall.bandwidth);
     }
     Ok(line.trim_end().into())
 }
 
 /// Runs one test, and names what carried most of its bytes.
-fn sample(
-    pair: &mut Pair,
-    test: Test,
-    size: usize,
-    buffers: Buffers,
-) -> Result<(Row, &'static str)> {
-    let params = Params::new(test, size, buffers);
-    let before = pair.received()?;
-    let row = pair.prepare(&params, None)?.warm_up(u64::MAX, TIME_PER_FIGURE)?;
-    let busiest = (pair.received()?.into_iter().zip(before))
-        .max_by_key(|((_, after), (_, before))| after.bytes - before.bytes)
-        .map_or("", |((name, _), _)| name);
-    Ok((row, busiest))
+fn sample(pair: &mut Pair, flags: &str) -> Result<(Row, &'static str)> {
+    let before = pair.worker.stats(pair.peer)?;
+    let row = pair.prepare(&params(flags)?)?.warm_up(u64::MAX, TIME_PER_FIGURE)?;
+    let after = pair.worker.stats(pair.peer)?;
+    let moved = |&it: &Mover| (it.name(), after.moved(it).bytes - before.moved(it).bytes);
+    let eager = [("eager", after.eager.bytes - before.eager.bytes)];
+    let busiest = eager.into_iter().chain(Mover::ALL.iter().map(moved)).max_by_key(|it| it.1);
+    Ok((row, busiest.map_or("", |(name, _)| name)))
 }

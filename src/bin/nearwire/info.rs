@@ -9,12 +9,9 @@ use nearwire::{
     rdma,
 };
 
-use crate::{print, words::list};
+use crate::print;
 
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub fn main(_: &Args) -> Result<()> {
+pub fn main() -> Result<()> {
     let (config, machine) = (Config::from_env()?, Topology::discover()?);
     topology(&machine)?;
     rails(&machine, &config)?;
@@ -110,4 +107,13 @@ fn rails(machine: &Topology, config: &Config) -> Result<()> {
         print(format_args!("  {}:{}  {}", port.device, port.number, facts.join("; ")))?;
     }
     Ok(())
+}
+
+/// Rising numbers as `taskset -c` takes them: `0-3,8`.
+pub fn list(numbers: &[usize]) -> String {
+    let name = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    Vec::from_iter(numbers.chunk_by(|a, b| a + 1 == *b).map(name)).join(",")
 }

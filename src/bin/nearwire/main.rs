@@ -8,7 +8,6 @@ mod perftest;
 mod placement;
 mod route;
 mod run;
-mod words;
 
 use std::{
     fmt,
@@ -38,7 +37,7 @@ enum Command {
     /// Measure latency or bandwidth, as ucx_perftest does
     Perftest(Box<perftest::Args>),
     /// Show the topology, the rails and the movers, and how to get those that are missing
-    Info(info::Args),
+    Info,
     /// Show the route between two CPUs and its reasons, for this machine or another
     Route(route::Args),
     /// Measure each mover between each class of core pair, and write a profile
@@ -57,34 +56,30 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::try_parse() {
-        Ok(Command::Demo(args)) => demo::main(&args),
-        Ok(Command::Perftest(args)) => perftest::main(&args),
-        Ok(Command::Run(args)) => match run::main(&args) {
-            Ok(status) => return status,
-            Err(error) => Err(error),
-        },
-        Ok(Command::Placement(args)) => match placement::main(args) {
-            Ok(status) => return status,
-            Err(error) => Err(error),
-        },
-        Ok(Command::Bench(args)) => bench::main(&args),
-        Ok(Command::Completions { shell }) => completions(shell),
-        Ok(Command::Info(args)) => info::main(&args),
-        Ok(Command::Route(args)) => route::main(&args),
-        Ok(Command::Calibrate(args)) => calibrate::main(&args),
+    let command = match Command::try_parse() {
+        Ok(command) => command,
         // Every failure exits 1, where clap would exit 2.
-        Err(usage) => {
-            return ExitCode::from(u8::from(usage.print().is_err() || usage.use_stderr()));
-        }
+        Err(usage) => return u8::from(usage.print().is_err() || usage.use_stderr()).into(),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
-        }
+    dispatch(command).unwrap_or_else(|error| {
+        note(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Run(args) => return run::main(&args),
+        Command::Placement(args) => return placement::main(args),
+        Command::Demo(args) => demo::main(&args)?,
+        Command::Perftest(args) => perftest::main(&args)?,
+        Command::Bench(args) => bench::main(&args)?,
+        Command::Completions { shell } => completions(shell)?,
+        Command::Info => info::main()?,
+        Command::Route(args) => route::main(&args)?,
+        Command::Calibrate(args) => calibrate::main(&args)?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn completions(shell: Shell) -> anyhow::Result<()> {

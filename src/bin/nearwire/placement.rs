@@ -50,7 +50,7 @@ struct Sweep {
     movers: Vec<Routing>,
     /// Sizes, and ranges that double, as in 8,4k:1m [default: 8,64,512,4k:256k,1m,4m,16m]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = sizes)]
-    sizes: Vec<Sizes>,
+    sizes: Vec<Box<[usize]>>,
     /// hot (never touched), fresh (written and checked), or both [default: hot,fresh]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     data: Vec<Data>,
@@ -74,15 +74,12 @@ struct Sweep {
     dry_run: bool,
 }
 
-#[derive(Clone)]
-struct Sizes(Vec<usize>);
-
-fn sizes(text: &str) -> Result<Sizes> {
+fn sizes(text: &str) -> Result<Box<[usize]>> {
     let (first, last) = text.split_once([':', '-']).unwrap_or((text, text));
     let (first, last) = (parse_size(first)?, parse_size(last)?);
     ensure!((1..=last).contains(&first), "sizes start from 1, and a range must rise");
     let doubling = std::iter::successors(Some(first), |size| size.checked_mul(2));
-    Ok(Sizes(doubling.take_while(|&size| size < last).chain([last]).collect()))
+    Ok(doubling.take_while(|&size| size < last).chain([last]).collect())
 }
 
 fn pairs(text: &str) -> Result<Pairs> {
@@ -131,12 +128,11 @@ impl Sweep {
         fn or<T>(given: Vec<T>, default: Vec<T>) -> Vec<T> {
             if given.is_empty() { default } else { given }
         }
-        let sizes = self.sizes.into_iter().flat_map(|sizes| sizes.0).collect();
         let mut experiment = Experiment::default();
         experiment.pairs = self.pairs;
         experiment.placements = self.memory;
         experiment.movers = or(self.movers, experiment.movers);
-        experiment.sizes = or(sizes, experiment.sizes);
+        experiment.sizes = or(self.sizes.concat(), experiment.sizes);
         experiment.data = or(self.data, experiment.data);
         experiment.pattern = self.pattern;
         experiment.buffers = self.buffers;

@@ -10,14 +10,12 @@ use nearwire::{
     Config,
     numa::{self, Place, Topology},
     parse_size,
+    placement::size_name,
     route::{Buffers, Choice, Forecast},
 };
 use serde_json::{Value, json};
 
-use crate::{
-    print,
-    words::{list, size_name},
-};
+use crate::{info::list, print};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,68 +1,118 @@
-//! Active messages: handlers that run inside progress.
+//! Active messages: which one is to be handled next, and where its bytes are.
 //!
-//! `serve` runs a handler on a message in its lane. One that is large, or has to wait its turn, is
-//! stored under the sender's credit and goes through a `line`. Handlers see nothing of the engine:
-//! their replies are collected, and `send` sends them afterwards.
+//! A short one is handled in its lane. One that is long, or has to wait its turn, is stored under the
+//! sender's credit, and goes through a `queue`. Each poll lists `Turn`s, which the caller works off.
 
-mod handlers;
-mod line;
+mod queue;
 mod send;
-mod serve;
 
-use std::fmt;
+use std::{any::Any, collections::VecDeque, ops::DerefMut};
 
-pub(crate) use handlers::{Delivery, Handler, Landed, Room};
 use rustc_hash::FxHashMap;
+pub(super) use send::Outbound;
+use stable_deref_trait::StableDeref;
 
-use super::Engine;
-use crate::protocol::{Arrival, Caption, Channel, Excuse, PeerId, Serial};
-use handlers::Handlers;
-use line::Line;
-use send::Unsent;
+use super::{
+    base::{Base, ROUND_BYTES, ROUND_FRAMES},
+    memory::Memory,
+    requests::RequestId,
+};
+use crate::protocol::{ActiveLabel, Arrival, Channel, Nack, Part, PeerId, Protocol, Serial};
+use queue::{Landing, Queue};
 
 /// A peer's requests wait while this many bytes of replies to it do.
 const MOST_OWED: usize = 3 << 20;
+/// After a message that came alone, this many more are assumed to. A look at the next line would delay
+/// the answer to each.
+const SINGLES: u8 = 15;
 
-#[derive(Default)]
-pub(super) struct Active {
-    handlers: Handlers,
-    /// Only the peers that have any.
-    backlogs: FxHashMap<PeerId, Backlog>,
-    /// Kept for its room.
-    turns: Vec<PeerId>,
-    /// No handler may run, because the caller is only starting a send and may hold a lock, or
-    /// because the worker is closed.
-    pub(super) held: bool,
-    /// How many more messages are taken to have come alone.
-    singles: u8,
-    /// The first refusal by each peer that the user has not been told of.
-    refusals: FxHashMap<PeerId, (u16, Excuse)>,
-    /// How many of each peer's messages we have refused.
-    refused: FxHashMap<PeerId, u64>,
+/// Bytes that stay where they are while their owner moves.
+pub(crate) trait Room: Any + Send + DerefMut<Target = [u8]> {}
+
+impl<B: StableDeref<Target = [u8]> + DerefMut + Send + 'static> Room for B {}
+
+/// The room in which a payload has landed, and its length.
+pub(crate) type Landed = (Box<dyn Room>, usize);
+
+/// The front end's room for a payload, and its bytes. With none, it stays where it is stored.
+pub(crate) type Placed = Result<Option<(Box<dyn Room>, Memory)>, Nack>;
+
+/// Something for the front end to do.
+pub(crate) enum ActiveEvent {
+    /// A message whose bytes are valid until the event is answered. The header is at their end.
+    InLane {
+        source: PeerId,
+        id: u16,
+        bytes: *const [u8],
+        header_len: usize,
+    },
+    Landed {
+        source: PeerId,
+        id: u16,
+        header: Vec<u8>,
+        payload: Landed,
+    },
+    /// A long payload has to land somewhere, unless it `is_stored` already.
+    NeedsRoom {
+        source: PeerId,
+        id: u16,
+        header: Vec<u8>,
+        len: usize,
+        is_stored: bool,
+    },
+}
+
+/// One peer's share of a round.
+#[derive(Clone, Copy)]
+struct Turn {
+    peer: PeerId,
+    /// Which of its queues, or else its lane.
+    queue: Option<Channel>,
+    messages: usize,
+    bytes: usize,
 }
 
 /// One peer's unfinished business.
 #[derive(Default)]
 struct Backlog {
-    requests: Line,
-    replies: Line,
-    /// Our copies of what the user is sending.
-    copies: Unsent,
-    owed: Unsent,
+    requests: Queue,
+    replies: Queue,
+    /// Our replies that have yet to leave, each with its cost.
+    owed: VecDeque<(RequestId, usize)>,
+    owed_cost: usize,
+}
+
+#[derive(Default, derive_more::Debug)]
+#[debug("Active {{ backlogs: {:?}, .. }}", backlogs.keys())]
+pub(super) struct Active {
+    /// Only the peers that have any.
+    backlogs: FxHashMap<PeerId, Backlog>,
+    /// The last goes first.
+    turns: Vec<Turn>,
+    /// How many more messages are assumed to have come alone.
+    singles: u8,
+    /// The worker is shutting down, so no handler runs again.
+    closed: bool,
+    /// The first NACK from each peer that the user has not been told of.
+    pub(super) nacks: FxHashMap<PeerId, (u16, Nack)>,
+    /// How many of each peer's messages we have refused.
+    pub(super) refused: FxHashMap<PeerId, u64>,
 }
 
 impl Backlog {
-    fn line(&mut self, channel: Channel) -> &mut Line {
-        if channel == Channel::Reply { &mut self.replies } else { &mut self.requests }
-    }
-
-    /// Replies are always handled. Otherwise two peers that owe each other would both stop.
+    /// Replies never are, or two peers that owe each other would both stop.
     fn is_stalled(&self, channel: Channel) -> bool {
-        channel == Channel::Request && self.owed.bytes() >= MOST_OWED
+        channel == Channel::Request && self.owed_cost >= MOST_OWED
     }
 
-    fn has_arrivals(&self) -> bool {
-        !(self.requests.is_empty() && self.replies.is_empty())
+    /// Whether a new message in this channel would be the next to be handled.
+    fn is_clear(&self, channel: Channel) -> bool {
+        let queue = if channel == Channel::Reply { &self.replies } else { &self.requests };
+        queue.is_empty() && !self.is_stalled(channel)
+    }
+
+    fn queue(&mut self, channel: Channel) -> &mut Queue {
+        if channel == Channel::Reply { &mut self.replies } else { &mut self.requests }
     }
 }
 
@@ -72,63 +122,192 @@ impl Active {
         !self.backlogs.is_empty()
     }
 
-    pub(super) fn refused(&self, peer: PeerId) -> u64 {
-        self.refused.get(&peer).copied().unwrap_or_default()
+    #[inline(always)]
+    pub(super) fn has_turns(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn clear_turns(&mut self) {
+        self.turns.clear();
+    }
+
+    pub(super) fn close(&mut self) {
+        self.closed = true;
+        self.turns.clear();
+    }
+
+    /// Gives the lane a turn, if its first frame is a message that may be handled there.
+    #[inline(always)]
+    pub(super) fn add_lane_turn(
+        &mut self,
+        source: PeerId,
+        frame: &[u8],
+        protocol: &Protocol,
+    ) -> bool {
+        let is_next =
+            protocol.plain(source, frame).is_some_and(|(it, _)| self.in_lane(&it).is_some());
+        if is_next {
+            self.turns.push(Turn { peer: source, queue: None, messages: 0, bytes: 0 });
+        }
+        is_next
     }
 
     pub(super) fn note_stored(&mut self, serial: Serial, message: Arrival) {
-        // The protocol has refused any that has no caption.
-        if let Some(caption) = Caption::of(&message) {
-            let line = self.backlogs.entry(message.source).or_default().line(caption.channel);
-            line.push(serial, caption, message.len);
+        // The protocol has refused any whose label is impossible.
+        if let Some(label) = ActiveLabel::of(&message) {
+            let backlog = self.backlogs.entry(message.source).or_default();
+            backlog.queue(label.channel).stored.push_back((serial, label, message.len));
         }
     }
-}
 
-impl fmt::Debug for Active {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Active").field("backlogs", &self.backlogs.keys()).finish_non_exhaustive()
+    /// Forgets the replies that have left, and with `handlers`, gives each queue a turn. Says whether
+    /// any reply had left.
+    pub(super) fn advance(&mut self, base: &mut Base, handlers: bool) -> bool {
+        let mut busy = false;
+        self.backlogs.retain(|&peer, backlog| {
+            while let Some(&(reply, cost)) = backlog.owed.front()
+                && base.requests.pending(reply).is_none()
+            {
+                backlog.owed.pop_front();
+                (busy, backlog.owed_cost) = (true, backlog.owed_cost - cost);
+            }
+            let mut is_needed = !backlog.owed.is_empty();
+            for channel in [Channel::Request, Channel::Reply] {
+                let queue = backlog.queue(channel);
+                is_needed |= queue.awaits_body(base, peer) || !queue.is_empty();
+                if handlers && !self.closed && !queue.is_empty() {
+                    self.turns.push(Turn { peer, queue: Some(channel), messages: 0, bytes: 0 });
+                }
+            }
+            is_needed
+        });
+        busy
     }
-}
 
-impl Engine {
-    pub(crate) fn set_handler(&mut self, id: u16, handler: Option<Handler>) {
-        self.active.handlers.set(id, handler);
-    }
-
-    /// Carries on a handler's panic. Call it only where the caller may unwind.
     #[inline(always)]
-    pub(crate) fn resume_panic(&mut self) {
-        if self.active.handlers.panic.is_some() {
-            self.active.handlers.resume_panic();
+    pub(super) fn next(&mut self, base: &mut Base) -> Option<ActiveEvent> {
+        while let Some(&turn) = self.turns.last() {
+            let event = match turn.queue {
+                _ if turn.messages >= ROUND_FRAMES || turn.bytes >= ROUND_BYTES => None,
+                None => self.next_in_lane(base, turn),
+                Some(channel) => self.next_stored(base, turn.peer, channel),
+            };
+            if event.is_some() {
+                return event;
+            }
+            self.turns.pop();
+        }
+        None
+    }
+
+    /// Answers the [`ActiveEvent::NeedsRoom`] that `next` has just given.
+    pub(super) fn land(&mut self, base: &mut Base, room: Placed) {
+        if let Some(&Turn { peer, queue: Some(channel), .. }) = self.turns.last()
+            && let Some(backlog) = self.backlogs.get_mut(&peer)
+        {
+            backlog.queue(channel).land(base, peer, room);
         }
     }
 
-    /// A handler's id that `peer` has refused a message for, once.
-    pub(crate) fn take_refusal(&mut self, peer: PeerId) -> Option<(u16, Excuse)> {
-        self.active.refusals.remove(&peer)
-    }
-
-    #[inline]
-    pub(crate) fn has_refusal(&self, peer: PeerId) -> bool {
-        self.active.refusals.contains_key(&peer)
+    /// Tells the sender that its message has been dropped.
+    #[cold]
+    pub(super) fn refuse(&mut self, base: &mut Base, peer: PeerId, id: u16, nack: Nack) {
+        // A panic has spoken for itself.
+        if self.refused.is_empty() && nack != Nack::Panicked {
+            let (peer, why) = (peer.0, <&str>::from(nack));
+            base.log.warn(format_args!(
+                "an active message from peer {peer} for handler {id} was not handled: {why}"
+            ));
+        }
+        *self.refused.entry(peer).or_default() += 1;
+        let label = ActiveLabel { channel: Channel::Reply, id, part: Part::Refusal(nack) };
+        // An empty message needs no memory, so this cannot fail.
+        _ = self.send_detached(base, peer, label, &[]);
     }
 
     /// Whether messages from `peer` are waiting for their handlers.
-    pub(crate) fn has_unhandled(&self, peer: PeerId) -> bool {
-        !self.active.held && self.active.backlogs.get(&peer).is_some_and(Backlog::has_arrivals)
+    pub(super) fn has_unhandled(&self, peer: PeerId) -> bool {
+        let has_arrivals = |it: &Backlog| !(it.requests.is_empty() && it.replies.is_empty());
+        !self.closed && self.backlogs.get(&peer).is_some_and(has_arrivals)
     }
 
-    /// Whether any reply has yet to be sent.
-    pub(crate) fn owes_replies(&self) -> bool {
-        self.active.backlogs.values().any(|backlog| !backlog.owed.is_empty())
+    pub(super) fn owes_replies(&self, base: &Base) -> bool {
+        let mut owed = self.backlogs.values().flat_map(|backlog| &backlog.owed);
+        owed.any(|&(reply, _)| base.requests.pending(reply).is_some())
     }
 
-    /// Does `work`, storing the active messages that it comes across.
-    pub(super) fn without_handlers<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
-        let held = std::mem::replace(&mut self.active.held, true);
-        let result = work(self);
-        self.active.held = held;
-        result
+    /// The handler's id and the header's length, if the message may be handled in its lane.
+    #[inline(always)]
+    fn in_lane(&self, message: &Arrival) -> Option<(u16, usize)> {
+        let ActiveLabel { channel, id, part: Part::Whole(header) } = ActiveLabel::of(message)?
+        else {
+            return None;
+        };
+        let is_first = self.backlogs.is_empty()
+            || self.backlogs.get(&message.source).is_none_or(|backlog| backlog.is_clear(channel));
+        (is_first && !self.closed).then_some((id, header))
+    }
+
+    #[inline(always)]
+    fn next_in_lane(&mut self, base: &mut Base, turn: Turn) -> Option<ActiveEvent> {
+        if turn.messages == 1 && self.singles != 0 {
+            self.singles -= 1;
+            return None;
+        }
+        let source = turn.peer;
+        let Some(frame) = base.transport.peek(source, false).ok()? else {
+            self.singles = if turn.messages == 1 { SINGLES } else { 0 };
+            return None;
+        };
+        let ((message, _), end) = (base.protocol.plain(source, frame)?, frame.len());
+        let (id, header_len) = self.in_lane(&message)?;
+        self.charge_turn(end);
+        base.protocol.pass(source, message.len, &mut base.requests);
+        let bytes = base.transport.take(source, end - message.len..end);
+        Some(ActiveEvent::InLane { source, id, bytes, header_len })
+    }
+
+    #[inline(never)]
+    fn next_stored(
+        &mut self,
+        base: &mut Base,
+        source: PeerId,
+        channel: Channel,
+    ) -> Option<ActiveEvent> {
+        loop {
+            let queue =
+                self.backlogs.get_mut(&source).filter(|it| !it.is_stalled(channel))?.queue(channel);
+            if let needs_room @ Some(_) = queue.begin_landing(base, source) {
+                return needs_room;
+            }
+            let Landing {
+                label: ActiveLabel { id, part, .. }, len, mut header, room, is_lost, ..
+            } = queue.pop(base)?;
+            base.events += 1;
+            self.charge_turn(len);
+            match (room, part) {
+                (Ok(room), _) if is_lost => base.requests.deferred.free(Box::new(room)),
+                (Err(_), _) if is_lost => {}
+                (Err(nack), _) => self.refuse(base, source, id, nack),
+                (Ok(_), Part::Refusal(nack)) => _ = self.nacks.entry(source).or_insert((id, nack)),
+                (Ok(room), Part::Whole(header_len @ 1..)) => {
+                    let (payload, tail) = room.split_at(len - header_len);
+                    header.extend_from_slice(tail);
+                    let payload = (Box::new(payload.to_vec()) as Box<dyn Room>, payload.len());
+                    return Some(ActiveEvent::Landed { source, id, header, payload });
+                }
+                (Ok(room), _) => {
+                    return Some(ActiveEvent::Landed { source, id, header, payload: (room, len) });
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn charge_turn(&mut self, bytes: usize) {
+        if let Some(turn) = self.turns.last_mut() {
+            (turn.messages, turn.bytes) = (turn.messages + 1, turn.bytes + bytes);
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! Access to a local peer's window with no help from it: through a mapping, or by CMA.
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, sync::atomic};
+use std::sync::atomic;
 
-use super::{Order, Remote, memory::perform, outlet::Outlet};
+use super::{Order, Remote, Rma, memory::perform, transmit::Transmit};
 use crate::{
-    engine::{Engine, ROUND_BYTES},
+    engine::base::{Base, ROUND_BYTES},
     mover::Mover,
     protocol::{
         PeerId, Region,
@@ -15,87 +15,85 @@ use crate::{
         copy::Stores,
         gate::{Gate, Shut},
     },
-    transport::{
-        Chunk, Fabric, MoveError, Transport,
-        reach::{Direction, Reach},
-    },
+    transport::{Chunk, Direction, MoveError, Transport},
 };
 
-impl Engine {
+impl Rma {
     /// Carries out an order with plain loads, stores and atomics, if nothing is in its way, and
-    /// returns a fetch's old value. What this declines takes the long way, with the same result.
+    /// returns a fetch's old value. What this declines goes to the queue.
     #[inline(always)]
-    pub(crate) fn access_at_once(&mut self, to: &Remote, order: Order) -> Option<u64> {
-        let Order { offset, action, loan, signal } = order;
-        let link = self.rma.links.get_mut(to.peer.index())?;
+    pub(in crate::engine) fn access_directly(
+        &mut self,
+        base: &mut Base,
+        to: &Remote,
+        order: Order,
+    ) -> Option<u64> {
+        let Order { offset, action, buffer, signal } = order;
+        let link = self.links.get_mut(to.peer.index())?;
         (link.clear && to.is_plain && to.check(order).is_ok()).then_some(())?;
         link.unflushed = true;
-        let (heap, gate) = approach(&mut self.transport, to, Mover::Mapped, action).ok()?;
-        gate.is_open(to.seal).then_some(())?;
+        let (heap, gate) = approach(&mut base.transport, to, Mover::Mapped, action).ok()??;
         let signalled = signal.map_or(0, |(_, update)| update.width as usize);
         link.accessed[Mover::Mapped as usize] += (action.len() + signalled) as u64;
 
         let start = heap.wrapping_add(to.heap_offset);
-        // SAFETY: the seal vouches for the layout, so this is a window's memory, which is never
+        // SAFETY: the gate vouches for the layout, so this is a window's memory, which is never
         // reused. The order has been checked against it, and its buffer is on loan.
         let old = unsafe {
             let stores = Stores::for_message(action.len());
-            let old = perform(start.add(offset), action, loan.start(), stores);
+            let old = perform(start.add(offset), action, buffer.start(), stores);
             if let Some((offset, update)) = signal {
-                perform(start.add(offset), Action::Signal(update), loan.start(), stores);
+                perform(start.add(offset), Action::Signal(update), buffer.start(), stores);
             }
             old
         };
-        (!action.reads() || gate.was_open(to.seal)).then_some(())?;
+        (!action.reads() || gate.was_open(&to.seal)).then_some(())?;
         if (signal.is_some() || !action.is_copy()) && gate.take_watch() {
-            self.wake_owner(to.peer);
+            self.wake_owner(base, to.peer);
         }
-        self.attend_between_accesses();
         Some(old)
     }
 
     /// Orders the direct accesses so far before all later ones. True if that is all that a fence
     /// or a flush has to do.
     #[inline(always)]
-    pub(super) fn settle_direct(&mut self, peer: PeerId) -> bool {
+    pub(super) fn settle_direct(&mut self, base: &Base, peer: PeerId) -> bool {
         // Pairs with the target's acquiring load. SeqCst, since a later get must not pass a put.
         atomic::fence(atomic::Ordering::SeqCst);
-        let exchange = self.rma.links.get(peer.index()).and_then(|link| link.exchange.as_ref());
-        self.loss(peer).is_none() && exchange.is_none_or(|exchange| exchange.origin.is_settled())
-    }
-
-    /// A caller that never waits would otherwise serve nobody, and never learn of a death.
-    #[inline(always)]
-    pub(super) fn attend_between_accesses(&mut self) {
-        self.rma.accesses = self.rma.accesses.wrapping_add(1);
-        if self.rma.accesses == 0 {
-            self.without_handlers(Self::poll);
-        }
-        if self.transport.tick_due_in_burst() {
-            self.tick();
-        }
+        let exchange = self.links.get(peer.index()).and_then(|link| link.exchange.as_ref());
+        base.peers.loss(peer).is_none()
+            && exchange.is_none_or(|exchange| exchange.origin.is_settled())
     }
 
     #[cold]
-    fn wake_owner(&mut self, peer: PeerId) {
-        self.rma.exchange(peer).origin.wake();
-        self.advance_rma(peer);
+    fn wake_owner(&mut self, base: &mut Base, peer: PeerId) {
+        self.exchange(peer).origin.wake();
+        self.advance(base, peer);
     }
 }
 
-/// Maps as much of the peer's heap as holds the window and its gate.
 #[inline(always)]
 fn approach(
     transport: &mut Transport,
     to: &Remote,
     mover: Mover,
     action: Action,
-) -> Result<(*mut u8, Gate), MoveError> {
+) -> Result<Option<(*mut u8, Gate)>, MoveError> {
     transport.approach(to.peer, mover, action.len(), direction(action))?;
+    find_window(transport, to)
+}
+
+/// Maps as much of the peer's heap as holds the window and its gate, and returns the heap's start.
+/// `None` if the key is stale or forged.
+#[inline(always)]
+pub(super) fn find_window(
+    transport: &mut Transport,
+    to: &Remote,
+) -> Result<Option<(*mut u8, Gate)>, MoveError> {
     let heap = transport.peer_heap(to.peer, to.heap_end)?;
-    // SAFETY: a key's gate is aligned, and lies before `heap_end`. The callers are done with it
-    // before the mapping can move.
-    Ok((heap, unsafe { Gate::at(NonNull::new_unchecked(heap.add(to.layout.gate as usize))) }))
+    // SAFETY: the directory and the key's gate lie before `heap_end`. The callers are done with the
+    // gate before the mapping can move.
+    Ok(unsafe { Gate::find(heap, to.layout.gate, &to.seal) }.map(|gate| (heap, gate)))
 }
 
 #[inline(always)]
@@ -103,7 +101,7 @@ fn direction(action: Action) -> Direction {
     if let Action::Get(_) = action { Direction::FromPeer } else { Direction::ToPeer }
 }
 
-impl Outlet<'_> {
+impl Transmit<'_> {
     pub(super) fn direct_mover(&self, access: &Access<Remote>) -> Option<Mover> {
         let layout = &access.window.layout;
         let offered = [
@@ -120,21 +118,15 @@ impl Outlet<'_> {
             return Bypass::Later;
         }
         match self.try_directly(access, mover) {
-            Ok(bypass) => bypass,
-            Err(error) => {
-                if let MoveError::Denied(error) = error {
-                    self.denial = Some((mover, error));
-                    self.movers = self.movers.without(mover);
-                } else if mover == Mover::Mapped {
-                    // Later atomics and signals must not pass this one, so they follow it into the lane.
-                    self.movers = self.movers.without(mover);
-                }
-                match self.direct_mover(access) {
-                    Some(other) if other != mover => self.bypass_directly(access, other),
-                    _ => Bypass::Declined,
-                }
-            }
+            Ok(bypass) => return bypass,
+            Err(MoveError::Denied(error)) => self.denial = Some((mover, error)),
+            // Later atomics and signals must not pass this one, so they follow it into the lane.
+            Err(_) if mover == Mover::Mapped => {}
+            Err(_) => return Bypass::Declined,
         }
+        self.movers = self.movers.without(mover);
+        let other = self.direct_mover(access);
+        other.map_or(Bypass::Declined, |other| self.bypass_directly(access, other))
     }
 
     fn try_directly(&mut self, access: &Access<Remote>, mover: Mover) -> Result<Bypass, MoveError> {
@@ -145,19 +137,21 @@ impl Outlet<'_> {
             Action::Get(_) => Action::Get(len),
             atomic => atomic,
         };
-        let (heap, gate) = approach(self.transport, to, mover, action)?;
-        let pass = match (to.layout.lent || mover == Mover::Cma).then(|| gate.enter(to.seal)) {
+        let Some((heap, gate)) = approach(self.transport, to, mover, action)? else {
+            return Ok(Bypass::Stale);
+        };
+        let pass = match (to.layout.lent || mover == Mover::Cma).then(|| gate.enter(&to.seal)) {
             Some(Err(Shut::Crowded)) => {
                 self.moved = ROUND_BYTES;
                 return Ok(Bypass::Later);
             }
             Some(Ok(pass)) => Some(pass),
-            None if gate.is_open(to.seal) => None,
-            None | Some(Err(Shut::Closed)) => return Ok(Bypass::Stale),
+            Some(Err(Shut::Closed)) => return Ok(Bypass::Stale),
+            None => None,
         };
-        let ours = self.ends.operations.loan(access.op).start().wrapping_add(range.start);
+        let ours = self.ends.requests.slice(access.op).start().wrapping_add(range.start);
         let stores = Stores::for_message(access.action.len());
-        // SAFETY: the seal vouches for the layout, and the access has been checked against it. The
+        // SAFETY: the gate vouches for the layout, and the access has been checked against it. The
         // memory is never reused, or we hold a pass. The operation's buffer is on loan.
         let value = unsafe {
             if mover == Mover::Mapped {
@@ -172,7 +166,7 @@ impl Outlet<'_> {
         self.moved += len.max(1);
         self.accessed[mover as usize] += len as u64;
         self.must_wake |= !action.is_copy() && gate.take_watch();
-        let wiped = pass.is_none() && action.reads() && !gate.was_open(to.seal);
+        let wiped = pass.is_none() && action.reads() && !gate.was_open(&to.seal);
         Ok(if wiped { Bypass::Stale } else { Bypass::Done { len, value } })
     }
 }

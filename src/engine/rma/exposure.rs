@@ -3,7 +3,7 @@
 
 use std::{
     io,
-    ptr::NonNull,
+    num::NonZeroU64,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -12,65 +12,60 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::Memory;
+use super::{Remote, Rma, WindowMemory};
 use crate::{
-    engine::Engine,
-    key::{Layout, RailKeys},
+    engine::base::Base,
+    key::Layout,
     mover::Mover,
     numa::Home,
     protocol::rma::{Spot, Update, WindowId, Windows},
     rdma::registry::Pinned,
     shm::{
         fork::Origin,
-        gate::Gate,
+        gate::{Gate, Seal},
         heap::{Block, Heap},
     },
 };
 
 /// A worker's windows. The worker holds the lock while it touches one, since any thread may drop it.
 #[derive(Debug, Default)]
-pub(super) struct Table(Mutex<Entries>);
-
-#[derive(Debug, Default)]
-pub(super) struct Entries {
-    open: FxHashMap<WindowId, Memory>,
-    spare_gates: Vec<(Gate, Block)>,
-}
+pub(super) struct Table(Mutex<FxHashMap<WindowId, (WindowMemory, Seal)>>);
 
 impl Table {
-    pub(super) fn lock(&self) -> MutexGuard<'_, Entries> {
+    fn lock(&self) -> MutexGuard<'_, FxHashMap<WindowId, (WindowMemory, Seal)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
 
-impl Entries {
-    pub(super) fn get(&self, window: WindowId) -> Option<&Memory> {
-        self.open.get(&window)
+    /// Lends the window that one of the worker's own keys names. `None` if it is stale or forged.
+    pub(super) fn with<T>(&self, key: &Remote, touch: impl FnOnce(WindowMemory) -> T) -> Option<T> {
+        let open = self.lock();
+        let &(memory, seal) = open.get(&WindowId(key.layout.id.get()))?;
+        (seal == key.seal).then(|| touch(memory))
     }
 }
 
 impl Windows for &Table {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Option<()> {
-        self.lock().get(spot.window)?.write(spot.offset, bytes).ok()
+        self.lock().get(&spot.window)?.0.write(spot.offset, bytes).ok()
     }
 
     fn read(&mut self, spot: Spot, buffer: &mut [u8]) -> Option<()> {
-        self.lock().get(spot.window)?.read(spot.offset, buffer).ok()
+        self.lock().get(&spot.window)?.0.read(spot.offset, buffer).ok()
     }
 
     fn update(&mut self, spot: Spot, update: Update) -> Option<u64> {
-        self.lock().get(spot.window)?.update(spot.offset, update).ok()
+        self.lock().get(&spot.window)?.0.update(spot.offset, update).ok()
     }
 }
 
 /// An open window.
 #[derive(Debug)]
 pub(crate) struct Exposure {
-    memory: Memory,
+    memory: WindowMemory,
     layout: Layout,
     gate: Gate,
-    /// Taken by `drop`.
-    gate_block: Option<Block>,
+    /// Keeps the gate mapped.
+    heap: Arc<Heap>,
     table: Arc<Table>,
     origin: Origin,
     /// Taken by `drop`.
@@ -79,71 +74,57 @@ pub(crate) struct Exposure {
     _owned: Option<Block>,
 }
 
-impl Engine {
+impl Rma {
     /// Opens a window on `len` new zero bytes.
-    pub(crate) fn open_window(&mut self, heap: &Arc<Heap>, len: usize) -> io::Result<Exposure> {
-        let mut block = heap.allocate_for_good(len, self.home(heap))?;
+    pub(in crate::engine) fn open_window(
+        &mut self,
+        base: &Base,
+        heap: &Arc<Heap>,
+        len: usize,
+    ) -> io::Result<Exposure> {
+        let mut block = heap.allocate_for_good(len, home(base, heap))?;
         // SAFETY: the exposure keeps the block.
-        let memory = unsafe { Memory::new(&raw mut block.bytes_mut()[..len]) };
-        self.expose_memory(heap, memory, Some(block))
+        let memory = unsafe { WindowMemory::new(&raw mut block.bytes_mut()[..len]) };
+        self.expose(base, heap, memory, Some(block))
     }
 
     /// `memory` is used until the exposure has been dropped.
-    pub(crate) fn expose_memory(
+    pub(in crate::engine) fn expose(
         &mut self,
+        base: &Base,
         heap: &Arc<Heap>,
-        memory: Memory,
+        memory: WindowMemory,
         owned: Option<Block>,
     ) -> io::Result<Exposure> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let (origin, table) = (Origin::here()?, Arc::clone(&self.rma.table));
-        let spare = table.lock().spare_gates.pop();
-        let (gate, gate_block) = spare.map_or_else(|| new_gate(heap, self.home(heap)), Ok)?;
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let (origin, table) = (Origin::here()?, Arc::clone(&self.table));
+        let (gate, site) = heap.take_gate(home(base, heap))?;
         let (address, len) = (memory.bytes().expose_provenance(), memory.bytes().len());
-        let (pinned, rails) = self.pin_window(address, len).unzip();
+        let (pinned, rails) = self.pin_window(base, address, len).unzip();
         let layout = Layout {
             // Relaxed: the number guards nothing.
-            id: NEXT_ID.fetch_add(1, Relaxed),
+            id: NonZeroU64::MIN.saturating_add(OPENED.fetch_add(1, Relaxed)),
             len: len as u64,
             address: address as u64,
-            gate: gate_block.offset(),
-            heap_offset: heap.offset_of(address, len).filter(|_| self.rma.allows(Mover::Mapped)),
-            cma: self.rma.allows(Mover::Cma),
+            gate: site,
+            heap_offset: heap.offset_of(address, len).filter(|_| self.allows(Mover::Mapped)),
+            cma: self.allows(Mover::Cma),
             lent: owned.is_none(),
             rails,
         };
-        gate.open(layout.seal());
-        table.lock().open.insert(WindowId(layout.id), memory);
-        let gate_block = Some(gate_block);
-        Ok(Exposure { memory, layout, gate, gate_block, table, origin, pinned, _owned: owned })
+        gate.open(&layout.seal());
+        table.lock().insert(WindowId(layout.id.get()), (memory, layout.seal()));
+        let heap = Arc::clone(heap);
+        Ok(Exposure { memory, layout, gate, heap, table, origin, pinned, _owned: owned })
     }
 
-    /// Without a registration, remote peers take the lane. A job on one machine never hears of it.
-    fn pin_window(&mut self, address: usize, len: usize) -> Option<(Arc<Pinned>, RailKeys)> {
-        let network = self.transport.network.as_ref()?;
-        (self.rma.allows(Mover::Rdma) && len != 0).then_some(())?;
-        let pinned = self.rma.hca.pin_window(network.registry(), address, len);
-        pinned.map_err(|error| self.rma.hca.refusal = Some(error)).ok()
-    }
-
-    fn home(&self, heap: &Heap) -> Home {
-        heap.home(self.planner.place, self.planner.place)
-    }
-
-    pub(crate) fn owns(&self, window: &Exposure) -> bool {
-        Arc::ptr_eq(&self.rma.table, &window.table)
+    pub(in crate::engine) fn owns(&self, window: &Exposure) -> bool {
+        Arc::ptr_eq(&self.table, &window.table)
     }
 }
 
-fn new_gate(heap: &Arc<Heap>, home: Home) -> io::Result<(Gate, Block)> {
-    let mut block = heap.allocate_at(Gate::LEN, home)?;
-    block.never_reuse();
-    // SAFETY: the block is new and aligned, and stays with the gate.
-    unsafe {
-        let gate = Gate::at(NonNull::from(block.bytes_mut()).cast());
-        gate.initialise();
-        Ok((gate, block))
-    }
+fn home(base: &Base, heap: &Heap) -> Home {
+    heap.home(base.planner.place, base.planner.place)
 }
 
 impl Exposure {
@@ -157,7 +138,7 @@ impl Exposure {
 
     /// `None` in a forked child, which does not have the heap.
     #[inline(always)]
-    pub(crate) fn memory(&self) -> Option<&Memory> {
+    pub(crate) fn memory(&self) -> Option<&WindowMemory> {
         (!self.origin.is_ancestor()).then_some(&self.memory)
     }
 
@@ -182,8 +163,7 @@ impl Drop for Exposure {
         if self.layout.lent || self.layout.cma {
             self.gate.drain();
         }
-        let mut entries = self.table.lock();
-        entries.open.remove(&WindowId(self.layout.id));
-        entries.spare_gates.extend(self.gate_block.take().map(|block| (self.gate, block)));
+        self.table.lock().remove(&WindowId(self.layout.id.get()));
+        self.heap.return_gate(self.gate, self.layout.gate);
     }
 }

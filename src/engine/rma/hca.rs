@@ -10,12 +10,12 @@ use std::{io, ptr, slice, sync::Arc};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Remote,
-    outlet::{Ends, Outlet},
+    Remote, Rma,
     pins::{self, Pages, SLOT, Staging},
+    transmit::{Ends, Transmit},
 };
 use crate::{
-    engine::{Engine, ROUND_BYTES},
+    engine::base::{Base, ROUND_BYTES},
     error::WindowError,
     key::RailKeys,
     mover::Mover,
@@ -24,7 +24,10 @@ use crate::{
         rma::{Access, Action, Buffers, Bypass, WindowId},
     },
     rdma::registry::{self, Keys, Pinned, Registry},
-    transport::network::{Direction, Transfer, TransferError, TransferId},
+    transport::{
+        RemoteLanes,
+        network::{Direction, Transfer, TransferError, TransferId},
+    },
 };
 
 /// Up to this length, copying a plain buffer costs less than registering it.
@@ -44,7 +47,7 @@ pub(super) struct Hca {
     /// The peers that wait for a slot.
     starved: Vec<PeerId>,
     /// A few bytes that outlive our windows, for reading back: peers read them, and we read into them.
-    doormat: Option<Pages>,
+    flush_word: Option<Pages>,
     /// Why a window is not registered, until a remote peer has needed it to be.
     pub(super) refusal: Option<io::Error>,
 }
@@ -58,7 +61,7 @@ struct Load {
     /// Each use of a stale key costs its link a reconnect, so it is used only once.
     stale: FxHashSet<WindowId>,
     /// The peer's, from the last put.
-    doormat: Option<Keys>,
+    flush_word: Option<Keys>,
 }
 
 #[derive(Debug)]
@@ -74,31 +77,19 @@ struct Flight {
 }
 
 impl Hca {
-    pub(super) fn pin_window(
-        &mut self,
-        registry: &Registry,
-        address: usize,
-        len: usize,
-    ) -> io::Result<(Arc<Pinned>, RailKeys)> {
-        let doormat = self.doormat(registry)?.keys();
-        let pinned = pins::pin_window(registry, address, len)?;
-        let keys = RailKeys { window: pinned.keys(address), doormat };
-        Ok((pinned, keys))
-    }
-
-    fn doormat(&mut self, registry: &Registry) -> io::Result<&mut Pages> {
-        Ok(match &mut self.doormat {
-            Some(doormat) => doormat,
+    fn flush_word(&mut self, registry: &Registry) -> io::Result<&mut Pages> {
+        Ok(match &mut self.flush_word {
+            Some(flush_word) => flush_word,
             none => none.insert(Pages::new(registry, 8, registry::Access::Buffer)?),
         })
     }
 }
 
-impl Outlet<'_> {
+impl Transmit<'_> {
     pub(super) fn rail_keys(&self, access: &Access<Remote>) -> Option<RailKeys> {
         let usable = access.action.is_copy()
             && self.movers.contains(Mover::Rdma)
-            && self.transport.is_remote(self.ends.peer);
+            && self.transport.rails().is_some_and(|rails| rails.carries(self.ends.peer));
         access.window.layout.rails.filter(|_| usable)
     }
 
@@ -114,9 +105,9 @@ impl Outlet<'_> {
         } else if self.moved >= ROUND_BYTES {
             return Bypass::Later;
         }
-        load.doormat = Some(keys.doormat);
+        load.flush_word = Some(keys.flush_word);
 
-        let buffer = self.ends.operations.loan(access.op).start().wrapping_add(access.done);
+        let buffer = self.ends.requests.slice(access.op).start().wrapping_add(access.done);
         let (ours, pinned, len, slot) = match self.pin_piece(access, buffer, is_put) {
             Some(pinned) => (buffer, pinned, access.next(PIECE).len(), None),
             None => match self.take_slot() {
@@ -135,13 +126,9 @@ impl Outlet<'_> {
         let ours = ours.expose_provenance();
         let transfer = Transfer { direction, ours, pinned, theirs, len, rails: u16::MAX };
         let holder = holds.then_some((access.op, access.done));
+        let flight = Flight { peer, direction, len, window: Some(window), holder, slot };
         // SAFETY: the slot is freed, and the holder ended, only when the transfer has.
-        unsafe {
-            self.launch(
-                transfer,
-                Flight { peer, direction, len, window: Some(window), holder, slot },
-            );
-        }
+        unsafe { self.launch(transfer, flight) };
         self.accessed[Mover::Rdma as usize] += len as u64;
         Bypass::Begun { len, holds }
     }
@@ -150,18 +137,18 @@ impl Outlet<'_> {
     /// HCA is sure to find it there, so with several rails a read through each must vouch for it.
     pub(super) fn read_back_on_each_rail(&mut self) -> usize {
         let peer = self.ends.peer;
-        let Some(network) = &self.transport.network else { return 0 };
+        let Some(network) = self.transport.rails() else { return 0 };
         let open = network.open_rails(peer);
-        let theirs = self.hca.loads.get(&peer).and_then(|load| load.doormat);
+        let theirs = self.hca.loads.get(&peer).and_then(|load| load.flush_word);
         let Some(theirs) = theirs.filter(|_| open.count_ones() > 1) else { return 0 };
-        let Ok(doormat) = self.hca.doormat(network.registry()) else { return 0 };
-        let (ours, pinned) = (doormat.at(0).expose_provenance(), Arc::clone(&doormat.pinned));
+        let Ok(flush_word) = self.hca.flush_word(network.registry()) else { return 0 };
+        let (ours, pinned) = (flush_word.at(0).expose_provenance(), Arc::clone(&flush_word.pinned));
         let (direction, len) = (Direction::Read, 8);
         for rails in (0..u16::BITS).map(|rail| 1 << rail).filter(|rail| open & rail != 0) {
             let transfer =
                 Transfer { direction, ours, pinned: Arc::clone(&pinned), theirs, len, rails };
             let flight = Flight { peer, direction, len, window: None, holder: None, slot: None };
-            // SAFETY: the doormat lives as long as the engine, and its bytes mean nothing.
+            // SAFETY: the flush word lives as long as the engine, and its bytes mean nothing.
             unsafe { self.launch(transfer, flight) };
         }
         open.count_ones() as usize
@@ -169,7 +156,7 @@ impl Outlet<'_> {
 
     /// A registration that covers the next piece, if one is at hand or worth making.
     fn pin_piece(&self, access: &Access<Remote>, at: *mut u8, is_put: bool) -> Option<Arc<Pinned>> {
-        let registry = self.transport.network.as_ref()?.registry();
+        let registry = self.transport.rails()?.registry();
         let (address, len) = (at.expose_provenance(), access.next(PIECE).len());
         // Within a piece, the try at its start has failed.
         (len > SLOT && access.done.is_multiple_of(PIECE)).then_some(())?;
@@ -180,7 +167,7 @@ impl Outlet<'_> {
 
     fn take_slot(&mut self) -> Result<(usize, *mut u8, Arc<Pinned>), Bypass> {
         let (peer, hca) = (self.ends.peer, &mut *self.hca);
-        let registry = self.transport.network.as_ref().ok_or(Bypass::Declined)?.registry();
+        let registry = self.transport.rails().ok_or(Bypass::Declined)?.registry();
         let staging = hca.staging.get_or_insert_with(|| {
             Staging::new(registry).map_err(|why| self.denial = Some((Mover::Rdma, why))).ok()
         });
@@ -198,40 +185,57 @@ impl Outlet<'_> {
     /// # Safety
     /// As for [`Network::start`](crate::transport::network::Network::start).
     unsafe fn launch(&mut self, transfer: Transfer, flight: Flight) {
-        let network = self.transport.network.as_mut().expect("a remote peer has a network");
+        let network = self.transport.rails_mut().expect("a remote peer has a network");
         let load = self.hca.loads.entry(flight.peer).or_default();
         load.transfers += 1;
         load.bytes += flight.len;
         load.slots += usize::from(flight.slot.is_some());
         self.moved += flight.len.max(1);
-        self.launched += 1;
+
         // SAFETY: the caller's promise.
         self.hca.flights.insert(unsafe { network.start(flight.peer, transfer) }, flight);
     }
 }
 
-impl Engine {
+impl Rma {
+    /// Without a registration, remote peers take the lane. A job on one machine never hears of it.
+    pub(super) fn pin_window(
+        &mut self,
+        base: &Base,
+        address: usize,
+        len: usize,
+    ) -> Option<(Arc<Pinned>, RailKeys)> {
+        let registry = base.transport.rails()?.registry();
+        (self.allows(Mover::Rdma) && len != 0).then_some(())?;
+        let pinned = self.hca.flush_word(registry).and_then(|flush_word| {
+            let pinned = registry.pin(address, len, registry::Access::Window)?;
+            pins::check_headroom(registry, &pinned)?;
+            let keys = RailKeys { window: pinned.keys(address), flush_word: flush_word.keys() };
+            Ok((pinned, keys))
+        });
+        pinned.map_err(|error| self.hca.refusal = Some(error)).ok()
+    }
+
+    #[inline(always)]
+    pub(in crate::engine) fn has_transfers(&self) -> bool {
+        !self.hca.flights.is_empty()
+    }
+
     /// Whether puts that are over for their callers have yet to arrive.
     pub(in crate::engine) fn has_staged_puts(&self) -> bool {
-        self.rma
-            .hca
-            .flights
-            .values()
-            .any(|it| it.direction == Direction::Write && it.holder.is_none())
+        self.hca.flights.values().any(|it| it.direction == Direction::Write && it.holder.is_none())
     }
 
     /// Takes the outcome of a transfer that is no message's.
-    pub(in crate::engine) fn end_flight(
+    pub(in crate::engine) fn end_transfer(
         &mut self,
+        base: &mut Base,
         id: TransferId,
         result: Result<(), TransferError>,
     ) {
-        let hca = &mut self.rma.hca;
-        let Some(Flight { peer, direction, len, window, holder, slot }) = hca.flights.remove(&id)
-        else {
-            return;
-        };
-        self.fetches.reads.count -= 1;
+        let hca = &mut self.hca;
+        let Some(flight) = hca.flights.remove(&id) else { return };
+        let Flight { peer, direction, len, window, holder, slot } = flight;
         let load = hca.loads.entry(peer).or_default();
         load.transfers -= 1;
         load.bytes -= len;
@@ -244,23 +248,21 @@ impl Engine {
             TransferError::Unknown | TransferError::Unreachable => WindowError::Interrupted,
         });
 
-        let ends = &mut Ends { operations: &mut self.operations, peer };
+        let ends = &mut Ends { requests: &mut base.requests, peer };
         if let (Some(slot), Some(Some(staging))) = (slot, &mut hca.staging) {
             if let (Some((op, offset)), Ok(())) = (holder, outcome) {
                 // SAFETY: the read has ended, and left `len` bytes in the slot.
-                ends.write(op, offset, unsafe {
-                    slice::from_raw_parts(staging.pages.at(slot), len)
-                });
+                let bytes = unsafe { slice::from_raw_parts(staging.pages.at(slot), len) };
+                ends.write(op, offset, bytes);
             }
             staging.free.push(slot);
-            hca.starved.drain(..).for_each(|starved| self.protocol.schedule(starved));
+            hca.starved.drain(..).for_each(|starved| base.protocol.schedule(starved));
         }
         let (holder, was_put) = (holder.map(|(op, _)| op), direction == Direction::Write);
-        self.rma.exchange(peer).origin.on_transfer(holder, was_put, outcome, ends);
-        #[cfg(feature = "cuda")]
+        self.exchange(peer).origin.on_transfer(holder, was_put, outcome, ends);
         if was_put && outcome == Err(WindowError::Interrupted) {
-            self.interrupt_feeds(peer);
+            self.interrupt_feeds(base, peer);
         }
-        self.protocol.schedule(peer);
+        base.protocol.schedule(peer);
     }
 }

@@ -13,7 +13,10 @@ use std::{
 use crate::{
     error::WindowError,
     protocol::rma::{Action, Operator, Update, Width},
-    shm::copy::{Stores, copy},
+    shm::{
+        copy::{Stores, copy_racy, move_racy},
+        racy,
+    },
 };
 
 /// Whether `action` at `offset` suits a window of `len` bytes at `address`.
@@ -35,7 +38,8 @@ pub(super) fn check(
 /// Does `action` at `at` in a window, with the start of `buffer`. Returns an atomic's old value.
 ///
 /// # Safety
-/// Both are valid for the action and do not overlap, and for an atomic `at` is aligned.
+/// Both are valid for the action and do not overlap, and for an atomic `at` is aligned. For a 4-byte
+/// atomic, no other thread is using this mapping of the word.
 #[inline(always)]
 pub(super) unsafe fn perform(at: *mut u8, action: Action, buffer: *mut u8, stores: Stores) -> u64 {
     let is_word = action.len() == 8 && at.cast::<u64>().is_aligned();
@@ -51,8 +55,8 @@ pub(super) unsafe fn perform(at: *mut u8, action: Action, buffer: *mut u8, store
             Action::Get(_) if is_word => {
                 buffer.cast::<u64>().write_unaligned(AtomicU64::from_ptr(at.cast()).load(Relaxed));
             }
-            Action::Put(len) => copy(buffer, at, len, stores),
-            Action::Get(len) => copy(at, buffer, len, stores),
+            Action::Put(len) => copy_racy(buffer, at, len, stores),
+            Action::Get(len) => copy_racy(at, buffer, len, stores),
             Action::Atomic(change) | Action::Fetch(change) | Action::Signal(change) => {
                 return update(at, change);
             }
@@ -91,19 +95,45 @@ unsafe fn update(at: *mut u8, Update { operator, width, operand, expected }: Upd
     }
 }
 
-/// A window's bytes, as its own process sees them.
+/// A 4-byte atomic that may race with accesses of any width.
+///
+/// # Safety
+/// The word is aligned, and valid for the update.
+unsafe fn update_racy(at: *mut u32, Update { operator, operand, expected, .. }: Update) -> u32 {
+    let operand = operand as u32;
+    // SAFETY: the caller's promise. Both this and the swap are SeqCst, for the reasons in `update`.
+    let mut old = unsafe { racy::load_u32(at) };
+    loop {
+        let new = match operator {
+            Operator::Or if operand == 0 => return old,
+            Operator::CompareSwap if old != expected as u32 => return old,
+            Operator::Add => old.wrapping_add(operand),
+            Operator::And => old & operand,
+            Operator::Or => old | operand,
+            Operator::Xor => old ^ operand,
+            Operator::Swap | Operator::CompareSwap => operand,
+        };
+        // SAFETY: the caller's promise.
+        match unsafe { racy::compare_swap_u32(at, old, new) } {
+            found if found == old => return old,
+            found => old = found,
+        }
+    }
+}
+
+/// A window's bytes, as its own process sees them. Any accesses through it may race: see [`racy`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Memory {
+pub(crate) struct WindowMemory {
     start: *mut u8,
     len: usize,
 }
 
-// SAFETY: `new` makes the caller vouch for the bytes, which are shared by design.
-unsafe impl Send for Memory {}
+// SAFETY: `new` makes the caller vouch for the bytes, and no access to them is a data race.
+unsafe impl Send for WindowMemory {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for WindowMemory {}
 
-impl Memory {
+impl WindowMemory {
     /// # Safety
     /// The bytes are valid for reads and writes for as long as any copy of this is used.
     pub(crate) unsafe fn new(bytes: *mut [u8]) -> Self {
@@ -140,7 +170,7 @@ impl Memory {
         // SAFETY: the word is inside and aligned. Acquire: pairs with a peer's atomic or fence.
         Ok(unsafe {
             match width {
-                Width::Four => AtomicU32::from_ptr(at.cast()).load(Acquire).into(),
+                Width::Four => racy::load_u32(at.cast()).into(),
                 Width::Eight => AtomicU64::from_ptr(at.cast()).load(Acquire),
             }
         })
@@ -161,10 +191,15 @@ impl Memory {
             match action {
                 // A worker may copy from one part of its own window to another.
                 Action::Put(len) if at.addr().abs_diff(buffer.addr()) < len => {
-                    ptr::copy(buffer, at, len);
+                    move_racy(buffer, at, len);
                 }
                 Action::Get(len) if at.addr().abs_diff(buffer.addr()) < len => {
-                    ptr::copy(at, buffer, len);
+                    move_racy(at, buffer, len);
+                }
+                Action::Atomic(change) | Action::Fetch(change) | Action::Signal(change)
+                    if change.width == Width::Four =>
+                {
+                    return Ok(update_racy(at.cast(), change).into());
                 }
                 _ => return Ok(perform(at, action, buffer, Stores::for_message(action.len()))),
             }
@@ -176,5 +211,37 @@ impl Memory {
     fn locate(self, offset: u64, action: Action) -> Result<*mut u8, WindowError> {
         check(self.start.addr() as u64, self.len as u64, offset, action)?;
         Ok(self.start.wrapping_add(offset as usize))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    /// A plain copy gives these results too. Only `scripts/sanitize thread` can tell that it races.
+    #[test]
+    fn threads_may_copy_and_do_atomics_of_both_widths_at_once() {
+        const ROUNDS: u64 = 2000;
+        let mut words = vec![0u64; 2600];
+        // SAFETY: the words outlive the threads, and are not used otherwise.
+        let memory = unsafe { WindowMemory::new(bytemuck::cast_slice_mut(&mut words)) };
+        let add = |width, operand| Update { operator: Operator::Add, width, operand, expected: 0 };
+        let race = |byte: u8, update: Update| {
+            for len in [1, 5, 8, 13, 40, 300, 5000, 20_000].into_iter().cycle().take(ROUNDS as _) {
+                let mut bytes = vec![byte; len];
+                memory.write(8, &bytes).unwrap();
+                memory.update(0, update).unwrap();
+                memory.read(0, &mut bytes).unwrap();
+                assert!(bytes.iter().skip(8).all(|&byte| byte <= 2));
+            }
+        };
+        thread::scope(|threads| {
+            threads.spawn(|| race(1, add(Width::Four, 1)));
+            race(2, add(Width::Eight, 1 << 32 | 1));
+        });
+        let halves = [0, 4].map(|offset| memory.load(offset, Width::Four).unwrap());
+        assert_eq!(halves, [2 * ROUNDS, ROUNDS]);
     }
 }

@@ -1,32 +1,32 @@
 //! One-sided operations.
 //!
-//! An access goes from [`Engine::access_at_once`] straight into mapped memory, or else from
-//! [`Engine::access`] into the protocol's queue. That gets its turns as part of the lane's backlog,
+//! An access goes from `access_directly` straight into mapped memory, or else from
+//! `queue` into the protocol's queue. That gets its turns as part of the lane's backlog,
 //! so a worker with no windows pays nothing for them.
 #![allow(unsafe_code)]
 
 mod direct;
 mod exposure;
-#[cfg(feature = "cuda")]
 mod feed;
 mod hca;
 mod memory;
 mod order;
-mod outlet;
 mod pins;
-#[cfg(feature = "cuda")]
 mod queue;
-mod signal;
+mod transmit;
 
 use std::sync::Arc;
 
 pub(crate) use exposure::Exposure;
-pub(crate) use memory::Memory;
+pub(crate) use memory::WindowMemory;
 pub(crate) use order::{Order, Remote};
-#[cfg(feature = "cuda")]
 pub(crate) use queue::{Failure, Queue};
 
-use super::{Engine, Handle, Loan, Role};
+use super::{
+    base::Base,
+    memory::Memory,
+    requests::{RequestId, Role},
+};
 use crate::{
     config::{Config, Lanes},
     error::{Loss, WindowError},
@@ -36,23 +36,19 @@ use crate::{
         rma::{Access, Buffers, Ending, Exchange, Spot, WindowId},
         wire::Violation,
     },
-    transport::reach::Reach,
 };
 use exposure::Table;
 use hca::Hca;
-use outlet::{Ends, Outlet};
+use transmit::{Ends, Transmit};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Rma {
     /// By peer, as far as the last that has had one-sided traffic.
     links: Vec<Link>,
     table: Arc<Table>,
     hca: Hca,
     movers: Movers,
-    /// Counts accesses. The lanes get a turn whenever it wraps.
-    accesses: u8,
-    #[cfg(feature = "cuda")]
-    pub(super) feeds: Vec<feed::Feed>,
+    feeds: Vec<feed::Feed>,
 }
 
 #[derive(Debug, Default)]
@@ -77,15 +73,7 @@ impl Rma {
             Lanes::Shm => config.movers.without(Mover::Rdma),
             Lanes::Both => config.movers,
         };
-        Self {
-            links: Vec::new(),
-            table: Arc::default(),
-            hca: Hca::default(),
-            movers,
-            accesses: 0,
-            #[cfg(feature = "cuda")]
-            feeds: Vec::new(),
-        }
+        Self { movers, ..Self::default() }
     }
 
     fn allows(&self, mover: Mover) -> bool {
@@ -99,7 +87,7 @@ impl Rma {
         &mut self.links[peer.index()]
     }
 
-    /// For a change to the queue, after which only `advance_rma` can tell whether it is clear.
+    /// For a change to the queue, after which only `advance` can tell whether it is clear.
     fn exchange(&mut self, peer: PeerId) -> &mut Exchange<Remote> {
         let link = self.link(peer);
         link.clear = false;
@@ -121,157 +109,156 @@ impl Rma {
             link.goes_first
         })
     }
-}
 
-impl Engine {
+    #[inline(always)]
+    pub(super) fn has_work(&self) -> bool {
+        self.has_transfers() || self.has_feeds()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_feeds(&self) -> bool {
+        !self.feeds.is_empty()
+    }
+
     /// Starts an access. Whatever is wrong with it is the operation's outcome.
-    #[inline(never)]
-    pub(crate) fn access(&mut self, to: &Remote, order: Order) -> Handle {
+    pub(super) fn queue(&mut self, base: &mut Base, to: &Remote, order: Order) -> RequestId {
         let peer = to.peer;
-        self.dial(peer);
-        self.attend_between_accesses();
-        let handle = self.operations.start(order.loan, Role::Access(peer));
-        let (op, window) = (handle.id, WindowId(to.layout.id));
-        if let Err(error) = to.check(order) {
-            self.end_access(peer, op, Ending::Failed(error));
-        } else if self.loss(peer).is_some() {
-            self.end_access(peer, op, Ending::Lost);
-        } else if peer == PeerId::OWN {
-            let ending = self.access_own(window, order).map_or_else(Ending::Failed, Ending::Done);
-            self.end_access(peer, op, ending);
+        let id = base.requests.start(Memory::Contiguous(order.buffer), Role::Access(peer));
+        let (op, window) = (id.op(), WindowId(to.layout.id.get()));
+        let ending = match to.check(order) {
+            Err(error) => Some(Ending::Failed(error)),
+            Ok(()) if base.peers.loss(peer).is_some() => Some(Ending::Lost),
+            Ok(()) => (peer == PeerId::OWN).then(|| self.access_own(base, to, order)),
+        };
+        if let Some(ending) = ending {
+            Ends { requests: &mut base.requests, peer }.end(op, ending);
         } else {
-            self.rma.link(peer).unflushed = true;
+            self.link(peer).unflushed = true;
             let to = if order.signal.is_some() { to.before_signal(order.len()) } else { *to };
             for (offset, action) in order.parts() {
                 let access =
                     Access { op, window: to, spot: Spot { window, offset }, action, done: 0 };
-                self.rma.exchange(peer).origin.push(access);
+                self.exchange(peer).origin.push(access);
             }
-            self.advance_rma(peer);
+            self.advance(base, peer);
         }
-        handle
+        id
     }
 
     /// Orders the accesses to `peer` so far before all later ones.
     #[inline]
-    pub(crate) fn fence(&mut self, peer: PeerId) {
-        if !self.settle_direct(peer) && self.loss(peer).is_none() {
-            self.rma.exchange(peer).origin.fence();
-            self.advance_rma(peer);
+    pub(super) fn fence(&mut self, base: &mut Base, peer: PeerId) {
+        if !self.settle_direct(base, peer) && base.peers.loss(peer).is_none() {
+            self.exchange(peer).origin.fence();
+            self.advance(base, peer);
         }
     }
 
     /// Starts to wait for every access to `peer`. `None` if they have all taken effect already.
     #[inline]
-    pub(crate) fn flush_accesses(&mut self, peer: PeerId) -> Option<Handle> {
-        self.attend();
-        self.rma.links.get_mut(peer.index()).into_iter().for_each(|link| link.unflushed = false);
-        (!self.settle_direct(peer)).then(|| self.queue_flush(peer))
+    pub(super) fn flush(&mut self, base: &mut Base, peer: PeerId) -> Option<RequestId> {
+        self.links.get_mut(peer.index()).into_iter().for_each(|link| link.unflushed = false);
+        (!self.settle_direct(base, peer)).then(|| self.queue_flush(base, peer))
     }
 
     /// The peers that have been accessed since their last flush.
-    pub(crate) fn unflushed(&self) -> Vec<PeerId> {
-        let links = (0..).map(PeerId).zip(&self.rma.links);
+    pub(super) fn unflushed(&self) -> Vec<PeerId> {
+        let links = (0..).map(PeerId).zip(&self.links);
         links.filter(|(_, link)| link.unflushed).map(|(peer, _)| peer).collect()
     }
 
-    pub(super) fn cancel_access(&mut self, peer: PeerId, op: OpId) {
-        let ends = &mut Ends { operations: &mut self.operations, peer };
-        self.rma.exchange(peer).origin.cancel(op, ends);
-        self.protocol.schedule(peer);
+    pub(super) fn cancel(&mut self, base: &mut Base, peer: PeerId, op: OpId) {
+        let ends = &mut Ends { requests: &mut base.requests, peer };
+        self.exchange(peer).origin.cancel(op, ends);
+        base.protocol.schedule(peer);
     }
 
     /// Takes the one-sided frame at the front of the peer's lane.
     #[inline(never)]
-    pub(super) fn take_one_sided(&mut self, peer: PeerId) -> Result<(), Loss> {
-        let Some(frame) = self.transport.peek(peer)? else { return Ok(()) };
-        self.rma.link(peer);
-        let Rma { links, table, .. } = &mut self.rma;
+    pub(super) fn take_frame(&mut self, base: &mut Base, peer: PeerId) -> Result<(), Loss> {
+        let Some(frame) = base.transport.peek(peer, false)? else { return Ok(()) };
+        self.link(peer);
+        let Self { links, table, .. } = self;
         let exchange = links[peer.index()].exchange.get_or_insert_default();
-        let ends = &mut Ends { operations: &mut self.operations, peer };
+        let ends = &mut Ends { requests: &mut base.requests, peer };
         exchange
-            .on_frame(frame, self.protocol.frame_payload(peer), &mut &**table, ends)
+            .on_frame(frame, base.protocol.frame_payload(peer), &mut &**table, ends)
             .map_err(|Violation(what)| Loss::Corrupt(what))?;
-        self.transport.pop(peer);
-        if let Some(error) = self.rma.hca.refusal.take_if(|_| self.transport.is_remote(peer)) {
-            self.report_denial(peer, Mover::Rdma, &error);
+        base.transport.pop(peer);
+        if let Some(error) = self.hca.refusal.take_if(|_| base.transport.is_remote(peer)) {
+            base.report_denial(peer, Mover::Rdma, &error);
         }
-        self.protocol.schedule(peer);
+        base.protocol.schedule(peer);
         Ok(())
     }
 
     /// Gives the peer's queue and replies a turn, and says whether anything came of it.
     #[inline(never)]
-    pub(super) fn advance_rma(&mut self, peer: PeerId) -> bool {
-        let (frame_payload, finished) =
-            (self.protocol.frame_payload(peer), self.operations.finished());
-        let Some(link) = self.rma.links.get_mut(peer.index()) else { return false };
+    pub(super) fn advance(&mut self, base: &mut Base, peer: PeerId) -> bool {
+        let (frame_payload, finished) = (base.protocol.frame_payload(peer), base.requests.ended());
+        let Some(link) = self.links.get_mut(peer.index()) else { return false };
         // The lane's opening brings the next turn.
         let Some(exchange) = link.exchange.as_mut().filter(|_| frame_payload != 0) else {
             return false;
         };
-        let is_near = self.transport.is_near(peer);
-        let mut outlet = Outlet {
-            transport: &mut self.transport,
-            ends: Ends { operations: &mut self.operations, peer },
-            hca: &mut self.rma.hca,
+        let is_near = base.transport.is_near(peer);
+        let mut transmit = Transmit {
+            transport: &mut base.transport,
+            ends: Ends { requests: &mut base.requests, peer },
+            hca: &mut self.hca,
             accessed: &mut link.accessed,
-            launched: 0,
             is_near,
             movers: link.movers,
             moved: 0,
             denial: None,
             must_wake: false,
         };
-        let mut more = exchange.advance(frame_payload, &mut outlet);
-        while std::mem::take(&mut outlet.must_wake) {
+        let mut more = exchange.advance(frame_payload, &mut transmit);
+        while std::mem::take(&mut transmit.must_wake) {
             exchange.origin.wake();
-            more = exchange.advance(frame_payload, &mut outlet);
+            more = exchange.advance(frame_payload, &mut transmit);
         }
-        let Outlet { movers, moved, denial, launched, .. } = outlet;
-        self.fetches.reads.count += launched;
+        let Transmit { movers, moved, denial, .. } = transmit;
+
         link.movers = movers;
         link.clear = is_near && movers.contains(Mover::Mapped) && exchange.origin.is_clear();
         if more {
-            self.protocol.schedule(peer);
+            base.protocol.schedule(peer);
         }
         if let Some((mover, error)) = denial {
-            self.report_denial(peer, mover, &error);
+            base.report_denial(peer, mover, &error);
         }
-        moved != 0 || self.operations.finished() != finished
+        moved != 0 || base.requests.ended() != finished
     }
 
-    pub(super) fn lose_accesses(&mut self, peer: PeerId) {
-        if self.rma.has_link(peer) {
-            self.rma.exchange(peer).lose(&mut Ends { operations: &mut self.operations, peer });
+    pub(super) fn lose(&mut self, base: &mut Base, peer: PeerId) {
+        if self.has_link(peer) {
+            self.exchange(peer).lose(&mut Ends { requests: &mut base.requests, peer });
         }
     }
 
     #[inline(never)]
-    fn queue_flush(&mut self, peer: PeerId) -> Handle {
-        let handle = self.operations.start(Loan::NOTHING, Role::Access(peer));
-        if self.loss(peer).is_some() {
-            self.end_access(peer, handle.id, Ending::Lost);
+    fn queue_flush(&mut self, base: &mut Base, peer: PeerId) -> RequestId {
+        let id = base.requests.start(Memory::EMPTY, Role::Access(peer));
+        if base.peers.loss(peer).is_some() {
+            Ends { requests: &mut base.requests, peer }.end(id.op(), Ending::Lost);
         } else {
-            self.rma.exchange(peer).origin.flush(handle.id);
-            self.advance_rma(peer);
+            self.exchange(peer).origin.flush(id.op());
+            self.advance(base, peer);
         }
-        handle
+        id
     }
 
-    fn access_own(&mut self, window: WindowId, order: Order) -> Result<u64, WindowError> {
-        self.stirred = true;
-        let entries = self.rma.table.lock();
-        let memory = entries.get(window).ok_or(WindowError::Stale)?;
-        let mut parts = order.parts().map(|(offset, action)| {
-            // SAFETY: a copy is of the order's loan.
-            unsafe { memory.perform(offset, action, order.loan.start()) }
+    fn access_own(&mut self, base: &mut Base, to: &Remote, order: Order) -> Ending {
+        base.events += 1;
+        let outcome = self.table.with(to, |memory| {
+            let mut parts = order.parts().map(|(offset, action)| {
+                // SAFETY: a copy is of the order's buffer.
+                unsafe { memory.perform(offset, action, order.buffer.start()) }
+            });
+            let old = parts.next().unwrap_or(Ok(0))?;
+            parts.try_fold(old, |old, signal| signal.map(|_| old))
         });
-        let old = parts.next().unwrap_or(Ok(0))?;
-        parts.try_fold(old, |old, signal| signal.map(|_| old))
-    }
-
-    fn end_access(&mut self, peer: PeerId, op: OpId, ending: Ending) {
-        Ends { operations: &mut self.operations, peer }.end(op, ending);
+        outcome.unwrap_or(Err(WindowError::Stale)).map_or_else(Ending::Failed, Ending::Done)
     }
 }

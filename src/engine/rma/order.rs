@@ -2,14 +2,14 @@
 
 use super::{memory, pins::SLOT};
 use crate::{
-    engine::Loan,
+    engine::memory::RawSlice,
     error::WindowError,
     key::Layout,
     protocol::{
         PeerId,
         rma::{Action, Update},
     },
-    shm::gate::Gate,
+    shm::gate::{Gate, Seal},
 };
 
 /// A key, with all worked out that each access would need.
@@ -17,7 +17,7 @@ use crate::{
 pub(crate) struct Remote {
     pub(crate) peer: PeerId,
     pub(crate) layout: Layout,
-    pub(super) seal: u64,
+    pub(super) seal: Seal,
     /// Of the window, if it has one.
     pub(super) heap_offset: usize,
     /// How much of the owner's heap holds the gate and the window.
@@ -34,7 +34,7 @@ impl Remote {
             layout,
             seal: layout.seal(),
             heap_offset: layout.heap_offset.unwrap_or(0) as usize,
-            heap_end: (window_end as usize).max(layout.gate as usize + Gate::LEN),
+            heap_end: (window_end as usize).max(layout.gate.offset() as usize + Gate::LEN),
             is_plain: layout.heap_offset.is_some() && !layout.lent,
         }
     }
@@ -58,43 +58,43 @@ impl Remote {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Order {
     pub(super) offset: usize,
-    /// A copy is of the whole loan.
+    /// A copy is of the whole buffer.
     pub(super) action: Action,
-    pub(super) loan: Loan,
+    pub(super) buffer: RawSlice,
     pub(super) signal: Option<(usize, Update)>,
 }
 
 impl Order {
     #[inline(always)]
-    pub(crate) fn put(offset: usize, loan: Loan, signal: Option<(usize, Update)>) -> Self {
-        Self { offset, action: Action::Put(loan.len()), loan, signal }
+    pub(crate) fn put(offset: usize, buffer: RawSlice, signal: Option<(usize, Update)>) -> Self {
+        Self { offset, action: Action::Put(buffer.len()), buffer, signal }
     }
 
-    /// The loan is on the terms of a receive's.
+    /// The buffer is on the terms of a receive's.
     #[inline(always)]
-    pub(crate) fn get(offset: usize, loan: Loan) -> Self {
-        Self { offset, action: Action::Get(loan.len()), loan, signal: None }
+    pub(crate) fn get(offset: usize, buffer: RawSlice) -> Self {
+        Self { offset, action: Action::Get(buffer.len()), buffer, signal: None }
     }
 
     #[inline(always)]
     pub(crate) fn atomic(offset: usize, update: Update) -> Self {
-        Self { offset, action: Action::Atomic(update), loan: Loan::NOTHING, signal: None }
+        Self { offset, action: Action::Atomic(update), buffer: RawSlice::EMPTY, signal: None }
     }
 
     /// An atomic that passes no earlier put.
     #[inline(always)]
     pub(crate) fn signal(offset: usize, update: Update) -> Self {
-        Self { offset, action: Action::Signal(update), loan: Loan::NOTHING, signal: None }
+        Self { offset, action: Action::Signal(update), buffer: RawSlice::EMPTY, signal: None }
     }
 
     #[inline(always)]
     pub(crate) fn fetch(offset: usize, update: Update) -> Self {
-        Self { offset, action: Action::Fetch(update), loan: Loan::NOTHING, signal: None }
+        Self { offset, action: Action::Fetch(update), buffer: RawSlice::EMPTY, signal: None }
     }
 
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
-        self.loan.len()
+        self.buffer.len()
     }
 
     /// Each offset and its action, in order.

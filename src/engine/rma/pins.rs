@@ -36,18 +36,11 @@ impl Pages {
     }
 }
 
-/// Fails rather than take the last of the limit. A window can do without, and a lane cannot.
-pub(super) fn pin_window(
-    registry: &Registry,
-    address: usize,
-    len: usize,
-) -> io::Result<Arc<Pinned>> {
-    let pinned = registry.pin(address, len, Access::Window)?;
-    if let Some(limit) = memlock_limit() {
-        let headroom = (limit as usize / 4).min(HEADROOM) / pinned.keys.len().max(1);
-        Pages::new(registry, headroom.max(1), Access::Target)?;
-    }
-    Ok(pinned)
+/// Fails if the last of the limit has been taken. A window can do without, and a lane cannot.
+pub(super) fn check_headroom(registry: &Registry, window: &Pinned) -> io::Result<()> {
+    let Some(limit) = memlock_limit() else { return Ok(()) };
+    let headroom = (limit as usize / 4).min(HEADROOM) / window.keys.len().max(1);
+    Pages::new(registry, headroom.max(1), Access::Target).map(drop)
 }
 
 #[derive(Debug)]

@@ -28,7 +28,7 @@ const RECORD: usize = 32;
 const BYTES: usize = RECORDS + CELLS * RECORD;
 
 /// Why a queue has stopped for good.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub(crate) enum Failure {
     /// Its list or its worker has been dropped.
     Closed = 1,
@@ -40,18 +40,9 @@ pub(crate) enum Failure {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Record {
-    Put {
-        offset: usize,
-        bytes: *const [u8],
-    },
-    Add {
-        offset: usize,
-        value: u64,
-    },
-    /// With the offset of the counter.
-    Flush {
-        offset: usize,
-    },
+    Put { offset: usize, bytes: *const [u8] },
+    Add { offset: usize, value: u64 },
+    Flush { counter: usize },
 }
 
 pub(crate) struct Queue {
@@ -95,10 +86,8 @@ impl Queue {
     }
 
     pub(crate) fn failure(&self) -> Option<Failure> {
-        use Failure::*;
         let code = self.word(FAILURE).load(Acquire);
-        let known = [Closed, Lost, Stale, Interrupted].into_iter().find(|&it| it as u64 == code);
-        (code != 0).then(|| known.unwrap_or(Corrupt))
+        (code != 0).then(|| Failure::from_repr(code as usize).unwrap_or(Failure::Corrupt))
     }
 
     /// Whether the worker has finished with every record that it could.
@@ -133,7 +122,7 @@ impl Queue {
                 Some((Record::Put { offset, bytes }, (skew + len).div_ceil(CELL) as u64))
             }
             1 => Some((Record::Add { offset, value }, 1)),
-            2 => Some((Record::Flush { offset }, 1)),
+            2 => Some((Record::Flush { counter: offset }, 1)),
             _ => None,
         }
     }

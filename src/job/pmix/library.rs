@@ -6,14 +6,13 @@ use std::{
     fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    sync::OnceLock,
 };
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use crate::{
     Error, Result,
-    job::{launcher::variable, lineage::ancestors},
+    job::{launcher::variable, procfs::ancestors},
 };
 
 /// PMIx 2 and all later versions.
@@ -28,7 +27,6 @@ const HINTS: [(&str, &str); 4] = [
 
 /// It is never unloaded, since it may leave a thread running.
 pub(super) fn load() -> Result<&'static Library> {
-    static LOADED: OnceLock<Library> = OnceLock::new();
     // An MPI library in this process may have loaded one, and a second copy would be a second client.
     let in_use =
         mapped_by("self").or_else(|| ancestors().find_map(|it| mapped_by(&it.to_string())));
@@ -39,7 +37,7 @@ pub(super) fn load() -> Result<&'static Library> {
     for path in in_use.into_iter().chain(hinted).chain([NAME.into()]) {
         // SAFETY: libpmix's initialisers ask nothing of the caller. Its plug-ins need it global.
         match unsafe { Library::open(Some(&path), RTLD_LAZY | RTLD_GLOBAL) } {
-            Ok(library) => return Ok(LOADED.get_or_init(|| library)),
+            Ok(library) => return Ok(Box::leak(Box::new(library))),
             Err(error) => failures.push(error.to_string()),
         }
     }

@@ -13,12 +13,8 @@ use std::{
 
 use abi::{Bytes, Data, Functions, Info, Proc, Status, Value};
 
-use super::{
-    launcher::Launcher,
-    lineage,
-    vigil::{self, Vigil},
-};
-use crate::{Error, Result};
+use super::{launcher::Launcher, procfs, watchdog};
+use crate::error::{Error, Result};
 
 const KEY: &CStr = c"nearwire.card";
 /// What the parent of Open MPI's ranks may be called.
@@ -108,26 +104,15 @@ impl Pmix {
                 failure => finish(failure, fence.cast()),
             }
         }
-        let mut vigil =
-            Vigil::new(timeout, lineage::ancestor(&OPEN_MPI), "OMPI_COMM_WORLD_LOCAL_SIZE");
-        loop {
-            match outcome.recv_timeout(vigil::INTERVAL) {
-                Ok(status) => {
-                    return self.check(status, "gather all ranks; another may have failed");
-                }
-                Err(_) => vigil.check()?,
-            }
-        }
+        let (parent, poll) = (procfs::ancestor(&OPEN_MPI), |time| outcome.recv_timeout(time).ok());
+        let status = watchdog::wait(timeout, parent, "OMPI_COMM_WORLD_LOCAL_SIZE", poll)?;
+        self.check(status, "gather all ranks; another may have failed")
     }
 }
 
 impl Launcher for Pmix {
     fn rank(&self) -> usize {
         self.own.rank as usize
-    }
-
-    fn size(&self) -> usize {
-        self.size as usize
     }
 
     fn exchange(&mut self, ours: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
@@ -139,15 +124,15 @@ impl Launcher for Pmix {
         // SAFETY: the library is initialised.
         self.check(unsafe { (self.functions.commit)() }, "publish this rank's address")?;
         self.fence(timeout)?;
-        let card = |rank| {
+        let info = |rank| {
             let action = format!("find the address of rank {rank}, which must use nearwire");
             self.get(rank, KEY, abi::BYTE_OBJECT, &action)
         };
-        (0..self.size).map(card).collect()
+        (0..self.size).map(info).collect()
     }
 
     fn finalize(&mut self) {
-        // SAFETY: it pairs with the `init` in `open`. A launcher that has gone needs no farewell.
+        // SAFETY: it pairs with the `init` in `open`. A launcher that has gone need not be told.
         unsafe { (self.functions.finalize)(ptr::null(), 0) };
     }
 }

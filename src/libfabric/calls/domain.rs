@@ -1,134 +1,83 @@
 //! `fi_domain` and `fi_mr`.
 
-use std::ffi::{c_int, c_void};
+use super::{atomics, av, endpoint, object::*, queues};
+use crate::libfabric::{abi::*, info::Info};
 
-use super::{
-    atomics, endpoint,
-    object::{Guarded, Object, absent, basics, bytes, code, listed, table},
-    queues, table as addresses,
-};
-use crate::libfabric::{abi::*, domain::Domain, offer::Offer};
+type Parent = *mut fid_domain;
 
-pub(super) unsafe extern "C" fn open(
-    _: *mut fid_fabric,
-    info: *mut fi_info,
-    out: *mut *mut fid_domain,
-    context: *mut c_void,
-) -> c_int {
-    let fid = (FI_CLASS_DOMAIN, context, basics!(close, bind, absent!(A B C)));
-    let fill = |domain: &mut Object<fid_domain>| {
-        domain.public.mr = table!(fi_ops_mr { reg: register, regv: list, regattr: described });
-        domain.public.ops = table!(fi_ops_domain {
-            av_open: addresses::open,
-            cq_open: queues::open_queue,
-            endpoint: endpoint::open,
-            scalable_ep: absent!(A B C D),
-            cntr_open: queues::open_counter,
-            poll_open: absent!(A B C),
-            stx_ctx: absent!(A B C D),
-            srx_ctx: absent!(A B C D),
-            query_atomic: atomics::query,
-            query_collective: absent!(A B C D),
-        });
-    };
-    // SAFETY: by contract.
-    code(Domain::open().map(|domain| unsafe {
-        let home = Box::new(Guarded::new(domain, Offer::from_hints(info).domain.threading));
-        Object::publish(out, fid, (Box::into_raw(home), 0), fill);
-    }))
-}
-
-unsafe extern "C" fn close(fid: *mut fid) -> c_int {
-    let unused =
-        |domain: &mut Domain, _| if domain.is_in_use() { Err(Errno::BUSY) } else { Ok(()) };
-    // SAFETY: by contract, and no other object is left to use the domain.
-    unsafe {
-        let home = Object::<fid_domain>::of(fid.cast()).home;
-        let code = Object::<fid_domain>::close(fid, unused);
-        if code == 0 {
-            drop(Box::from_raw(home.cast_mut()));
+pub(super) const OPS: *mut fi_ops_domain = ops! {
+    fi_ops_domain {}
+    absent { scalable_ep, poll_open, stx_ctx, srx_ctx, query_collective }
+    fn av_open(domain: Parent, attr: *mut fi_av_attr, out: *mut *mut fid_av, context: Raw) {
+        let attr = attr.as_mut().ok_or(Errno::INVALID)?;
+        if !attr.name.is_null() || attr.flags & !FI_SYMMETRIC != 0 {
+            return Err(Errno::NOT_OFFERED);
         }
-        code
+        if attr.type_ == FI_AV_UNSPEC {
+            attr.type_ = FI_AV_TABLE;
+        }
+        let object = Object::of(domain).child(|it| Ok(it.common.avs.insert(Default::default())))?;
+        object.publish((FI_CLASS_AV, out, context), |av| av.ops = av::OPS)
     }
-}
+    fn cq_open(domain: Parent, attr: *mut fi_cq_attr, out: *mut *mut fid_cq, context: Raw) {
+        let object = queues::open_queue(Object::of(domain), attr.as_mut().ok_or(Errno::INVALID)?)?;
+        object.publish((FI_CLASS_CQ, out, context), |queue| queue.ops = queues::QUEUE_OPS)
+    }
+    fn cntr_open(domain: Parent, attr: *mut fi_cntr_attr, out: *mut *mut fid_cntr, context: Raw) {
+        let attr = attr.as_ref().ok_or(Errno::INVALID)?;
+        let is_plain = attr.events == FI_CNTR_EVENTS_COMP && attr.flags == 0;
+        if !is_plain || !queues::WAITS.contains(&attr.wait_obj) {
+            return Err(Errno::NOT_OFFERED);
+        }
+        let object = Object::of(domain)
+            .child(|it| Ok(it.common.completions.counters.insert(Default::default())))?;
+        object.publish((FI_CLASS_CNTR, out, context), |counter| counter.ops = queues::COUNTER_OPS)
+    }
+    fn endpoint(domain: Parent, info: *mut fi_info, out: *mut Ep, context: Raw) {
+        let object = Object::of(domain).child(|it| it.open_endpoint(&Info::from_hints(info)))?;
+        object.publish((FI_CLASS_EP, out, context), endpoint::set_ops)
+    }
+    fn query_atomic(_domain: Parent, of: u32, op: u32, out: *mut fi_atomic_attr, family: u64) {
+        atomics::width(family, of, op).map(|size| out.write(fi_atomic_attr { count: 1, size }))
+    }
+};
 
-/// Takes an event queue, unless registration is to be told there.
-unsafe extern "C" fn bind(_: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: by contract.
-    let is_events = unsafe { other.as_ref() }.is_some_and(|it| it.fclass == FI_CLASS_EQ as usize);
-    code(if is_events && flags == 0 { Ok(()) } else { Err(Errno::NOT_OFFERED) })
-}
-
-unsafe extern "C" fn register(
-    domain: *mut fid,
-    start: *const c_void,
-    len: usize,
-    access: u64,
-    _offset: u64,
-    _key: u64,
-    flags: u64,
-    out: *mut *mut fid_mr,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: by contract.
-    code(unsafe { add_region(domain, bytes(start, len), [access, flags], out, context) })
-}
-
-unsafe extern "C" fn list(
-    domain: *mut fid,
-    list: *const iovec,
-    count: usize,
-    access: u64,
-    _offset: u64,
-    _key: u64,
-    flags: u64,
-    out: *mut *mut fid_mr,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: by contract.
-    code(unsafe { add_region(domain, listed(list, count), [access, flags], out, context) })
-}
-
-unsafe extern "C" fn described(
-    domain: *mut fid,
-    attributes: *const fi_mr_attr,
-    flags: u64,
-    out: *mut *mut fid_mr,
-) -> c_int {
-    // SAFETY: by contract.
-    unsafe {
-        let Some(it) = attributes.as_ref() else { return -Errno::INVALID.0 };
+pub(super) const MR_OPS: *mut fi_ops_mr = ops! {
+    fi_ops_mr {}
+    fn reg(
+        domain: *mut fid, start: Source, len: usize, access: u64, _offset: u64, _key: u64,
+        flags: u64, out: *mut *mut fid_mr, context: Raw,
+    ) {
+        register(domain, bytes(start, len)?, [access, flags], out, context)
+    }
+    fn regv(
+        domain: *mut fid, list: List, count: usize, access: u64, _offset: u64, _key: u64,
+        flags: u64, out: *mut *mut fid_mr, context: Raw,
+    ) {
+        register(domain, listed(list, count)?, [access, flags], out, context)
+    }
+    fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) {
+        let &fi_mr_attr { iov_count, access, context, .. } = attr.as_ref().ok_or(Errno::INVALID)?;
         // The list comes first. From libfabric 1.20 it is in a union, and so has another path.
-        let list = attributes.cast::<*const iovec>().read();
-        code(add_region(domain, listed(list, it.iov_count), [it.access, flags], out, it.context))
+        let list = attr.cast::<List>().read();
+        register(domain, listed(list, iov_count)?, [access, flags], out, context)
     }
-}
+};
 
-unsafe fn add_region(
+unsafe fn register(
     domain: *mut fid,
-    bytes: Answer<*mut [u8]>,
+    bytes: *mut [u8],
     [access, flags]: [u64; 2],
     out: *mut *mut fid_mr,
-    context: *mut c_void,
+    context: Raw,
 ) -> Answer {
-    unsafe extern "C" fn close(fid: *mut fid) -> c_int {
-        let leave = |domain: &mut Domain, key| {
-            domain.common.regions.remove(&(key as u64)).map(drop).ok_or(Errno::INVALID)
-        };
-        // SAFETY: by contract.
-        unsafe { Object::<fid_mr>::close(fid, leave) }
-    }
-
-    let bytes = bytes?;
     if flags != 0 {
         return Err(Errno::BAD_FLAGS);
     }
-    let fid = (FI_CLASS_MR, context, basics!(close));
     // SAFETY: by contract.
     unsafe {
-        let domain = Object::<fid_domain>::of(domain.cast());
-        let key = domain.enter(|domain, _| domain.register(bytes, access));
-        Object::publish(out, fid, (domain.home, key as usize), |region| region.public.key = key);
+        let object = Object::of(domain).child(|it| Ok(it.register(bytes, access) as usize))?;
+        let key = object.index as u64;
+        object.publish((FI_CLASS_MR, out, context), |region| region.key = key)
     }
-    Ok(())
 }

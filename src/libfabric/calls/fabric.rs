@@ -1,21 +1,18 @@
 //! What libfabric's core calls: the provider's entry, `fi_getinfo`, the fabric and its event queues.
 
 use std::{
-    ffi::{c_char, c_int, c_void},
+    ffi::{c_char, c_int},
     ptr, thread,
     time::Duration,
 };
 
-use super::{
-    domain,
-    object::{Object, absent, basics, code, table},
-    queues,
-};
+use super::{domain, object::*, queues};
 use crate::{
     Config,
     libfabric::{
         abi::*,
-        offer::{ANY_SOURCE, NAME, Offer},
+        domain::Domain,
+        info::{ANY_SOURCE, Info, NAME},
     },
 };
 
@@ -55,13 +52,13 @@ unsafe extern "C" fn get_info(
         Err("version")
     } else if node.is_null() && service.is_null() {
         // SAFETY: by contract.
-        unsafe { Offer::for_hints(&Offer::from_hints(hints)) }
+        unsafe { Info::for_hints(&Info::from_hints(hints)) }
     } else {
         Err("node or service")
     };
     match offer {
         // SAFETY: by contract.
-        Ok(offer) => code(unsafe { hand_over(offer, out) }),
+        Ok(offer) => code(|| unsafe { export_info(offer, out) }),
         Err(hint) => {
             let log = Config::from_env().map(|config| config.log).unwrap_or_default();
             log.info(format_args!("the libfabric provider cannot meet a request's {hint}"));
@@ -71,7 +68,7 @@ unsafe extern "C" fn get_info(
 }
 
 /// Copies an offer to where `fi_freeinfo` can free it.
-unsafe fn hand_over(mut offer: Offer, out: *mut *mut fi_info) -> Answer {
+unsafe fn export_info(mut offer: Info, out: *mut *mut fi_info) -> Answer {
     fn allocate<T>(value: T) -> Answer<*mut T> {
         const { assert!(size_of::<T>() <= ROOM) };
         // SAFETY: the memory is new, and large and aligned enough.
@@ -88,8 +85,8 @@ unsafe fn hand_over(mut offer: Offer, out: *mut *mut fi_info) -> Answer {
         out.write(allocate(fi_info {
             src_addr: allocate(ANY_SOURCE)?.cast(),
             src_addrlen: ANY_SOURCE.len(),
-            tx_attr: allocate(offer.sending)?,
-            rx_attr: allocate(offer.receiving)?,
+            tx_attr: allocate(offer.tx)?,
+            rx_attr: allocate(offer.rx)?,
             ep_attr: allocate(offer.endpoint)?,
             domain_attr: allocate(offer.domain)?,
             fabric_attr: allocate(offer.fabric)?,
@@ -99,63 +96,49 @@ unsafe fn hand_over(mut offer: Offer, out: *mut *mut fi_info) -> Answer {
     Ok(())
 }
 
-unsafe extern "C" fn open(
-    _: *mut fi_fabric_attr,
-    out: *mut *mut fid_fabric,
-    context: *mut c_void,
-) -> c_int {
-    let fid = (FI_CLASS_FABRIC, context, basics!(free::<fid_fabric>));
-    let ops = table!(fi_ops_fabric {
-        domain: domain::open,
-        passive_ep: absent!(A B C D),
-        eq_open: open_events,
-        wait_open: absent!(A B C),
-        trywait: absent!(A B C),
-    });
+unsafe extern "C" fn open(_: *mut fi_fabric_attr, out: *mut Fabric, context: Raw) -> c_int {
+    let object = Object::new(ptr::null(), 0);
     // SAFETY: by contract.
-    unsafe { Object::publish(out, fid, (ptr::null(), 0), |fabric| fabric.public.ops = ops) };
-    0
+    code(|| unsafe { object.publish((FI_CLASS_FABRIC, out, context), |fabric| fabric.ops = OPS) })
 }
 
-/// Closes an object that is in no domain.
-unsafe extern "C" fn free<F>(fid: *mut fid) -> c_int {
-    // SAFETY: by contract.
-    drop(unsafe { Box::from_raw(fid.cast::<Object<F>>()) });
-    0
-}
+type Fabric = *mut fid_fabric;
 
-/// An event queue stays empty, since there is no connection to tell of and no call that ends later.
-unsafe extern "C" fn open_events(
-    _: *mut fid_fabric,
-    attributes: *mut fi_eq_attr,
-    out: *mut *mut fid_eq,
-    context: *mut c_void,
-) -> c_int {
-    extern "C" fn read<B>(_: *mut fid_eq, _: *mut u32, _: B, _: usize, _: u64) -> isize {
-        -Errno::AGAIN.0 as isize
+const OPS: *mut fi_ops_fabric = ops! {
+    fi_ops_fabric {}
+    absent { passive_ep, wait_open, trywait }
+    fn domain(_fabric: Fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: Raw) {
+        let is_shared = Info::from_hints(info).domain.threading != FI_THREAD_DOMAIN;
+        let lock = is_shared.then(Default::default);
+        let home = LockedDomain { domain: Domain::open()?.into(), lock };
+        let object = Object::new(Box::into_raw(Box::new(home)), 0);
+        let fill = |it: &mut fid_domain| (it.ops, it.mr) = (domain::OPS, domain::MR_OPS);
+        object.publish((FI_CLASS_DOMAIN, out, context), fill)
     }
-    extern "C" fn read_failure<B>(_: *mut fid_eq, _: B, _: u64) -> isize {
-        -Errno::AGAIN.0 as isize
+    fn eq_open(_fabric: Fabric, attr: *mut fi_eq_attr, out: *mut *mut fid_eq, context: Raw) {
+        let attr = attr.as_ref().ok_or(Errno::INVALID)?;
+        if attr.flags & FI_WRITE != 0 || !queues::WAITS.contains(&attr.wait_obj) {
+            return Err(Errno::NOT_OFFERED);
+        }
+        Object::new(ptr::null(), 0).publish((FI_CLASS_EQ, out, context), |eq| eq.ops = EQ_OPS)
     }
-    extern "C" fn wait<Q, E, B>(_: Q, _: E, _: B, _: usize, milliseconds: c_int, _: u64) -> isize {
-        thread::sleep(u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis));
-        -Errno::AGAIN.0 as isize
-    }
+};
 
-    // SAFETY: by contract.
-    let Some(attributes) = (unsafe { attributes.as_ref() }) else { return -Errno::INVALID.0 };
-    if attributes.flags & FI_WRITE != 0 || !queues::WAITS.contains(&attributes.wait_obj) {
-        return -Errno::NOT_OFFERED.0;
+/// An event queue stays empty, since there are no connection events and no asynchronous calls.
+#[allow(unused_unsafe)]
+const EQ_OPS: *mut fi_ops_eq = ops! {
+    fi_ops_eq { strerror: queues::strerror }
+    absent { write }
+    fn read(_eq: *mut fid_eq, _event: *mut u32, _out: Raw, _len: usize, _flags: u64) {
+        Err::<usize, _>(Errno::AGAIN)
     }
-    let fid = (FI_CLASS_EQ, context, basics!(free::<fid_eq>));
-    let ops = table!(fi_ops_eq {
-        read: read,
-        readerr: read_failure,
-        write: absent!(A B C D E),
-        sread: wait,
-        strerror: queues::explain,
-    });
-    // SAFETY: by contract.
-    unsafe { Object::publish(out, fid, (ptr::null(), 0), |events| events.public.ops = ops) };
-    0
-}
+    fn readerr(_eq: *mut fid_eq, _out: *mut fi_eq_err_entry, _flags: u64) {
+        Err::<usize, _>(Errno::AGAIN)
+    }
+    fn sread(
+        _eq: *mut fid_eq, _event: *mut u32, _out: Raw, _len: usize, timeout: c_int, _flags: u64,
+    ) {
+        thread::sleep(u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis));
+        Err::<usize, _>(Errno::AGAIN)
+    }
+};

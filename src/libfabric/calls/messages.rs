@@ -2,40 +2,12 @@
 
 use std::ptr::null_mut;
 
-use super::object::{List, Raw, Raws, Source, bytes, entry_points, listed, on_port, table};
+use super::object::*;
 use crate::libfabric::{
     abi::*,
+    info::{RECEIVE_FLAGS, SEND_FLAGS},
     messages::Message,
-    offer::{RECEIVE_FLAGS, SEND_FLAGS},
 };
-
-pub(super) fn untagged() -> *mut fi_ops_msg {
-    table!(fi_ops_msg {
-        recv: recv,
-        recvv: recvv,
-        recvmsg: recvmsg,
-        send: send,
-        sendv: sendv,
-        sendmsg: sendmsg,
-        inject: inject,
-        senddata: senddata,
-        injectdata: injectdata,
-    })
-}
-
-pub(super) fn tagged() -> *mut fi_ops_tagged {
-    table!(fi_ops_tagged {
-        recv: trecv,
-        recvv: trecvv,
-        recvmsg: trecvmsg,
-        send: tsend,
-        sendv: tsendv,
-        sendmsg: tsendmsg,
-        inject: tinject,
-        senddata: tsenddata,
-        injectdata: tinjectdata,
-    })
-}
 
 const DATA: u64 = FI_REMOTE_CQ_DATA;
 
@@ -58,7 +30,7 @@ unsafe fn start(
     address: fi_addr_t,
     [kind, tag, extra]: [u64; 3],
     context: Raw,
-) -> isize {
+) -> Answer {
     let context = context.expose_provenance();
     let message = |flags, known: u64| match flags & !known {
         0 => Ok(Message { bytes: bytes?, address, flags: flags | kind, tag, extra, context }),
@@ -66,88 +38,98 @@ unsafe fn start(
     };
     // SAFETY: by contract.
     unsafe {
-        on_port(
-            endpoint,
+        Object::of(endpoint).on_ep(
             #[inline(always)]
-            |port, common| match verb {
-                Inject => port.inject(common, message(0, 0)?),
+            |ep, common| match verb {
+                Inject => ep.inject(common, message(0, 0)?),
                 Send(flags) => {
                     let known = SEND_FLAGS | DATA | FI_MORE;
-                    port.send(common, message(flags.unwrap_or(port.send_flags), known)?)
+                    ep.send(common, message(flags.unwrap_or(ep.send_flags), known)?)
                 }
                 Receive(flags) => {
-                    // MPICH passes DATA here. Only untagged receives may share a buffer.
+                    // MPICH passes DATA here. Only untagged receives take FI_MULTI_RECV.
                     let known = RECEIVE_FLAGS | FI_PEEK | FI_CLAIM | FI_DISCARD | DATA | FI_MORE;
                     let usual = if kind == FI_MSG { RECEIVE_FLAGS } else { FI_COMPLETION };
-                    let flags = flags.unwrap_or(port.receive_flags & usual);
-                    port.receive(common, message(flags, known)?)
+                    let flags = flags.unwrap_or(ep.receive_flags & usual);
+                    ep.receive(common, message(flags, known)?)
                 }
             },
         )
     }
 }
 
-entry_points! {
-    recv(ep, at: Raw, len: usize, _desc: Raw, from: u64, context: Raw) {
+pub(super) const MSG_OPS: *mut fi_ops_msg = ops! {
+    fi_ops_msg {}
+    fn recv(ep: Ep, at: Raw, len: usize, _desc: Raw, from: u64, context: Raw) {
         start(ep, Receive(None), bytes(at, len), from, [FI_MSG, 0, 0], context)
     }
-    recvv(ep, list: List, _desc: Raws, count: usize, from: u64, context: Raw) {
+    fn recvv(ep: Ep, list: List, _desc: Raws, count: usize, from: u64, context: Raw) {
         start(ep, Receive(None), listed(list, count), from, [FI_MSG, 0, 0], context)
     }
-    recvmsg(ep, message: *const fi_msg, flags: u64) {
+    fn recvmsg(ep: Ep, message: *const fi_msg, flags: u64) {
         let fi_msg { msg_iov, iov_count, addr, context, .. } = *message;
         start(ep, Receive(Some(flags)), listed(msg_iov, iov_count), addr, [FI_MSG, 0, 0], context)
     }
-    send(ep, at: Source, len: usize, _desc: Raw, to: u64, context: Raw) {
+    fn send(ep: Ep, at: Source, len: usize, _desc: Raw, to: u64, context: Raw) {
         start(ep, Send(None), bytes(at, len), to, [FI_MSG, 0, 0], context)
     }
-    sendv(ep, list: List, _desc: Raws, count: usize, to: u64, context: Raw) {
+    fn sendv(ep: Ep, list: List, _desc: Raws, count: usize, to: u64, context: Raw) {
         start(ep, Send(None), listed(list, count), to, [FI_MSG, 0, 0], context)
     }
-    sendmsg(ep, message: *const fi_msg, flags: u64) {
+    fn sendmsg(ep: Ep, message: *const fi_msg, flags: u64) {
         let fi_msg { msg_iov, iov_count, addr, context, data, .. } = *message;
         start(ep, Send(Some(flags)), listed(msg_iov, iov_count), addr, [FI_MSG, 0, data], context)
     }
-    inject(ep, at: Source, len: usize, to: u64) {
+    fn inject(ep: Ep, at: Source, len: usize, to: u64) {
         start(ep, Inject, bytes(at, len), to, [FI_MSG, 0, 0], null_mut())
     }
-    senddata(ep, at: Source, len: usize, _desc: Raw, data: u64, to: u64, context: Raw) {
+    fn senddata(ep: Ep, at: Source, len: usize, _desc: Raw, data: u64, to: u64, context: Raw) {
         start(ep, Send(None), bytes(at, len), to, [FI_MSG | DATA, 0, data], context)
     }
-    injectdata(ep, at: Source, len: usize, data: u64, to: u64) {
+    fn injectdata(ep: Ep, at: Source, len: usize, data: u64, to: u64) {
         start(ep, Inject, bytes(at, len), to, [FI_MSG | DATA, 0, data], null_mut())
     }
+};
 
-    trecv(ep, at: Raw, len: usize, _desc: Raw, from: u64, tag: u64, ignore: u64, context: Raw) {
+pub(super) const TAGGED_OPS: *mut fi_ops_tagged = ops! {
+    fi_ops_tagged {}
+    fn recv(
+        ep: Ep, at: Raw, len: usize, _desc: Raw, from: u64, tag: u64, ignore: u64, context: Raw,
+    ) {
         start(ep, Receive(None), bytes(at, len), from, [FI_TAGGED, tag, ignore], context)
     }
-    trecvv(ep, list: List, _desc: Raws, count: usize, from: u64, tag: u64, ignore: u64, context: Raw) {
+    fn recvv(
+        ep: Ep, list: List, _desc: Raws, count: usize, from: u64, tag: u64, ignore: u64,
+        context: Raw,
+    ) {
         start(ep, Receive(None), listed(list, count), from, [FI_TAGGED, tag, ignore], context)
     }
-    trecvmsg(ep, message: *const fi_msg_tagged, flags: u64) {
+    fn recvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, ignore, context, .. } = *message;
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { iov_count } else { 0 };
         let words = [FI_TAGGED, tag, ignore];
         start(ep, Receive(Some(flags)), listed(msg_iov, count), addr, words, context)
     }
-    tsend(ep, at: Source, len: usize, _desc: Raw, to: u64, tag: u64, context: Raw) {
+    fn send(ep: Ep, at: Source, len: usize, _desc: Raw, to: u64, tag: u64, context: Raw) {
         start(ep, Send(None), bytes(at, len), to, [FI_TAGGED, tag, 0], context)
     }
-    tsendv(ep, list: List, _desc: Raws, count: usize, to: u64, tag: u64, context: Raw) {
+    fn sendv(ep: Ep, list: List, _desc: Raws, count: usize, to: u64, tag: u64, context: Raw) {
         start(ep, Send(None), listed(list, count), to, [FI_TAGGED, tag, 0], context)
     }
-    tsendmsg(ep, message: *const fi_msg_tagged, flags: u64) {
+    fn sendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, context, data, .. } = *message;
         let words = [FI_TAGGED, tag, data];
         start(ep, Send(Some(flags)), listed(msg_iov, iov_count), addr, words, context)
     }
-    tinject(ep, at: Source, len: usize, to: u64, tag: u64) {
+    fn inject(ep: Ep, at: Source, len: usize, to: u64, tag: u64) {
         start(ep, Inject, bytes(at, len), to, [FI_TAGGED, tag, 0], null_mut())
     }
-    tsenddata(ep, at: Source, len: usize, _desc: Raw, data: u64, to: u64, tag: u64, context: Raw) {
+    fn senddata(
+        ep: Ep, at: Source, len: usize, _desc: Raw, data: u64, to: u64, tag: u64, context: Raw,
+    ) {
         start(ep, Send(None), bytes(at, len), to, [FI_TAGGED | DATA, tag, data], context)
     }
-    tinjectdata(ep, at: Source, len: usize, data: u64, to: u64, tag: u64) {
+    fn injectdata(ep: Ep, at: Source, len: usize, data: u64, to: u64, tag: u64) {
         start(ep, Inject, bytes(at, len), to, [FI_TAGGED | DATA, tag, data], null_mut())
     }
-}
+};

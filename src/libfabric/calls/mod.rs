@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod atomics;
+mod av;
 mod domain;
 mod endpoint;
 mod fabric;
@@ -14,4 +15,3 @@ mod messages;
 mod object;
 mod queues;
 mod rma;
-mod table;

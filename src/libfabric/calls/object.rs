@@ -1,198 +1,244 @@
-//! The objects that C holds, and the way from each into its domain.
+//! What all entry points use: the objects that C holds, tables of functions, and argument checks.
 
 use std::{
     cell::UnsafeCell,
     ffi::{c_int, c_void},
-    mem, ptr,
+    mem::{self, MaybeUninit},
+    ptr,
     sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
+use crate::engine::Backoff;
 use crate::libfabric::{
     abi::*,
     domain::Domain,
-    port::{Common, Port},
+    endpoint::{Common, FiEndpoint},
 };
 
-/// The longest sleep. Another thread may fill a queue, or signal it, with no news for a worker.
-const NAP: Duration = Duration::from_millis(1);
+/// The longest sleep. Another thread may fill a queue, or signal it, without waking a worker.
+const MAX_SLEEP: Duration = Duration::from_millis(1);
 
-/// A table of functions, from the fields that are set. The rest are null, which libfabric allows only
-/// for those that it has added since 1.5.
-macro_rules! table {
-    ($type:ident { $($field:ident: $function:expr),* $(,)? }) => {{
-        static TABLE: $type = {
-            // SAFETY: it holds a size and optional functions.
-            let mut table: $type = unsafe { std::mem::zeroed() };
-            table.size = size_of::<$type>();
-            $(table.$field = Some($function);)*
-            table
-        };
-        (&raw const TABLE).cast_mut()
-    }};
-}
-
-/// A function of this many arguments, of any types, that answers `FI_ENOSYS`.
-macro_rules! absent {
-    ($($argument:ident)*) => {{
-        extern "C" fn absent<R: From<i16>, $($argument),*>($(_: $argument),*) -> R {
-            (-Errno::NOT_OFFERED.0 as i16).into()
-        }
-        absent
-    }};
-}
-
-/// The functions that every object has.
-macro_rules! basics {
-    ($close:expr) => {
-        basics!($close, absent!(A B C), absent!(A B C))
-    };
-    ($close:expr, $bind:expr, $control:expr) => {
-        table!(fi_ops { close: $close, bind: $bind, control: $control, ops_open: absent!(A B C D E) })
-    };
-}
-
-/// Calls on an endpoint whose whole body is unpacking.
-macro_rules! entry_points {
-    ($($name:ident($endpoint:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
-        unsafe extern "C" fn $name($endpoint: *mut fid_ep $(, $argument: $type)*) -> isize {
+/// A pointer to one of libfabric's `fi_ops_*` tables. It lists the fields that are ordinary
+/// functions, then those that return `FI_ENOSYS`, and then defines the others in place. The body of
+/// each of those is `unsafe` and gives an `Answer`, which becomes the return code.
+///
+/// The remaining fields are null, which libfabric allows only for those added since 1.5.
+macro_rules! ops {
+    (
+        $table:ident { $($field:ident: $function:expr),* $(,)? }
+        $(absent { $($absent:ident),* })?
+        $($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*
+    ) => {{
+        $($(#[$doc])* unsafe extern "C" fn $name<R: Code>($($argument: $type),*) -> R {
             // SAFETY: by contract.
-            unsafe { $body }
-        }
-    )*};
+            code(#[inline(always)] || unsafe { $body })
+        })*
+        static OPS: $table = {
+            // SAFETY: it holds a size and optional functions.
+            let mut ops: $table = unsafe { std::mem::zeroed() };
+            ops.size = size_of::<$table>();
+            $(ops.$field = Some($function);)*
+            $($(ops.$absent = Some(Absent::FUNCTION);)*)?
+            $(ops.$name = Some($name);)*
+            ops
+        };
+        (&raw const OPS).cast_mut()
+    }};
+}
+pub(super) use ops;
+
+/// A type of function pointer, with a function of that type that returns `FI_ENOSYS`.
+pub(super) trait Absent {
+    const FUNCTION: Self;
 }
 
-pub(super) use {absent, basics, entry_points, table};
+/// Implements [`Absent`] for up to this many arguments.
+macro_rules! absent {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<R: Code, $first, $($rest),*> Absent for unsafe extern "C" fn($first, $($rest),*) -> R {
+            const FUNCTION: Self = {
+                extern "C" fn absent<R: Code, $first, $($rest),*>(_: $first, $(_: $rest),*) -> R {
+                    code::<R, ()>(|| Err(Errno::NOT_OFFERED))
+                }
+                absent
+            };
+        }
+        absent!($($rest)*);
+    };
+}
+absent!(A B C D E F G H);
 
+/// The types of return codes, `int` and `ssize_t`.
+pub(super) trait Code: TryFrom<isize> + Default {}
+impl Code for c_int {}
+impl Code for isize {}
+
+/// What a call returns on success: zero, or a count.
+pub(super) trait Success: Sized {
+    fn count(self) -> isize {
+        0
+    }
+}
+impl Success for () {}
+impl Success for usize {
+    fn count(self) -> isize {
+        self as isize
+    }
+}
+
+/// Runs a call, and returns its count or its negated error number.
+#[inline(always)]
+pub(super) fn code<R: Code, T: Success>(call: impl FnOnce() -> Answer<T>) -> R {
+    call().map_or_else(|Errno(number)| -number as isize, T::count).try_into().unwrap_or_default()
+}
+
+pub(super) type Ep = *mut fid_ep;
 pub(super) type Raw = *mut c_void;
 pub(super) type Raws = *mut *mut c_void;
 pub(super) type Source = *const c_void;
 pub(super) type List = *const iovec;
 
 /// A domain, behind a lock unless the caller keeps its own threads apart.
-pub(super) struct Guarded {
-    domain: UnsafeCell<Domain>,
-    lock: Option<Mutex<()>>,
+pub(super) struct LockedDomain {
+    pub(super) domain: UnsafeCell<Domain>,
+    pub(super) lock: Option<Mutex<()>>,
 }
 
-impl Guarded {
-    pub(super) fn new(domain: Domain, threading: fi_threading) -> Self {
-        let lock = (threading != FI_THREAD_DOMAIN).then(Mutex::default);
-        Self { domain: UnsafeCell::new(domain), lock }
-    }
-}
-
-/// `F` is one of libfabric's `fid_*` structs, each of which starts with a `fid`.
+/// What every `fid_*` pointer that C holds points to.
 #[repr(C)]
-pub(super) struct Object<F> {
-    pub(super) public: F,
-    /// It outlives this, since it cannot be closed while it is in use.
-    pub(super) home: *const Guarded,
+pub(super) struct Object {
+    /// One of the `fid_*` structs, of which this is the longest. Each starts with a `fid`.
+    public: MaybeUninit<fid_ep>,
+    /// Null for a fabric or an event queue. A domain cannot be closed before its objects are.
+    pub(super) home: *const LockedDomain,
     /// Its number in the domain.
     pub(super) index: usize,
-    /// For a queue, the length of an entry.
+    /// For a completion queue, the length of an entry.
     pub(super) stride: usize,
 }
 
-impl<F> Object<F> {
-    /// Makes one whose `fid` is filled in, has `fill` do the rest, and hands it to C.
-    pub(super) unsafe fn publish(
-        out: *mut *mut F,
-        (class, context, ops): (u32, *mut c_void, *mut fi_ops),
-        (home, index): (*const Guarded, usize),
-        fill: impl FnOnce(&mut Self),
-    ) {
-        // SAFETY: `F` holds pointers and numbers.
-        let public = unsafe { mem::zeroed() };
-        let mut object = Box::new(Self { public, home, index, stride: 0 });
-        fill(&mut object);
-        let object = Box::into_raw(object);
-        // SAFETY: `F` starts with a `fid`, and `out` is valid by contract.
-        unsafe {
-            object.cast::<fid>().write(fid { fclass: class as usize, context, ops });
-            out.write(object.cast());
+/// The functions that every object has.
+const FID_OPS: *mut fi_ops = ops! {
+    fi_ops { control: super::endpoint::control }
+    absent { ops_open }
+    fn close(fid: *mut fid) {
+        let (object, class) = (Object::of(fid), (*fid).fclass as u32);
+        if !object.home.is_null() {
+            object.enter(|domain, index| domain.close(class, index))?;
         }
+        if class == FI_CLASS_DOMAIN {
+            // No other object is left to use it.
+            drop(Box::from_raw(object.home.cast_mut()));
+        }
+        drop(Box::from_raw(fid.cast::<Object>()));
+        Ok(())
+    }
+    /// A domain accepts an event queue, unless registrations are to be reported there.
+    fn bind(fid: *mut fid, other: *mut fid, flags: u64) {
+        let class = other.as_ref().map_or(FI_CLASS_UNSPEC, |other| other.fclass as u32);
+        match ((*fid).fclass as u32, class, flags) {
+            (FI_CLASS_DOMAIN, FI_CLASS_EQ, 0) | (FI_CLASS_EP, FI_CLASS_EQ, _) => Ok(()),
+            (FI_CLASS_EP, FI_CLASS_AV | FI_CLASS_CQ | FI_CLASS_CNTR, _) => {
+                let (object, other) = (Object::of(fid), Object::of(other));
+                if other.home != object.home {
+                    return Err(Errno(FI_EDOMAIN as c_int));
+                }
+                object.on_ep(|ep, _| ep.bind(class, other.index, flags))
+            }
+            (FI_CLASS_EP, ..) => Err(Errno::INVALID),
+            _ => Err(Errno::NOT_OFFERED),
+        }
+    }
+};
+
+impl Object {
+    pub(super) fn new(home: *const LockedDomain, index: usize) -> Self {
+        Self { public: MaybeUninit::zeroed(), home, index, stride: 0 }
+    }
+
+    /// A new object of this one's domain, whose index `add` returns.
+    pub(super) fn child(&self, add: impl FnOnce(&mut Domain) -> Answer<usize>) -> Answer<Self> {
+        Ok(Self::new(self.home, self.enter(|domain, _| add(domain))?))
+    }
+
+    /// Fills in the `fid`, has `fill` do the rest of the `fid_*` struct, and hands that to C.
+    pub(super) unsafe fn publish<F>(
+        self,
+        (class, out, context): (u32, *mut *mut F, Raw),
+        fill: impl FnOnce(&mut F),
+    ) -> Answer {
+        const { assert!(size_of::<F>() <= size_of::<fid_ep>()) };
+        let public = Box::into_raw(Box::new(self)).cast::<F>();
+        // SAFETY: `F` holds a `fid`, pointers and numbers, and `out` is valid by contract.
+        unsafe {
+            public.cast::<fid>().write(fid { fclass: class as usize, context, ops: FID_OPS });
+            fill(&mut *public);
+            out.write(public);
+        }
+        Ok(())
     }
 
     #[inline(always)]
-    pub(super) unsafe fn of<'a>(public: *const F) -> &'a Self {
+    pub(super) unsafe fn of<'a, F>(public: *const F) -> &'a Self {
         // SAFETY: C has no other `F` with our functions.
         unsafe { &*public.cast() }
-    }
-
-    /// Frees the object, if `leave` can take it out of its domain.
-    pub(super) unsafe fn close(
-        fid: *mut fid,
-        leave: impl FnOnce(&mut Domain, usize) -> Answer,
-    ) -> c_int {
-        // SAFETY: by contract.
-        unsafe {
-            let left = Self::of(fid.cast()).enter(leave);
-            code(left.map(|()| drop(Box::from_raw(fid.cast::<Self>()))))
-        }
     }
 
     #[inline(always)]
     pub(super) fn enter<R>(&self, call: impl FnOnce(&mut Domain, usize) -> R) -> R {
         // SAFETY: see the field.
-        let Guarded { domain, lock } = unsafe { &*self.home };
-        let _turn = lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner));
+        let LockedDomain { domain, lock } = unsafe { &*self.home };
+        let _guard = lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner));
         // SAFETY: the lock or the contract keeps other threads out, and no call enters twice.
         call(unsafe { &mut *domain.get() }, self.index)
     }
 
-    /// Makes progress until `look` has an answer, or the milliseconds pass. Negative means never.
+    /// Makes progress until `look` gives a value, or the milliseconds pass. Negative means never.
     pub(super) fn wait<R>(
         &self,
         milliseconds: c_int,
         mut look: impl FnMut(&mut Domain, usize) -> Option<R>,
     ) -> Option<R> {
         let limit = u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis);
-        let start = Instant::now();
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
         loop {
-            let found = self.enter(|domain, index| {
-                domain.poll_all();
-                look(domain, index).ok_or_else(|| (!limit.is_zero()).then(|| domain.arm())?)
-            });
-            match found {
-                Ok(answer) => return Some(answer),
-                Err(_) if start.elapsed() >= limit => return None,
-                Err(None) => {}
-                Err(Some(descriptors)) => {
-                    let watch = |fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-                    let mut all = Vec::from_iter(descriptors.into_iter().map(watch));
-                    // SAFETY: the list is valid. A descriptor that has been closed only ends the nap.
-                    unsafe { libc::poll(all.as_mut_ptr(), all.len() as _, NAP.as_millis() as _) };
-                }
+            let (busy, found) =
+                self.enter(|domain, index| (domain.poll_all(), look(domain, index)));
+            if found.is_some() || start.elapsed() >= limit {
+                return found;
+            }
+            if busy {
+                backoff.reset();
+            } else if !backoff.pause()
+                && let Some(descriptors) = self.enter(|domain, _| domain.arm())
+            {
+                let watch = |fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+                let mut all = Vec::from_iter(descriptors.into_iter().map(watch));
+                // SAFETY: the list is valid. A descriptor that has been closed only ends the sleep.
+                unsafe { libc::poll(all.as_mut_ptr(), all.len() as _, MAX_SLEEP.as_millis() as _) };
             }
         }
     }
-}
 
-/// Runs a call on an endpoint.
-#[inline(always)]
-pub(super) unsafe fn on_port(
-    endpoint: *const fid_ep,
-    call: impl FnOnce(&mut Port, &mut Common) -> Answer,
-) -> isize {
-    // SAFETY: by contract.
-    let object = unsafe { Object::of(endpoint) };
-    let answer = object.enter(
-        #[inline(always)]
-        |domain, port| {
-            let answer = call(&mut domain.ports[port], &mut domain.common);
-            if answer == Err(Errno::AGAIN) {
-                domain.poll_all();
-            }
-            answer
-        },
-    );
-    code(answer) as isize
-}
-
-#[inline(always)]
-pub(super) fn code(answer: Answer) -> c_int {
-    answer.map_or_else(|Errno(number)| -number, |()| 0)
+    /// Runs a call on this endpoint. After `FI_EAGAIN` it makes progress, for the caller's retry.
+    #[inline(always)]
+    pub(super) fn on_ep(
+        &self,
+        call: impl FnOnce(&mut FiEndpoint, &mut Common) -> Answer,
+    ) -> Answer {
+        self.enter(
+            #[inline(always)]
+            |domain, ep| {
+                let answer = call(&mut domain.eps[ep], &mut domain.common);
+                if answer == Err(Errno::AGAIN) {
+                    domain.poll_all();
+                }
+                answer
+            },
+        )
+    }
 }
 
 /// C passes null for no bytes.

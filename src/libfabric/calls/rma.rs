@@ -2,31 +2,21 @@
 
 use std::ptr::null_mut;
 
-use super::object::{List, Raw, Raws, Source, bytes, entry_points, listed, on_port, sole, table};
+use super::object::*;
 use crate::libfabric::{
     abi::*,
-    access::{Access, Action},
     completion::{Entry, immediate},
-    offer::{INJECT_SIZE, SEND_FLAGS},
+    info::{INJECT_SIZE, SEND_FLAGS},
+    rma::{
+        Access,
+        Action::{self, Read, Write},
+    },
 };
-
-pub(super) fn functions() -> *mut fi_ops_rma {
-    table!(fi_ops_rma {
-        read: read,
-        readv: readv,
-        readmsg: readmsg,
-        write: write,
-        writev: writev,
-        writemsg: writemsg,
-        inject: inject,
-        writedata: writedata,
-        injectdata: injectdata,
-    })
-}
 
 /// Where a call's flags come from.
 #[derive(Clone, Copy)]
 pub(super) enum Flags {
+    /// The endpoint's default flags.
     Usual,
     Given(u64),
     /// The call is an inject, which gets no entry.
@@ -35,22 +25,29 @@ pub(super) enum Flags {
 
 use Flags::{Given, Quiet, Usual};
 
-/// The peer, the offset and the key.
-pub(super) type Spot = [u64; 3];
+/// The peer's address, the offset and the key.
+pub(super) type Remote = [u64; 3];
 
-/// Starts any access. `kind` holds the flags of its entry.
+/// Starts any access. An atomic's buffer is for the old value, and is empty unless it fetches that.
 pub(super) unsafe fn start(
-    endpoint: *mut fid_ep,
-    (kind, flags): (u64, Flags),
-    what: Answer<(Action, *mut [u8], Spot)>,
+    endpoint: Ep,
+    flags: Flags,
+    action: Action,
+    mut buffer: *mut [u8],
+    [address, offset, key]: Remote,
     context: Raw,
-) -> isize {
+) -> Answer {
+    let kind = match action {
+        Read => FI_RMA | FI_READ,
+        Write(_) => FI_RMA | FI_WRITE,
+        _ if buffer.is_empty() => FI_ATOMIC | FI_WRITE,
+        _ => FI_ATOMIC | FI_READ,
+    };
     // SAFETY: by contract. A copy stays with its access.
     unsafe {
-        on_port(endpoint, |port, common| {
-            let (action, mut buffer, [address, offset, key]) = what?;
+        Object::of(endpoint).on_ep(|ep, common| {
             let (flags, quiet) = match flags {
-                Usual => (port.send_flags, false),
+                Usual => (ep.send_flags, false),
                 Given(flags) => (flags, false),
                 Quiet => (FI_INJECT, true),
             };
@@ -59,7 +56,7 @@ pub(super) unsafe fn start(
                 return Err(Errno::BAD_FLAGS);
             }
             let mut copy = None;
-            if flags & FI_INJECT != 0 && matches!(action, Action::Write(_)) {
+            if flags & FI_INJECT != 0 && matches!(action, Write(_)) {
                 if buffer.len() > INJECT_SIZE {
                     return Err(Errno::TOO_LONG);
                 }
@@ -73,73 +70,64 @@ pub(super) unsafe fn start(
                 ..Entry::default()
             };
             let access = Access { key, offset: offset as usize, action, entry, _copy: copy, quiet };
-            port.access(common, address, access)
+            ep.access(common, address, access)
         })
     }
 }
 
-type Local = Answer<(*mut [u8], Spot)>;
-
-unsafe fn get(endpoint: *mut fid_ep, flags: Flags, local: Local, context: Raw) -> isize {
-    let what = local.map(|(buffer, spot)| (Action::Read, buffer, spot));
+unsafe fn start_message(ep: Ep, flags: u64, action: Action, message: &fi_msg_rma) -> Answer {
     // SAFETY: by contract.
-    unsafe { start(endpoint, (FI_RMA | FI_READ, flags), what, context) }
+    unsafe {
+        let buffer = listed(message.msg_iov, message.iov_count)?;
+        let fi_rma_iov { addr, len, key } = sole(message.rma_iov, message.rma_iov_count)?;
+        if buffer.len() > len {
+            return Err(Errno::INVALID);
+        }
+        start(ep, Given(flags), action, buffer, [message.addr, addr, key], message.context)
+    }
 }
 
-unsafe fn put(
-    ep: *mut fid_ep,
-    flags: Flags,
-    local: Local,
-    data: Option<u64>,
-    context: Raw,
-) -> isize {
-    let what = local.map(|(buffer, spot)| (Action::Write(immediate(data)), buffer, spot));
-    // SAFETY: by contract.
-    unsafe { start(ep, (FI_RMA | FI_WRITE, flags), what, context) }
-}
-
-fn with(buffer: Answer<*mut [u8]>, spot: Spot) -> Local {
-    Ok((buffer?, spot))
-}
-
-unsafe fn unpack(message: &fi_msg_rma) -> Local {
-    // SAFETY: by contract.
-    let (buffer, target) = unsafe {
-        (listed(message.msg_iov, message.iov_count)?, sole(message.rma_iov, message.rma_iov_count)?)
-    };
-    let fits = buffer.len() <= target.len;
-    fits.then_some((buffer, [message.addr, target.addr, target.key])).ok_or(Errno::INVALID)
-}
-
-entry_points! {
-    read(ep, at: Raw, len: usize, _desc: Raw, from: u64, offset: u64, key: u64, context: Raw) {
-        get(ep, Usual, with(bytes(at, len), [from, offset, key]), context)
-    }
-    readv(ep, list: List, _desc: Raws, count: usize, from: u64, offset: u64, key: u64, context: Raw) {
-        get(ep, Usual, with(listed(list, count), [from, offset, key]), context)
-    }
-    readmsg(ep, message: *const fi_msg_rma, flags: u64) {
-        get(ep, Given(flags), unpack(&*message), (*message).context)
-    }
-    write(ep, at: Source, len: usize, _desc: Raw, to: u64, offset: u64, key: u64, context: Raw) {
-        put(ep, Usual, with(bytes(at, len), [to, offset, key]), None, context)
-    }
-    writev(ep, list: List, _desc: Raws, count: usize, to: u64, offset: u64, key: u64, context: Raw) {
-        put(ep, Usual, with(listed(list, count), [to, offset, key]), None, context)
-    }
-    writemsg(ep, message: *const fi_msg_rma, flags: u64) {
-        let data = (flags & FI_REMOTE_CQ_DATA != 0).then(|| (*message).data);
-        put(ep, Given(flags), unpack(&*message), data, (*message).context)
-    }
-    inject(ep, at: Source, len: usize, to: u64, offset: u64, key: u64) {
-        put(ep, Quiet, with(bytes(at, len), [to, offset, key]), None, null_mut())
-    }
-    writedata(
-        ep, at: Source, len: usize, _desc: Raw, data: u64, to: u64, offset: u64, key: u64, context: Raw,
+pub(super) const OPS: *mut fi_ops_rma = ops! {
+    fi_ops_rma {}
+    fn read(
+        ep: Ep, at: Raw, len: usize, _desc: Raw, from: u64, offset: u64, key: u64, context: Raw,
     ) {
-        put(ep, Usual, with(bytes(at, len), [to, offset, key]), Some(data), context)
+        start(ep, Usual, Read, bytes(at, len)?, [from, offset, key], context)
     }
-    injectdata(ep, at: Source, len: usize, data: u64, to: u64, offset: u64, key: u64) {
-        put(ep, Quiet, with(bytes(at, len), [to, offset, key]), Some(data), null_mut())
+    fn readv(
+        ep: Ep, list: List, _desc: Raws, count: usize, from: u64, offset: u64, key: u64,
+        context: Raw,
+    ) {
+        start(ep, Usual, Read, listed(list, count)?, [from, offset, key], context)
     }
-}
+    fn readmsg(ep: Ep, message: *const fi_msg_rma, flags: u64) {
+        start_message(ep, flags, Read, &*message)
+    }
+    fn write(
+        ep: Ep, at: Source, len: usize, _desc: Raw, to: u64, offset: u64, key: u64, context: Raw,
+    ) {
+        start(ep, Usual, Write(0), bytes(at, len)?, [to, offset, key], context)
+    }
+    fn writev(
+        ep: Ep, list: List, _desc: Raws, count: usize, to: u64, offset: u64, key: u64, context: Raw,
+    ) {
+        start(ep, Usual, Write(0), listed(list, count)?, [to, offset, key], context)
+    }
+    fn writemsg(ep: Ep, message: *const fi_msg_rma, flags: u64) {
+        let data = (flags & FI_REMOTE_CQ_DATA != 0).then(|| (*message).data);
+        start_message(ep, flags, Write(immediate(data)), &*message)
+    }
+    fn inject(ep: Ep, at: Source, len: usize, to: u64, offset: u64, key: u64) {
+        start(ep, Quiet, Write(0), bytes(at, len)?, [to, offset, key], null_mut())
+    }
+    fn writedata(
+        ep: Ep, at: Source, len: usize, _desc: Raw, data: u64, to: u64, offset: u64, key: u64,
+        context: Raw,
+    ) {
+        start(ep, Usual, Write(immediate(Some(data))), bytes(at, len)?, [to, offset, key], context)
+    }
+    fn injectdata(ep: Ep, at: Source, len: usize, data: u64, to: u64, offset: u64, key: u64) {
+        let action = Write(immediate(Some(data)));
+        start(ep, Quiet, action, bytes(at, len)?, [to, offset, key], null_mut())
+    }
+};

@@ -57,12 +57,8 @@ impl Axes {
 
     pub(super) fn draw(&self, svg: &mut Svg) {
         let (unit, scale) = if self.ticks[1] < 1.0 { ("MB/s", 1e3) } else { ("GB/s", 1.0) };
-        svg.text(
-            [self.left - 7.0, TOP - 18.0],
-            "end",
-            "",
-            if self.latency { "time" } else { unit },
-        );
+        let title = if self.latency { "time" } else { unit };
+        svg.text([self.left - 7.0, TOP - 18.0], "end", "", title);
         for &tick in &self.ticks {
             let y = self.y(tick);
             svg.line(&[[self.left, y], [self.right, y]], GRID, "");

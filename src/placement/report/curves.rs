@@ -47,7 +47,7 @@ impl Results {
         };
         // The route may use a mover that was not forced, whose colour then needs a name too.
         let used = self.samples().iter().flat_map(|it| [it.carried_by, it.forecast]).flatten();
-        let used = crate::placement::experiment::distinct(used.map(Routing::Forced));
+        let used = crate::placement::setup::distinct(used.map(Routing::Forced));
         let shown = |it: &Routing| self.setup.movers.contains(it) || used.contains(it);
         let curves = Vec::from_iter(Routing::all().into_iter().filter(shown).map(curve));
         self.chart(&format!("Movers between {pair}"), &curves, Some(case))
@@ -99,10 +99,15 @@ impl Results {
                     }
                 }
             }
-            self.draw_leaders(&mut svg, &axes, curves, data);
+            self.draw_strip(&mut svg, &axes, 0, "fastest", |size| {
+                let rivals = curves.iter().filter(|curve| !curve.is_route());
+                let case = |curve: &Curve| Case { size, data, ..curve.case };
+                let leaders = self.leaders(&Vec::from_iter(rivals.clone().map(case)));
+                let leading = rivals.filter(|curve| leaders.contains(&case(curve)));
+                leading.map(|curve| (curve.colour, curve.name.clone())).collect()
+            });
             if let Some(case) = movers {
-                self.draw_crossovers(&mut svg, &axes, Case { data, ..case });
-                self.draw_route(&mut svg, &axes, Case { data, ..case });
+                self.draw_choices(&mut svg, &axes, Case { data, ..case });
             }
         }
         let strips = if movers.is_some_and(|it| it.mover == Routing::Auto) { 3 } else { 1 };
@@ -116,27 +121,6 @@ impl Results {
             Pattern::PingPong => "ping-pong, lower is better",
         };
         format!("{pattern}; {} buffers; median and middle half", self.setup.buffers)
-    }
-
-    fn draw_leaders(&self, svg: &mut Svg, axes: &Axes, curves: &[Curve], data: Data) {
-        self.draw_strip(svg, axes, 0, "fastest", |size| {
-            let rivals = curves.iter().filter(|curve| !curve.is_route());
-            let case = |curve: &Curve| Case { size, data, ..curve.case };
-            let leaders = self.leaders(&Vec::from_iter(rivals.clone().map(case)));
-            let leading = rivals.filter(|curve| leaders.contains(&case(curve)));
-            leading.map(|curve| (curve.colour, curve.name.clone())).collect()
-        });
-    }
-
-    fn draw_route(&self, svg: &mut Svg, axes: &Axes, case: Case) {
-        if case.mover != Routing::Auto {
-            return;
-        }
-        let cell = |it: Option<Mover>| Vec::from_iter(it.map(|it| (colour(it), it.to_string())));
-        self.draw_strip(svg, axes, 1, "chosen", |size| cell(self.carrier(Case { size, ..case })));
-        self.draw_strip(svg, axes, 2, "forecast", |size| {
-            cell(self.samples_of(Case { size, ..case }).find_map(|sample| sample.forecast))
-        });
     }
 
     /// A row of cells under the axis. A cell with several colours is a tie.
@@ -161,7 +145,8 @@ impl Results {
         }
     }
 
-    fn draw_crossovers(&self, svg: &mut Svg, axes: &Axes, case: Case) {
+    /// The crossovers, and the route's strips if it was measured.
+    fn draw_choices(&self, svg: &mut Svg, axes: &Axes, case: Case) {
         for (index, spans) in self.spans(case).windows(2).enumerate() {
             let (x, y) = (axes.around(spans[1].first)[0], TOP + 10.0 + 15.0 * (index % 4) as f64);
             svg.line(&[[x, y - 7.0], [x, BOTTOM]], FAINT, r#"stroke-dasharray="2 3""#);
@@ -171,6 +156,14 @@ impl Results {
             let halo = r#"stroke="white" stroke-width="3" paint-order="stroke""#;
             svg.text([x, y], anchor, &format!(r#"fill="{INK}" {halo}"#), label);
         }
+        if case.mover != Routing::Auto {
+            return;
+        }
+        let cell = |it: Option<Mover>| Vec::from_iter(it.map(|it| (colour(it), it.to_string())));
+        self.draw_strip(svg, axes, 1, "chosen", |size| cell(self.carrier(Case { size, ..case })));
+        self.draw_strip(svg, axes, 2, "forecast", |size| {
+            cell(self.samples_of(Case { size, ..case }).find_map(|sample| sample.forecast))
+        });
     }
 }
 

@@ -8,7 +8,11 @@ mod svg;
 use curves::Curve;
 use svg::escape;
 
-use super::{Case, Data, Results, Routing, Spread, experiment::distinct, setup::Pair, size_name};
+use super::{
+    Case, Data, Results, Routing, Spread,
+    setup::{Pair, distinct},
+    size_name,
+};
 
 const ABOUT_MOVERS: &str = "Each mover is forced in turn. A dotted line is a crossover: from there \
     on, the mover before it loses beyond noise. Under the axis, <b>fastest</b> has several colours \
@@ -169,10 +173,8 @@ fn cell(case: Case, Spread { median, range: [fastest, slowest], .. }: Spread) ->
     format!("{} <small>{} to {}</small>", case.show(median), case.show(slowest), case.show(fastest))
 }
 
-fn describe(
-    case: Case,
-    Spread { median, range: [fastest, slowest], repeats, .. }: Spread,
-) -> String {
+fn describe(case: Case, spread: Spread) -> String {
+    let Spread { median, range: [fastest, slowest], repeats, .. } = spread;
     let [median, fastest, slowest] = [median, fastest, slowest].map(|time| case.show(time));
     format!("{}: {median}; {repeats} repeats, from {slowest} to {fastest}", size_name(case.size))
 }

@@ -19,7 +19,7 @@ pub(crate) struct Spot {
     pub(crate) offset: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub(crate) enum Operator {
     Add,
     And,
@@ -29,13 +29,8 @@ pub(crate) enum Operator {
     CompareSwap,
 }
 
-impl Operator {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Add, Self::And, Self::Or, Self::Xor, Self::Swap, Self::CompareSwap];
-}
-
 /// The bytes in an atomic's word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub(crate) enum Width {
     Four = 4,
     Eight = 8,
@@ -93,7 +88,6 @@ impl Frame {
         frame.first() == Some(&ONE_SIDED)
     }
 
-    #[cfg(feature = "sim")]
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Put(_) => "bytes for a window",
@@ -136,9 +130,9 @@ impl Frame {
         let [_, request, operator, width, ..] = first.to_le_bytes();
         let spot = Spot { window: WindowId(window), offset };
         let update = || {
-            let operator = *Operator::ALL.get(usize::from(operator)).ok_or(UNKNOWN)?;
-            let width = [Width::Four, Width::Eight].into_iter().find(|&known| known as u8 == width);
-            Ok(Update { operator, width: width.ok_or(UNKNOWN)?, operand, expected })
+            let operator = Operator::from_repr(operator.into()).ok_or(UNKNOWN)?;
+            let width = Width::from_repr(width.into()).ok_or(UNKNOWN)?;
+            Ok(Update { operator, width, operand, expected })
         };
         let frame = match request {
             PUT => Self::Put(spot),

@@ -25,7 +25,7 @@ pub(super) enum Way {
 }
 
 /// One window of [`LEN`] bytes. Every atomic adds.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Memory(pub(super) Vec<u8>);
 
 impl Memory {
@@ -57,7 +57,7 @@ pub(super) const fn add(operand: u64) -> Update {
 }
 
 /// One worker's buffers, outbound lane and transfers, and the window that it may reach.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Host {
     pub(super) ops: Vec<(Vec<u8>, Option<Ending>)>,
     pub(super) lane: VecDeque<Vec<u8>>,
@@ -147,13 +147,7 @@ pub(super) struct Pair {
 
 impl Pair {
     pub(super) fn new() -> Self {
-        let host = || Host {
-            ops: Vec::new(),
-            lane: VecDeque::new(),
-            transfers: Vec::new(),
-            memory: Memory(vec![0; LEN]),
-            rails: 0,
-        };
+        let host = || Host { memory: Memory(vec![0; LEN]), ..Host::default() };
         Self { origin: Exchange::default(), near: host(), target: Exchange::default(), far: host() }
     }
 

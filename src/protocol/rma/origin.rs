@@ -163,10 +163,10 @@ impl<W: Copy> Origin<W> {
         payload: &[u8],
         buffers: &mut impl Buffers,
     ) -> Result<(), Violation> {
-        let fits = |(_, range): &&(_, Range<usize>)| {
+        let fits = |(_, range): &(_, Range<usize>)| {
             payload.len() == if reply.refused { 0 } else { range.len() }
         };
-        let asked = self.asked.front().filter(fits).cloned();
+        let asked = self.asked.front().cloned().filter(fits);
         let (op, range) = asked.ok_or(Violation("a reply fits no one-sided request"))?;
         self.asked.pop_front();
         self.asked_cost -= reply_cost(range.len());
@@ -188,15 +188,12 @@ impl<W: Copy> Origin<W> {
 
     /// True if another turn could do more.
     pub(super) fn advance(&mut self, frame_payload: usize, ways: &mut impl Ways<W>) -> bool {
-        let mut held = Held::ForNews;
-        while let Some(&step) = self.steps.front() {
-            if let Err(why) = self.take_step(step, frame_payload, ways) {
-                held = why;
-                break;
-            }
+        let mut taken = Ok(());
+        while let (Some(&step), Ok(())) = (self.steps.front(), taken) {
+            taken = self.take_step(step, frame_payload, ways);
         }
         self.wake_due = self.wake_due && !ways.transmit(Frame::Wake, NO_BYTES);
-        self.wake_due || held == Held::ForATurn
+        self.wake_due || taken == Err(Held::ForATurn)
     }
 
     pub(super) fn lose(&mut self, buffers: &mut impl Buffers) {
@@ -287,10 +284,13 @@ impl<W: Copy> Origin<W> {
             }
         }
         let (op, spot, range) = (access.op, access.next_spot(), access.next(frame_payload));
+        let mut post = |frame, payload| {
+            ways.transmit(frame, payload).then(|| self.unconfirmed = true).ok_or(Held::ForATurn)
+        };
         match access.action {
-            Action::Put(_) => self.post(Frame::Put(spot), Payload::Of(op, range.clone()), ways),
+            Action::Put(_) => post(Frame::Put(spot), Payload::Of(op, range.clone())),
             Action::Atomic(update) | Action::Signal(update) => {
-                self.post(Frame::Atomic(spot, update), NO_BYTES, ways)
+                post(Frame::Atomic(spot, update), NO_BYTES)
             }
             Action::Get(_) => {
                 self.ask(Frame::Get(spot, range.len() as u32), Some(op), range.clone(), ways)
@@ -299,15 +299,6 @@ impl<W: Copy> Origin<W> {
         }?;
         access.done = range.end;
         Ok(Ending::Done(0))
-    }
-
-    fn post(
-        &mut self,
-        frame: Frame,
-        payload: Payload<'_>,
-        ways: &mut impl Ways<W>,
-    ) -> Result<(), Held> {
-        ways.transmit(frame, payload).then(|| self.unconfirmed = true).ok_or(Held::ForATurn)
     }
 
     fn ask(

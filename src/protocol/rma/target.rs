@@ -58,9 +58,7 @@ impl Target {
         }
         let mut bytes = vec![0; len];
         let value = serve(&mut bytes);
-        if value.is_none() {
-            bytes = Vec::new();
-        }
+        let bytes = if value.is_some() { bytes } else { Vec::new() };
         self.held += reply_cost(bytes.len());
         let refused_earlier = std::mem::take(&mut self.refused_earlier);
         let reply = Reply { value: value.unwrap_or(0), refused: value.is_none(), refused_earlier };

@@ -24,18 +24,12 @@ fn examples() -> Vec<(String, Frame, &'static [u8])> {
         ("refusal", Frame::Reply(reply(0, true, false)), b""),
         ("wake", Frame::Wake, b""),
     ];
-    let fetches = Operator::ALL.map(|operator| {
-        (
-            format!("fetch-{operator:?}"),
-            Frame::Fetch(spot, update(operator, Width::Eight)),
-            &b""[..],
-        )
+    let fetches = (0..).map_while(Operator::from_repr).map(|operator| {
+        let frame = Frame::Fetch(spot, update(operator, Width::Eight));
+        (format!("fetch-{operator:?}"), frame, &b""[..])
     });
-    others
-        .map(|(name, frame, payload)| (name.into(), frame, payload))
-        .into_iter()
-        .chain(fetches)
-        .collect()
+    let others = others.map(|(name, frame, payload)| (name.into(), frame, payload));
+    others.into_iter().chain(fetches).collect()
 }
 
 #[test]

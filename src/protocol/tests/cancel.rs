@@ -11,9 +11,7 @@ fn answered() -> [Message; 2] {
 
 #[test]
 fn any_receive_can_be_cancelled_and_the_rest_keep_their_order() {
-    for (behind_another, victim) in
-        [false, true].into_iter().flat_map(|b| [0, 1, 2].map(|v| (b, v)))
-    {
+    for (behind_another, victim) in (0..3).flat_map(|victim| [(false, victim), (true, victim)]) {
         let mut net = Net::new();
         if behind_another {
             net.post(B, tagged(9), 8);
@@ -37,16 +35,14 @@ fn a_matched_receive_cannot_be_cancelled() {
         let (receive, send) = (net.post(B, ANY, len), net.send(A, B, message(1, len)));
         net.deliver(A, B);
         net.cancel(receive);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
     }
 }
 
 #[test]
 fn a_queued_send_is_cancelled_at_once_and_the_rest_keep_their_order() {
     for victim in 0..3 {
-        let mut net = Net::new();
-        net.lanes[A][B].room = 0;
+        let mut net = Net::with_room(0);
         let mut sends: Vec<_> = (0..3).map(|_| net.send(A, B, message(1, 8))).collect();
         let victim = sends.remove(victim);
         net.cancel(victim);
@@ -66,15 +62,11 @@ fn a_queued_send_is_cancelled_at_once_and_the_rest_keep_their_order() {
 #[test]
 fn a_send_whose_bytes_have_begun_to_move_cannot_be_cancelled() {
     for len in [MEDIUM, LARGE] {
-        let mut net = Net::new();
-        net.lanes[A][B].room = 1;
+        let mut net = Net::with_room(1);
         let (receive, send) = (net.post(B, ANY, len), net.send(A, B, message(1, len)));
-        net.deliver(A, B);
-        net.pull_all(B);
-        net.deliver_all(B, A);
+        net.begin_pull();
         net.cancel(send);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
     }
 }
 
@@ -116,8 +108,7 @@ fn a_withdrawal_that_crosses_a_match_or_a_claim_is_ignored() {
         } else {
             net.post(B, ANY, LARGE)
         };
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
     }
 }
 
@@ -160,8 +151,7 @@ fn cancelling_again_sends_nothing_more() {
 
 #[test]
 fn queued_sends_keep_their_order_through_rounds_of_cancelling() {
-    let mut net = Net::new();
-    net.lanes[A][B].room = 1;
+    let mut net = Net::with_room(1);
     let mut kept = Vec::new();
     for _ in 0..5 {
         let [first, victim, last] = [(); 3].map(|()| net.send(A, B, message(1, MEDIUM)));
@@ -170,8 +160,6 @@ fn queued_sends_keep_their_order_through_rounds_of_cancelling() {
         (0..3).for_each(|_| net.deliver_all(A, B));
     }
     for send in kept {
-        let receive = net.post(B, ANY, MEDIUM);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_next(ANY, MEDIUM, send);
     }
 }

@@ -34,8 +34,7 @@ fn empty_messages_spend_credit_too() {
 
 #[test]
 fn a_full_lane_costs_no_credit() {
-    let mut net = Net::new();
-    net.lanes[A][B].room = 0;
+    let mut net = Net::with_room(0);
     assert_eq!(net.send_at_once(A, B, message(1, SMALL)), None);
     let send = net.send(A, B, message(1, SMALL));
     net.cancel(send);
@@ -87,9 +86,7 @@ fn a_flood_is_capped_and_its_last_message_can_be_received_first() {
     assert_eq!(net.counts(B, A).held_bytes, 8 * EIGHTH as u64);
     assert!(net.send_at_once(C, B, message(99, SMALL)).is_some(), "another peer was held up");
     for (tag, send) in sends.into_iter().rev() {
-        let receive = net.post(B, tagged(tag), EIGHTH);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_next(tagged(tag), EIGHTH, send);
     }
     assert_eq!(net.counts(B, A).held_bytes, 0);
 }

@@ -155,6 +155,20 @@ pub fn frame(header: &Header, payload: &[u8]) -> Vec<u8> {
     [header.encode().bytes(), payload].concat()
 }
 
+pub fn eager(len: usize, ack: Option<Ticket>) -> Header {
+    Header::Eager { label: Label::default(), len, kind: BufferKind::Private, ack }
+}
+
+impl Frames for Option<&[u8]> {
+    fn peek(&mut self) -> Option<&[u8]> {
+        *self
+    }
+
+    fn pop(&mut self) {
+        *self = None;
+    }
+}
+
 struct Outlet<'a>(&'a mut Buffers, &'a mut Lane);
 
 impl Host for Outlet<'_> {
@@ -187,6 +201,13 @@ pub struct Net {
 impl Net {
     pub fn new() -> Self {
         Self::with(Some(LIMIT), TERMS)
+    }
+
+    /// The lane from `A` to `B` holds this many frames.
+    pub fn with_room(room: usize) -> Self {
+        let mut net = Self::new();
+        net.lanes[A][B].room = room;
+        net
     }
 
     pub fn with(eager_limit: Option<usize>, terms: Terms) -> Self {
@@ -262,7 +283,7 @@ impl Net {
         let (op, send) = self.start_send(me, to, message);
         let (lane, bytes) = (&mut self.lanes[me][to], &self.buffers.records[op.0].bytes);
         let transmit = |header: &Header| lane.write(header, bytes);
-        let sent = self.protocols[me].send_at_once(peer(me, to), send.label, send.len, transmit);
+        let sent = self.protocols[me].inject(peer(me, to), send.label, send.len, transmit);
         self.at(me).1.finish(send.op, if sent { Outcome::Sent } else { Outcome::Cancelled });
         sent.then_some(op)
     }
@@ -270,55 +291,39 @@ impl Net {
     pub fn post(&mut self, me: Rank, pattern: Pattern, capacity: usize) -> Op {
         let (op, id) = self.buffers.start(me, None, vec![0; capacity]);
         let (protocol, host) = self.at(me);
-        protocol.post(pattern, Receive { op: id, capacity }, host);
+        let mut bytes = Vec::new();
+        let oldest = protocol.take_oldest(host, |message, short| {
+            bytes = short.to_vec();
+            pattern.accepts(message) && message.len <= capacity
+        });
+        let receive = Receive { op: id, capacity };
+        match (oldest, protocol.probe(&pattern)) {
+            (Some(message), _) => host.deliver(receive, message, &bytes),
+            (None, Some((serial, _))) => protocol.receive_stored(serial, receive, host),
+            (None, None) => protocol.post(pattern, receive, host),
+        }
         op
     }
 
     /// Receives the frame at the front of a lane without posting, if the protocol allows that.
-    pub fn receive_at_once(
+    pub fn receive_in_lane(
         &mut self,
         me: Rank,
         from: Rank,
         pattern: Pattern,
         capacity: usize,
     ) -> Option<(Op, Header)> {
-        self.protocols[me].is_idle().then_some(())?;
-        let (arrival, frame) = self.match_front(me, from, pattern, capacity)?;
-        let (op, _) = self.buffers.start(me, None, vec![0; capacity]);
-        Some((op, self.complete(op, arrival, &frame)))
-    }
-
-    /// The same for a receive that is posted.
-    pub fn receive_sole(&mut self, receive: Op, from: Rank) -> Option<Header> {
-        let Record { rank, id, .. } = self.buffers.records[receive.0];
-        let pattern = self.protocols[rank].sole_receive(id)?;
-        let (arrival, frame) = self.match_front(rank, from, pattern, self.bytes(receive).len())?;
-        self.protocols[rank].unpost_sole();
-        Some(self.complete(receive, arrival, &frame))
-    }
-
-    /// Pops the frame only if it is matched.
-    fn match_front(
-        &mut self,
-        me: Rank,
-        from: Rank,
-        pattern: Pattern,
-        capacity: usize,
-    ) -> Option<(Arrival, Vec<u8>)> {
         let frame = self.lanes[from][me].frames.front().filter(|_| !self.lost[me][from])?.clone();
         let (protocol, host) = self.at(me);
-        let (arrival, payload) =
-            protocol.receive_at_once(peer(me, from), &frame, &pattern, capacity, host)?;
-        assert_eq!(payload, Header::decode(&frame).unwrap().1);
-        Some((arrival, self.lanes[from][me].frames.pop_front()?))
-    }
-
-    fn complete(&mut self, receive: Op, arrival: Arrival, frame: &[u8]) -> Header {
-        let (header, payload) = Header::decode(frame).unwrap();
-        let id = self.buffers.records[receive.0].id;
-        self.buffers.write(id, 0, payload);
-        self.buffers.finish(id, Outcome::Received(arrival));
-        header
+        (!protocol.has_posted() && protocol.probe(&pattern).is_none()).then_some(())?;
+        let (message, payload) = protocol.plain(peer(me, from), &frame)?;
+        (pattern.accepts(&message) && message.len <= capacity).then_some(())?;
+        protocol.pass(message.source, message.len, host);
+        let (op, id) = host.start(me, None, vec![0; capacity]);
+        host.write(id, 0, payload);
+        host.finish(id, Outcome::Received(message));
+        self.lanes[from][me].frames.pop_front();
+        Some((op, Header::decode(&frame).unwrap().0))
     }
 
     pub fn receive_stored(&mut self, me: Rank, serial: Serial, capacity: usize) -> Op {
@@ -366,7 +371,11 @@ impl Net {
     /// Hands `to` a frame, as if `from` had written it.
     pub fn inject(&mut self, from: Rank, to: Rank, frame: &[u8]) -> Result<Verdict, Violation> {
         let (protocol, host) = self.at(to);
-        protocol.on_frame(peer(to, from), frame, |_| false, host)
+        let source = peer(to, from);
+        if protocol.on_plain_frames(source, &mut Some(frame), (1, 1 << 20), true, host).0 == 1 {
+            return Ok(Verdict::Consumed);
+        }
+        protocol.on_frame(source, frame, |_| false, host)
     }
 
     /// Delivers one frame, if there is one and it is still wanted.
@@ -384,8 +393,7 @@ impl Net {
 
     /// Skips other notices.
     pub fn next_fetch(&mut self, me: Rank) -> Option<Fetch> {
-        let notices = std::iter::from_fn(|| self.protocols[me].next_notice());
-        notices.into_iter().find_map(|notice| match notice {
+        std::iter::from_fn(|| self.protocols[me].next_notice()).find_map(|notice| match notice {
             Notice::Fetch(fetch) => Some(fetch),
             _ => None,
         })
@@ -413,6 +421,13 @@ impl Net {
         while let Some(fetch) = self.next_fetch(me) {
             self.fetch(me, fetch, 0);
         }
+    }
+
+    /// Delivers an offer from `A` to `B`, and the pull that answers it.
+    pub fn begin_pull(&mut self) {
+        self.deliver(A, B);
+        self.pull_all(B);
+        self.deliver_all(B, A);
     }
 
     /// Runs until nothing moves.
@@ -486,5 +501,19 @@ impl Net {
     pub fn assert_delivered(&self, receive: Op, send: Op) {
         self.assert_received(receive, send);
         assert_eq!(self.outcome(send), Some(Outcome::Sent));
+    }
+
+    /// The same, once nothing moves.
+    #[track_caller]
+    pub fn assert_settles(&mut self, receive: Op, send: Op) {
+        self.settle();
+        self.assert_delivered(receive, send);
+    }
+
+    /// The same, for a receive that `B` posts now.
+    #[track_caller]
+    pub fn assert_next(&mut self, pattern: Pattern, capacity: usize, send: Op) {
+        let receive = self.post(B, pattern, capacity);
+        self.assert_settles(receive, send);
     }
 }

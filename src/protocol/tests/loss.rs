@@ -81,8 +81,7 @@ fn other_peers_are_unharmed() {
     net.lanes[B][C].room = 1;
     for receive in receives {
         let send = net.send(C, B, message(1, SMALL));
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
     }
     assert_eq!(net.outcome(waiting), Some(Outcome::Sent));
 }

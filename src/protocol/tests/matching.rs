@@ -24,8 +24,7 @@ fn the_oldest_receive_wins_whatever_its_shape() {
     let patterns = [ANY, tagged(3), odd, directed(B, A), tagged(3), ANY, tagged(3)];
     for receive in patterns.map(|pattern| net.post(B, pattern, 8)) {
         let send = net.send(A, B, message(3, 8));
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
     }
     assert_eq!(net.outcome(other), None);
 }
@@ -50,9 +49,7 @@ fn a_short_message_does_not_overtake_a_long_one() {
     let sends = [LARGE, MEDIUM, SMALL].map(|len| net.send(A, B, message(1, len)));
     net.settle();
     for send in sends {
-        let receive = net.post(B, tagged(1), LARGE);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_next(tagged(1), LARGE, send);
     }
 }
 
@@ -83,9 +80,7 @@ fn a_probe_describes_a_message_and_leaves_it() {
     net.settle();
     let (serial, arrival) = net.protocols[B].probe(&ANY).unwrap();
     assert_eq!((arrival, net.protocols[B].stored(serial)), (net.arrival(send), Some(arrival)));
-    let receive = net.post(B, ANY, LARGE);
-    net.settle();
-    net.assert_delivered(receive, send);
+    net.assert_next(ANY, LARGE, send);
 }
 
 #[test]
@@ -99,8 +94,7 @@ fn a_claimed_message_goes_only_to_the_receive_that_names_it() {
         net.settle();
         assert_eq!(net.protocols[B].stored(serial), Some(net.arrival(send)));
         let receive = net.receive_stored(B, serial, len);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
         assert_eq!(net.outcome(other), None);
     }
 }

@@ -4,12 +4,12 @@ mod cancel;
 mod credits;
 mod frames;
 mod harness;
+mod in_lane;
 mod loss;
 mod matching;
 mod model;
 mod properties;
 mod self_sends;
-mod shortcuts;
 mod transfer;
 mod violations;
 

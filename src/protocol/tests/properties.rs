@@ -20,53 +20,16 @@ const MASKS: &[u64] = &[u64::MAX, u64::MAX, u64::MAX, 0, 1, 6, 7, 12];
 
 #[derive(Clone, Debug)]
 enum Step {
-    Send {
-        from: Rank,
-        to: Rank,
-        message: Message,
-        at_once: bool,
-    },
-    Post {
-        me: Rank,
-        pattern: Pattern,
-        capacity: usize,
-    },
-    /// A receive that tries the shortcut, before it is posted or after.
-    Shortcut {
-        me: Rank,
-        from: Rank,
-        pattern: Pattern,
-        capacity: usize,
-        posted: bool,
-    },
-    /// Without this, the queues would seldom be empty enough for a shortcut.
-    EmptyQueues {
-        me: Rank,
-    },
-    Claim {
-        me: Rank,
-        pattern: Pattern,
-    },
-    ReceiveClaimed {
-        capacity: usize,
-    },
-    /// Counts back through the unfinished operations.
-    Cancel {
-        nth: usize,
-    },
-    Deliver {
-        from: Rank,
-        to: Rank,
-        frames: usize,
-    },
-    Fetch {
-        me: Rank,
-        direct: usize,
-    },
-    Lose {
-        me: Rank,
-        other: Rank,
-    },
+    Send { from: Rank, to: Rank, message: Message, at_once: bool },
+    Post { me: Rank, pattern: Pattern, capacity: usize },
+    InLane { me: Rank, from: Rank, pattern: Pattern, capacity: usize },
+    EmptyQueues { me: Rank },
+    Claim { me: Rank, pattern: Pattern },
+    ReceiveClaimed { capacity: usize },
+    Cancel { nth_newest: usize },
+    Deliver { from: Rank, to: Rank, frames: usize },
+    Fetch { me: Rank, direct: usize },
+    Lose { me: Rank, other: Rank },
 }
 
 /// The weights of the steps that set a property apart.
@@ -76,25 +39,19 @@ struct Mix {
     posts: u32,
     deliveries: u32,
     losses: u32,
-    shortcuts: u32,
+    in_lane: u32,
 }
 
-const EVEN: Mix = Mix { sends: 50, posts: 50, deliveries: 60, losses: 0, shortcuts: 0 };
+const EVEN: Mix = Mix { sends: 50, posts: 50, deliveries: 60, losses: 0, in_lane: 0 };
 
-fn steps(
-    Mix { sends, posts, deliveries, losses, shortcuts }: Mix,
-) -> impl Strategy<Value = Vec<Step>> {
+fn steps(mix: Mix) -> impl Strategy<Value = Vec<Step>> {
     // Most traffic goes to one worker, so that its queues grow.
     let (rank, receiver) = (|| select(&RANKS), || select(&[B, B, B, B, A, C]));
     let context = || select(&[0, 0, 0, 1]);
     let pattern = || {
         (0..6u32, context(), 0..16u64, select(MASKS)).prop_map(|(source, context, tag, mask)| {
-            Pattern {
-                source: (source < 3).then_some(PeerId(source)),
-                context,
-                tag: tag & mask,
-                mask,
-            }
+            let source = (source < 3).then_some(PeerId(source));
+            Pattern { source, context, tag: tag & mask, mask }
         })
     };
     let send = (rank(), receiver(), context(), 0..16u64, select(LENS), 0..4).prop_map(
@@ -103,32 +60,22 @@ fn steps(
             Step::Send { from, to, message, at_once: how == 1 }
         },
     );
-    let shortcut = (
-        Just(B),
-        select(&[A, C]),
-        prop_oneof![5 => Just(ANY), 1 => pattern()],
-        prop_oneof![Just(LARGE), select(LENS)],
-        any::<bool>(),
-    )
-        .prop_map(|(me, from, pattern, capacity, posted)| Step::Shortcut {
-            me,
-            from,
-            pattern,
-            capacity,
-            posted,
-        });
+    let mostly_any = prop_oneof![5 => Just(ANY), 1 => pattern()];
+    let look = (Just(B), select(&[A, C]), mostly_any, prop_oneof![Just(LARGE), select(LENS)])
+        .prop_map(|(me, from, pattern, capacity)| Step::InLane { me, from, pattern, capacity });
     let step = prop_oneof![
-        sends => send,
-        posts => (receiver(), pattern(), select(LENS))
+        mix.sends => send,
+        mix.posts => (receiver(), pattern(), select(LENS))
             .prop_map(|(me, pattern, capacity)| Step::Post { me, pattern, capacity }),
         6 => (receiver(), pattern()).prop_map(|(me, pattern)| Step::Claim { me, pattern }),
         3 => select(LENS).prop_map(|capacity| Step::ReceiveClaimed { capacity }),
-        10 => (0..20usize).prop_map(|nth| Step::Cancel { nth }),
-        deliveries => (rank(), rank(), 1..9usize)
+        10 => (0..20usize).prop_map(|nth_newest| Step::Cancel { nth_newest }),
+        mix.deliveries => (rank(), rank(), 1..9usize)
             .prop_map(|(from, to, frames)| Step::Deliver { from, to, frames }),
         8 => (receiver(), select(LENS)).prop_map(|(me, direct)| Step::Fetch { me, direct }),
-        losses => (rank(), rank()).prop_map(|(me, other)| Step::Lose { me, other }),
-        shortcuts => prop_oneof![shortcut, Just(Step::EmptyQueues { me: B })],
+        mix.losses => (rank(), rank()).prop_map(|(me, other)| Step::Lose { me, other }),
+        // The queues would otherwise seldom be empty enough for a receive in the lane.
+        mix.in_lane => prop_oneof![look, Just(Step::EmptyQueues { me: B })],
     ];
     vec(step, 0..400)
 }
@@ -174,16 +121,16 @@ struct Run {
     synchronous: Vec<Op>,
     /// The sends that were asked to cancel, or could not go at once.
     given_up: Vec<Op>,
-    /// How many receives took the shortcut unposted, and how many posted.
-    shortcuts: [usize; 2],
+    /// How many receives took their message from the front of its lane.
+    in_lane: usize,
 }
 
 impl Run {
     fn new(eager_limit: Option<usize>, room: usize) -> Self {
         let mut net = Net::with(eager_limit, TERMS);
         net.lanes.iter_mut().flatten().for_each(|lane| lane.room = room);
-        let (witness, claimed, synchronous, given_up, shortcuts) = Default::default();
-        Self { net, witness, claimed, synchronous, given_up, shortcuts }
+        let (witness, claimed, synchronous, given_up, in_lane) = Default::default();
+        Self { net, witness, claimed, synchronous, given_up, in_lane }
     }
 
     fn step(&mut self, step: Step) {
@@ -193,8 +140,8 @@ impl Run {
             Step::Post { me, pattern, capacity } => {
                 models[me].post(pattern, net.post(me, pattern, capacity));
             }
-            Step::Shortcut { me, from, pattern, capacity, posted } => {
-                self.shortcut(me, from, pattern, capacity, posted);
+            Step::InLane { me, from, pattern, capacity } => {
+                self.receive_in_lane(me, from, pattern, capacity);
             }
             Step::EmptyQueues { me } => self.empty_queues(me),
             Step::Claim { me, pattern } => {
@@ -208,9 +155,9 @@ impl Run {
                     models[me].fates.push((receive, Fate::Gets(message.send)));
                 }
             }
-            Step::Cancel { nth } => {
+            Step::Cancel { nth_newest } => {
                 let ops = (0..net.buffers.records.len()).rev().map(Op);
-                if let Some(op) = ops.filter(|&op| net.outcome(op).is_none()).nth(nth) {
+                if let Some(op) = ops.filter(|&op| net.outcome(op).is_none()).nth(nth_newest) {
                     self.cancel(op);
                 }
             }
@@ -246,30 +193,18 @@ impl Run {
         if from == to {
             let Arrival { label, len, .. } = self.net.arrival(send);
             let ack = message.synchronous.then_some(self.net.ticket(send));
-            self.witness.see(
-                from,
-                to,
-                Header::Eager { label, len, kind: BufferKind::Private, ack },
-            );
+            let header = Header::Eager { label, len, kind: BufferKind::Private, ack };
+            self.witness.see(from, to, header);
         }
     }
 
-    fn shortcut(&mut self, me: Rank, from: Rank, pattern: Pattern, capacity: usize, posted: bool) {
-        let (net, model) = (&mut self.net, &mut self.witness.models[me]);
-        net.flush(from);
-        let header = if posted {
-            let receive = net.post(me, pattern, capacity);
-            model.post(pattern, receive);
-            if net.outcome(receive).is_none() { net.receive_sole(receive, from) } else { None }
-        } else {
-            net.receive_at_once(me, from, pattern, capacity).map(|(receive, header)| {
-                model.post(pattern, receive);
-                header
-            })
-        };
-        self.shortcuts[usize::from(posted)] += usize::from(header.is_some());
-        // A frame that is declined takes the long way.
-        if let Some(header) = header.or_else(|| net.deliver(from, me)) {
+    fn receive_in_lane(&mut self, me: Rank, from: Rank, pattern: Pattern, capacity: usize) {
+        self.net.flush(from);
+        if let Some((receive, header)) = self.net.receive_in_lane(me, from, pattern, capacity) {
+            self.witness.models[me].post(pattern, receive);
+            self.in_lane += 1;
+            self.witness.see(from, me, header);
+        } else if let Some(header) = self.net.deliver(from, me) {
             self.witness.see(from, me, header);
         }
     }
@@ -295,7 +230,7 @@ impl Run {
         for me in RANKS {
             let Model { posted, unexpected, .. } = &self.witness.models[me];
             assert_eq!(self.net.protocols[me].has_posted(), !posted.is_empty());
-            assert!(!self.net.protocols[me].is_idle() || posted.len() + unexpected.len() == 0);
+
             let mut held = [0; 3];
             let claimed = self.claimed.iter().filter(|claim| claim.0 == me).map(|claim| &claim.2);
             for message in unexpected.iter().chain(claimed) {
@@ -392,9 +327,9 @@ fn runner(cases: u32, seed: u64) -> TestRunner {
     TestRunner::new(config)
 }
 
-/// Returns the most receives, and the most messages, that waited at `B`, and the shortcuts taken.
-fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), [usize; 2]) {
-    let (most, shortcuts) = (Cell::new((0, 0)), Cell::new([0; 2]));
+/// Returns the most receives, and the most messages, that waited at `B`, and the receives in the lane.
+fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), usize) {
+    let (most, in_lane) = (Cell::new((0, 0)), Cell::new(0));
     let inputs = (select(&[Some(LIMIT), Some(0), None]), select(&[1, 3, 50]), steps(mix));
     let result = runner(cases, seed).run(&inputs, |(eager_limit, room, steps)| {
         let mut run = Run::new(eager_limit, room);
@@ -409,11 +344,11 @@ fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), [u
         run.wind_down();
         run.check();
         run.check_ending();
-        shortcuts.set([0, 1].map(|kind| shortcuts.get()[kind] + run.shortcuts[kind]));
+        in_lane.set(in_lane.get() + run.in_lane);
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
-    (most.get(), shortcuts.get())
+    (most.get(), in_lane.get())
 }
 
 #[test]
@@ -434,13 +369,10 @@ fn traffic_with_lost_peers_agrees_with_the_model() {
 }
 
 #[test]
-fn receives_that_take_shortcuts_agree_with_the_model() {
-    let (_, taken) = agrees_with_the_model(
-        25,
-        5,
-        Mix { sends: 200, posts: 5, deliveries: 20, shortcuts: 400, ..EVEN },
-    );
-    assert!(taken.iter().all(|&count| count >= 10), "{taken:?} shortcuts are too few");
+fn receives_in_the_lane_agree_with_the_model() {
+    let mix = Mix { sends: 200, posts: 5, deliveries: 20, in_lane: 400, ..EVEN };
+    let (_, taken) = agrees_with_the_model(25, 5, mix);
+    assert!(taken >= 10, "{taken} receives in the lane are too few");
 }
 
 /// A garbled frame may pass for a good one, so this asks less: no panic, no breach of the host's

@@ -5,8 +5,7 @@ use super::*;
 /// The first frame of a message to `B`, which is then received.
 fn first_frame(net: &mut Net, message: Message) -> String {
     let (receive, send) = (net.post(B, ANY, message.len), net.send(A, B, message));
-    net.settle();
-    net.assert_delivered(receive, send);
+    net.assert_settles(receive, send);
     net.wire(A, B).split(' ').next().unwrap().to_owned()
 }
 
@@ -38,8 +37,7 @@ fn every_length_meets_every_capacity_in_either_order() {
         let sends = [(); 2].map(|()| net.send(A, B, message(1, len)));
         net.settle();
         let late = net.post(B, ANY, capacity);
-        net.settle();
-        net.assert_delivered(early, sends[0]);
+        net.assert_settles(early, sends[0]);
         net.assert_delivered(late, sends[1]);
     }
 }
@@ -114,9 +112,7 @@ fn a_synchronous_send_ends_only_once_it_is_matched() {
         let send = net.send(A, B, synchronous(1, len));
         net.settle();
         assert_eq!((net.wire(A, B).as_str(), net.outcome(send)), (kind, None));
-        let receive = net.post(B, ANY, len);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_next(ANY, len, send);
         net.wire(A, B);
         assert_eq!(first_frame(&mut net, synchronous(1, len)), kind);
     }
@@ -137,8 +133,7 @@ fn a_mover_may_fail_at_any_point_and_the_lane_brings_the_rest() {
         let fetch = net.next_fetch(B).unwrap();
         assert_eq!((fetch.region, net.outcome(send), net.outcome(receive)), (HEAP, None, None));
         net.fetch(B, fetch, direct);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
         assert_eq!([net.wire(B, A), net.wire(A, B)], [answer, frames]);
         assert_eq!(net.counts(B, A).pulled_bytes, (LARGE - direct) as u64);
     }
@@ -148,8 +143,7 @@ fn a_mover_may_fail_at_any_point_and_the_lane_brings_the_rest() {
 fn an_offer_to_an_empty_buffer_needs_no_mover() {
     let mut net = Net::new();
     let (receive, send) = (net.post(B, ANY, 0), net.send(A, B, message(1, LARGE)));
-    net.settle();
-    net.assert_delivered(receive, send);
+    net.assert_settles(receive, send);
     assert_eq!(net.wire(B, A), "Done");
 }
 
@@ -161,8 +155,7 @@ fn a_receive_takes_over_a_message_that_is_still_arriving() {
     net.deliver(A, B);
     let receive = net.post(B, ANY, MEDIUM);
     assert_eq!((net.outcome(receive), net.counts(B, A).held_bytes), (None, 0));
-    net.settle();
-    net.assert_delivered(receive, send);
+    net.assert_settles(receive, send);
 }
 
 #[test]
@@ -179,8 +172,7 @@ fn sends_wait_for_the_lane_to_open() {
 
 #[test]
 fn a_peer_is_backlogged_once_and_only_while_frames_wait() {
-    let mut net = Net::new();
-    net.lanes[A][B].room = 0;
+    let mut net = Net::with_room(0);
     for to in [B, C, B] {
         net.send(A, to, message(1, SMALL));
     }
@@ -196,9 +188,7 @@ fn a_message_goes_at_once_only_if_it_is_eager_and_one_frame() {
         let mut net = Net::with(limit, terms);
         assert_eq!(net.send_at_once(A, B, message(1, longest + 1)), None);
         let send = net.send_at_once(A, B, message(1, longest)).unwrap();
-        let receive = net.post(B, ANY, longest);
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_next(ANY, longest, send);
     }
 }
 
@@ -206,8 +196,7 @@ fn a_message_goes_at_once_only_if_it_is_eager_and_one_frame() {
 fn a_message_never_goes_at_once_past_another() {
     // Behind a whole message, and behind the rest of one.
     for room in [0, 1] {
-        let mut net = Net::new();
-        net.lanes[A][B].room = room;
+        let mut net = Net::with_room(room);
         net.send(A, B, message(1, MEDIUM));
         net.lanes[A][B].room = 9;
         assert_eq!(net.send_at_once(A, B, message(1, 0)), None);
@@ -219,9 +208,7 @@ fn new_messages_and_pulled_bytes_take_turns() {
     let mut net = Net::new();
     net.post(B, ANY, LARGE);
     net.send(A, B, message(1, LARGE));
-    net.deliver_all(A, B);
-    net.pull_all(B);
-    net.deliver_all(B, A);
+    net.begin_pull();
     net.lanes[A][B].room = 0;
     net.send(A, B, message(2, MEDIUM));
     net.send(A, B, message(3, SMALL));
@@ -246,8 +233,7 @@ fn an_unexpected_message_may_be_left_in_the_lane() {
         let receive = net.post(B, ANY, len);
         assert_eq!(offer(&mut net), Ok(Verdict::Consumed));
         net.lanes[A][B].frames.pop_front();
-        net.settle();
-        net.assert_delivered(receive, send);
+        net.assert_settles(receive, send);
     }
 }
 
@@ -288,9 +274,7 @@ fn the_end_of_a_pull_is_noticed_in_the_class_of_the_bytes_moved() {
     let mut net = Net::new();
     net.post(B, ANY, 100);
     net.send(A, B, Message { region: HEAP, ..message(1, LARGE) });
-    net.deliver_all(A, B);
-    net.pull_all(B);
-    net.deliver_all(B, A);
+    net.begin_pull();
     net.deliver_all(A, B);
     let streamed = Notice::Streamed(peer(B, A), Class::of(100, BufferKind::Heap), 100);
     assert_eq!(notices(&mut net, B), [text(streamed)]);
@@ -331,13 +315,10 @@ fn traffic_is_counted_for_each_peer() {
 
 #[test]
 fn pulled_bytes_are_not_starved_by_a_lane_with_room_for_one_frame() {
-    let mut net = Net::new();
-    net.lanes[A][B].room = 1;
+    let mut net = Net::with_room(1);
     net.post(B, ANY, 2 * FRAME);
     net.send(A, B, message(1, LARGE));
-    net.deliver(A, B);
-    net.pull_all(B);
-    net.deliver_all(B, A);
+    net.begin_pull();
     for _ in 0..4 {
         net.send(A, B, message(2, SMALL));
     }

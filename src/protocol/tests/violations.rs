@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn eager(len: usize, ack: Option<Ticket>) -> Header {
-    Header::Eager { label: Label::default(), len, kind: BufferKind::Private, ack }
-}
-
 fn offer() -> Header {
     Header::Offer { label: Label::default(), len: 9, ticket: Ticket(0), region: PRIVATE }
 }

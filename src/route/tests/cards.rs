@@ -53,7 +53,7 @@ impl Stream {
     }
 }
 
-/// How many messages go before the first of eight in a row that `are` so. A scout is only one.
+/// How many messages go before the first of eight in a row that `are` so. A probe is only one.
 fn lag(ways: &[Way], are: impl Fn(&Way) -> bool) -> usize {
     ways.windows(8).position(|run| run.iter().all(&are)).unwrap_or(ways.len())
 }
@@ -142,9 +142,7 @@ fn rails_are_ordered_by_nearness_and_only_fast_ones_carry_loopback() {
 #[test]
 fn a_remote_peer_has_the_lane_and_rdma_and_long_messages_keep_to_rdma() {
     let (planner, _) = planner(FAST, &Config::default());
-    let movers = |stream: &mut Stream| -> Movers {
-        stream.run(20_000, 1.0).iter().map(|way| way.mover).collect()
-    };
+    let movers = |stream: &mut Stream| movers_of(&stream.run(20_000, 1.0));
     let mut short = Stream::new(planner.route(Site::Remote), EAGER_CEILING);
     assert_eq!(movers(&mut short), Movers::from_iter([Mover::Ring, Mover::Rdma]));
     let mut long = Stream::new(planner.route(Site::Remote), EAGER_CEILING + 1);

@@ -3,7 +3,7 @@ mod cards;
 use std::cell::Cell;
 
 use super::*;
-use crate::{Config, numa::Place, protocol::BufferKind};
+use crate::{config::Config, numa::Place, protocol::BufferKind};
 
 const LEN: usize = 256 << 10;
 const HELPED: Way = Way { mover: Mover::Mapped, helped: true };
@@ -20,12 +20,8 @@ struct Traffic {
 impl Traffic {
     fn new(movers: Movers, kind: BufferKind) -> Self {
         let place = Place { l3: Some(0), ..Place::default() };
-        let planner = Planner::new(
-            &Config { movers, ..Config::default() },
-            Default::default(),
-            place,
-            Vec::new(),
-        );
+        let config = Config { movers, ..Config::default() };
+        let planner = Planner::new(&config, Default::default(), place, Vec::new());
         let (route, class) = (planner.route(Site::Local(place)), Class::of(LEN, kind));
         Self { route, class, clock: Cell::default(), gap: Duration::ZERO }
     }
@@ -46,6 +42,10 @@ impl Traffic {
 
 fn share(ways: &[Way], way: Way) -> f64 {
     ways.iter().filter(|&&taken| taken == way).count() as f64 / ways.len() as f64
+}
+
+fn movers_of(ways: &[Way]) -> Movers {
+    ways.iter().map(|way| way.mover).collect()
 }
 
 fn favouring(best: Way) -> impl Fn(Way) -> u64 {
@@ -84,14 +84,10 @@ fn occasional_stalls_do_not_unseat_the_best_way() {
 
 #[test]
 fn only_allowed_movers_are_tried_and_the_ring_is_the_last_resort() {
-    let movers_used = |traffic: &mut Traffic| -> Movers {
-        traffic.run(5000, |_| 10).iter().map(|way| way.mover).collect()
-    };
+    let movers_used = |traffic: &mut Traffic| movers_of(&traffic.run(5000, |_| 10));
     let only = |mover| Movers::from_iter([mover]);
-    assert_eq!(
-        movers_used(&mut Traffic::new(only(Mover::Mapped), BufferKind::Private)),
-        only(Mover::Ring)
-    );
+    let mut traffic = Traffic::new(only(Mover::Mapped), BufferKind::Private);
+    assert_eq!(movers_used(&mut traffic), only(Mover::Ring));
 
     let mut traffic = Traffic::new(only(Mover::Cma), BufferKind::Heap);
     assert_eq!(movers_used(&mut traffic), only(Mover::Cma));

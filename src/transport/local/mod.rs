@@ -1,10 +1,10 @@
 //! The transport between the processes of one machine.
 
+mod bulk;
 mod connect;
-mod lanes;
-mod movers;
-mod pace;
-mod reach;
+mod listener;
+pub(crate) mod pace;
+mod rings;
 
 use std::{
     collections::VecDeque,
@@ -15,26 +15,31 @@ use std::{
     time::Duration,
 };
 
-use connect::Connector;
-use lanes::Lanes;
+use connect::Handshake;
+use listener::Listener;
 use pace::Pace;
+use rings::{Connection, Rings};
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::{
+    process::{PidfdFlags, getpid, pidfd_open},
+    rand::{GetRandomFlags, getrandom},
+};
 
-use super::{Chunk, Event, Fabric, Idleness, MoveError, Next};
+use super::{Event, Idleness, Lanes, Next, Node, Reactor};
 use crate::{
     address::Address,
     config::{self, Config},
     error::{Error, Result},
-    numa::{Hca, Placer, Topology},
+    numa::{Place, Placer, Topology},
     protocol::{PeerId, Terms, wire::Head},
-    route::{Planner, Profile},
     shm::{
-        claim::ClaimWord,
         doorbell::Doorbell,
         fence::Fences,
         heap::Heap,
-        lane::Farewell,
-        poller::{self, Poller},
-        ring::{Corrupt, Producer},
+        lane::CloseReason,
+        poller::{self, Poller, Watched},
+        ring::Corrupt,
+        socket::Socket,
     },
 };
 
@@ -53,8 +58,8 @@ pub(crate) struct Machine {
     pub(crate) heap: Arc<Heap>,
     pub(crate) topology: Arc<Topology>,
     placer: Arc<Placer>,
-    profile: Arc<Profile>,
-    fences: Fences,
+
+    pub(crate) fences: Fences,
     host: u64,
 }
 
@@ -68,31 +73,45 @@ impl Machine {
         };
         let topology = Arc::new(Topology::discover()?);
         let placer = Arc::new(Placer::new(Arc::clone(&topology), config.placement, config.log)?);
-        let heap = Heap::new().map_err(Error::system("make the shared heap"))?;
+        let heap =
+            Heap::new(Some(Arc::clone(&placer))).map_err(Error::system("make the shared heap"))?;
         Ok(Self {
-            profile: Arc::new(Profile::of(&config, Some(&topology))?),
             config,
-            heap: Arc::new(heap.placed_by(Arc::clone(&placer))),
+            heap: Arc::new(heap),
             placer,
             topology,
             fences: Fences::register(),
             host,
         })
     }
-
-    /// For a worker on the calling thread, with `rails` in its own order.
-    pub(crate) fn planner(&self, rails: Vec<Hca>) -> Planner {
-        Planner::new(&self.config, Arc::clone(&self.profile), self.topology.here(), rails)
-    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Local {
-    lanes: Lanes,
+    pub(super) rings: Rings,
     pace: Pace,
-    connector: Connector,
+    /// By peer number. A worker has one number, whichever side spoke first.
+    addresses: Vec<Address>,
+    by_worker: FxHashMap<u64, PeerId>,
+    place: Place,
+    /// See [`Guard`](crate::shm::cma::Guard).
+    guard: Box<u64>,
+    doorbell: OwnedFd,
+    pidfd: Option<OwnedFd>,
+    /// Closed when descriptors run out, so that a connection can still be accepted and refused.
+    spare: Option<OwnedFd>,
+    poller: Poller,
+    listeners: Vec<Listener>,
+    unidentified: FxHashMap<u32, Socket>,
+    next_unidentified: u32,
+    handshakes: FxHashMap<PeerId, Handshake>,
+    /// The peers whose handshake has succeeded or failed. There is never a second one.
+    settled: FxHashSet<PeerId>,
+    alarms: Vec<Watched>,
+    /// Why a peer on another machine is out of reach.
+    pub(crate) lack_of_rails: String,
     events: VecDeque<Event>,
-    heap: Arc<Heap>,
+    machine: Arc<Machine>,
     /// Whether the last `prepare_sleep` made sure of a wake-up.
     armed: bool,
     /// The last tick found so many descriptors ready that it may have left some.
@@ -106,160 +125,120 @@ impl Local {
             Ok((Doorbell::attach(file.as_fd())?, file))
         };
         let (doorbell, file) = make_doorbell().map_err(Error::system("make a doorbell"))?;
+        let own = Address::new(random()?, machine.host);
+        let poller = Poller::new().map_err(Error::system("make an epoll descriptor"))?;
+        let listeners = connect::listen(&own, &machine.config, &poller)?;
         Ok(Self {
-            lanes: Lanes::new(doorbell, machine.fences),
+            rings: Rings::new(doorbell, machine.fences),
             pace: Pace::new(),
-            heap: Arc::clone(&machine.heap),
-            connector: Connector::new(machine, file)?,
+            by_worker: FxHashMap::from_iter([(own.worker, PeerId::OWN)]),
+            addresses: vec![own],
+            place: machine.topology.here(),
+            guard: Box::new(random()?),
+            pidfd: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
+            spare: Some(file.try_clone().map_err(Error::system("reserve a descriptor"))?),
+            machine,
+            doorbell: file,
+            poller,
+            listeners,
+            unidentified: FxHashMap::default(),
+            next_unidentified: 0,
+            handshakes: FxHashMap::default(),
+            settled: FxHashSet::from_iter([PeerId::OWN]),
+            alarms: Vec::new(),
+            lack_of_rails: String::new(),
             events: VecDeque::new(),
             armed: false,
             behind: false,
         })
     }
 
-    /// Has a sleep end when `alarm` is readable.
-    pub(crate) fn wake_on(&mut self, alarm: OwnedFd) -> io::Result<()> {
-        self.connector.wake_on(alarm)
-    }
-
-    /// Gives the reason why remote peers are out of reach.
-    pub(crate) fn explain_lack_of_rails(&mut self, why: String) {
-        self.connector.lack_of_rails = why;
+    /// For a caller that is about to send a frame, by this lane or by a remote one.
+    #[inline(always)]
+    pub(super) fn sending_to(&mut self, peer: PeerId) -> Option<&mut Connection> {
+        self.pace.note_send();
+        self.rings.get_mut(peer)
     }
 
     /// Shortens a sleep whose end nothing would announce.
     fn longest_sleep(&self, longest: Duration) -> Duration {
-        let sure = self.armed && !self.connector.has_retries();
+        let sure = self.armed && !self.handshakes.values().any(Handshake::needs_retry);
         if sure { longest } else { longest.min(NAP) }
     }
 }
 
-impl Fabric for Local {
+impl Node for Local {
     fn address(&self) -> Address {
-        self.connector.address()
+        self.addresses[PeerId::OWN.index()].clone()
     }
 
     fn resolve(&mut self, address: &Address) -> PeerId {
-        self.connector.resolve(address)
+        *self.by_worker.entry(address.worker).or_insert_with(|| {
+            self.addresses.push(address.clone());
+            PeerId(self.addresses.len() as u32 - 1)
+        })
     }
 
+    fn leave_callers(&mut self, reason: CloseReason) {
+        for peer in Vec::from_iter(self.handshakes.keys().copied()) {
+            self.give_up(peer, reason);
+        }
+    }
+}
+
+impl Lanes for Local {
     fn dial(&mut self, peer: PeerId) {
-        self.connector.dial(peer, &mut self.events);
+        if !self.settled.contains(&peer) && !self.handshakes.contains_key(&peer) {
+            self.advance(peer, Handshake::Redial);
+        }
     }
 
-    fn leave(&mut self, peer: PeerId, farewell: Farewell) {
-        self.connector.give_up(peer, farewell);
-        self.lanes.leave(peer, farewell);
+    fn leave(&mut self, peer: PeerId, reason: CloseReason) {
+        self.give_up(peer, reason);
+        self.rings.leave(peer, reason);
     }
 
-    fn leave_callers(&mut self, farewell: Farewell) {
-        self.connector.give_up_all(farewell);
+    fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
     }
 
-    fn is_silent(&self, peer: PeerId) -> bool {
-        self.lanes.is_silent(peer)
-    }
-
-    fn forget(&mut self, peer: PeerId) {
-        self.lanes.forget(peer);
-    }
-
-    #[inline(always)]
-    fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
-        self.pace.note_send();
-        self.lanes.send(peer, head, payload)
-    }
-
-    #[inline(always)]
     fn send_with(
         &mut self,
         peer: PeerId,
         head: &Head,
         len: usize,
-        write: impl FnOnce(&mut [u8]),
+        write: &mut dyn FnMut(&mut [u8]),
     ) -> bool {
-        self.pace.note_send();
-        self.lanes.send_with(peer, head, len, write)
-    }
-
-    fn note_send(&mut self) {
-        self.pace.note_send();
+        self.sending_to(peer).is_some_and(|connection| connection.send_with(head, len, write))
     }
 
     #[inline(always)]
-    fn begin_round(&mut self) -> usize {
-        self.lanes.begin_round()
+    fn poll(&mut self) -> &[PeerId] {
+        self.rings.poll()
     }
 
-    #[inline(always)]
-    fn ready(&self, at: usize) -> PeerId {
-        self.lanes.ready(at)
-    }
-
-    #[inline(always)]
     fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
-        self.lanes.peek(peer, |_| ())
-    }
-
-    #[inline(always)]
-    fn peek_to_answer(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
-        self.lanes.peek(peer, Producer::warm)
-    }
-
-    #[inline(always)]
-    fn pop(&mut self, peer: PeerId) {
-        if let Some(link) = self.lanes.link_mut(peer) {
-            link.lane.inbound.pop();
-        }
+        self.rings.reader(peer).map_or(Ok(None), |reader| reader.peek(false))
     }
 
     #[inline(always)]
     fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
-        self.lanes.link_mut(peer).map_or(&[], |link| link.lane.inbound.take(range))
+        self.rings.link_mut(peer).map_or(&[], |link| link.lane.inbound.take(range))
     }
 
-    fn heap_offset(&self, address: usize, len: usize) -> Option<u64> {
-        self.heap.offset_of(address, len)
+    fn prepare_sleep(&mut self, blocked: &[PeerId]) {
+        self.armed = self.rings.prepare_sleep(blocked);
     }
+}
 
-    unsafe fn pull(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
-        // SAFETY: the caller's promise.
-        unsafe { movers::pull(self.lanes.link_mut(peer).ok_or(MoveError::Failed)?, chunk) }
-    }
-
-    unsafe fn push(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
-        // SAFETY: the caller's promise.
-        unsafe { movers::push(self.lanes.link_mut(peer).ok_or(MoveError::Failed)?, chunk) }
-    }
-
-    fn own_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
-        Some(self.lanes.link(peer)?.lane.own_claim(slot))
-    }
-
-    fn peer_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
-        Some(self.lanes.link(peer)?.lane.peer_claim(slot))
-    }
-
-    fn notify(&mut self, peer: PeerId) {
-        if let Some(link) = self.lanes.link(peer) {
-            link.lane.notify();
-        }
-    }
-
-    #[inline(always)]
-    fn warm(&mut self, peer: PeerId) {
-        if let Some(link) = self.lanes.link_mut(peer) {
-            link.lane.outbound.warm();
-        }
-    }
-
+impl Reactor for Local {
     fn now(&self) -> Duration {
         self.pace.now()
     }
 
     #[inline(always)]
     fn tick_due(&mut self) -> bool {
-        self.pace.tick_due(self.connector.is_busy())
+        self.pace.tick_due(!self.handshakes.is_empty())
     }
 
     #[inline(always)]
@@ -269,15 +248,11 @@ impl Fabric for Local {
 
     fn tick(&mut self) {
         if self.pace.review_due() {
-            self.lanes.stop_polling_idle();
+            self.rings.stop_polling_idle();
         }
-        let ready = self.connector.wait(Duration::ZERO);
+        let ready = self.poller.wait(Duration::ZERO);
         self.behind = ready.len() > poller::BATCH / 2;
-        self.connector.handle(ready, &mut self.lanes, &mut self.events);
-    }
-
-    fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        self.handle(ready);
     }
 
     #[inline(always)]
@@ -285,23 +260,25 @@ impl Fabric for Local {
         self.pace.pause(idleness)
     }
 
-    fn prepare_sleep(&mut self, blocked: &[PeerId]) {
-        self.armed = self.lanes.prepare_sleep(blocked);
-    }
-
-    fn sleep(&mut self, longest: Duration) {
-        let longest = self.longest_sleep(longest);
+    fn sleep(&mut self, timeout: Duration, timer: Duration) {
+        let longest = self.longest_sleep(timeout.min(timer));
         let mut ready = Vec::new();
-        self.lanes.sleep(|| ready = self.connector.wait(longest));
-        self.connector.handle(ready, &mut self.lanes, &mut self.events);
+        self.rings.sleep(|| ready = self.poller.wait(longest));
+        self.handle(ready);
     }
 
     fn arm(&mut self, longest: Duration) -> Option<Duration> {
         // An edge-triggered host would never hear of what was left.
-        (!self.behind && self.lanes.fall_asleep()).then(|| self.longest_sleep(longest))
+        (!self.behind && self.rings.fall_asleep()).then(|| self.longest_sleep(longest))
     }
 
     fn poller(&self) -> Option<&Poller> {
-        Some(self.connector.poller())
+        Some(&self.poller)
     }
+}
+
+fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(Error::system("get random bytes"))?;
+    Ok(u64::from_ne_bytes(bytes))
 }

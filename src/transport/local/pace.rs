@@ -10,7 +10,7 @@ use crate::transport::{Idleness, Next};
 const ROUNDS: u32 = 64;
 /// Waking from sleep takes some tens of microseconds, so a wait is first given several times that.
 const SPIN: Duration = Duration::from_micros(20);
-const YIELD: Duration = Duration::from_micros(200);
+pub(crate) const YIELD: Duration = Duration::from_micros(200);
 /// A yield that takes this long has let another thread run.
 const CROWDED: Duration = Duration::from_nanos(1500);
 /// The kernel may give the core straight back though others wait, so it takes this many quick yields
@@ -19,7 +19,7 @@ const QUICK_YIELDS: u8 = 8;
 /// Rounds of spinning before a yield, while they are there.
 const CROWDED_ROUNDS: u32 = 4;
 /// More sends than this between two ticks are a burst.
-const BURST: u64 = 1024;
+const BURST: u64 = 32;
 /// More short waits than this with nothing sent mean that the traffic is a stream, and nobody awaits a reply.
 const STREAM: u32 = 8;
 const LINGER: Duration = Duration::from_micros(6);
@@ -27,12 +27,12 @@ const LINGER: Duration = Duration::from_micros(6);
 const REVIEW: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
-pub(super) struct Pace {
+pub(crate) struct Pace {
     start: Instant,
     /// The kernel's coarse clock at the last tick. It steps every 1 to 10 ms.
     coarse: i64,
     calls: u32,
-    /// Sends that have read the clock since the last tick.
+    /// Sends that have read the clock since the last tick, up to a burst.
     sends: u64,
     /// How many more may go without.
     skips: u8,
@@ -44,7 +44,7 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             start: Instant::now(),
             coarse: 0,
@@ -68,8 +68,10 @@ impl Pace {
             self.skips -= 1;
             return true;
         }
-        self.sends += 1;
-        self.skips = if self.sends > BURST { 3 } else { 0 };
+        match self.sends {
+            BURST => self.skips = 3,
+            _ => self.sends += 1,
+        }
         false
     }
 
@@ -98,7 +100,7 @@ impl Pace {
     }
 
     #[inline(always)]
-    pub(super) fn pause(&mut self, idleness: &mut Idleness) -> Next {
+    pub(crate) fn pause(&mut self, idleness: &mut Idleness) -> Next {
         idleness.rounds += 1;
         if idleness.rounds == 1 && idleness.since.is_none() {
             self.catch_ups = self.catch_ups.saturating_add(1);
@@ -117,7 +119,7 @@ impl Pace {
     }
 
     #[inline(always)]
-    pub(super) fn note_send(&mut self) {
+    pub(crate) fn note_send(&mut self) {
         self.catch_ups = 0;
     }
 

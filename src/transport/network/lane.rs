@@ -1,8 +1,8 @@
-//! Frames in order and exactly once, over links that come and go.
+//! Delivers frames in order and exactly once, while links fail and reconnect.
 //!
-//! Each frame has a number, and is kept until the peer's hardware has acknowledged it. When its link
-//! fails, all that are kept go again on another. The receiver drops those that it has had, and holds
-//! back any that overtook one still in another rail's completion queue. So the two ends need not
+//! Each frame has a sequence number, and is kept until the peer's HCA has acknowledged it. When its
+//! link fails, all kept frames are resent on another. The receiver drops duplicates, and holds back
+//! any frame that overtook one still in another rail's completion queue. So the two ends need not
 //! agree on a link.
 #![allow(unsafe_code)]
 
@@ -13,17 +13,17 @@ use std::{
 
 use super::{
     Network,
-    call::{farewell_code, farewell_of},
     close::loss_of,
     pairs::{GOODBYE_LEN, Posted},
-    peer::{Peer, Phase, Standing},
+    peer::{Peer, PeerStatus, Phase},
     pool::Slot,
 };
 use crate::{
     error::Loss,
     protocol::{PeerId, wire::Head},
-    rdma::nic::{QueuePair, Work},
-    shm::lane::Farewell,
+    rdma::nic::{Arrived, QueuePair, Work},
+    shm::{lane::CloseReason, ring::Corrupt},
+    transport::{Event, Lanes},
 };
 
 /// What may be unacknowledged at once. The rest of the send queue is for transfers.
@@ -35,16 +35,16 @@ const FURTHEST_AHEAD: i32 = 1 << 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Outbound {
-    /// With their lengths.
+    /// The unacknowledged frames, with their lengths.
     kept: VecDeque<(Slot, u32)>,
     bytes: usize,
     most_bytes: usize,
-    /// The number of the first that is kept.
+    /// The sequence number of the oldest kept frame.
     first: u32,
     /// How many of them have been posted on `link`.
     posted: usize,
     link: Option<usize>,
-    /// The last is our goodbye.
+    /// Our goodbye, the frame that ends the lane, has been queued.
     ended: bool,
 }
 
@@ -58,11 +58,7 @@ impl Outbound {
         self.kept.len() > usize::from(self.ended)
     }
 
-    pub(super) fn has_said_goodbye(&self) -> bool {
-        self.ended && self.is_empty()
-    }
-
-    /// Has everything replayed, if it was on this link.
+    /// If the frames were posted on `link`, marks them all for resending.
     pub(super) fn lose_link(&mut self, link: usize) {
         if self.link == Some(link) {
             (self.link, self.posted) = (None, 0);
@@ -75,20 +71,14 @@ impl Outbound {
     }
 }
 
-/// A frame in a rail's slot.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Arrived {
-    pub(super) rail: u8,
-    pub(super) slot: u32,
-    pub(super) len: u32,
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
     frames: VecDeque<Arrived>,
-    /// How many have come in order. A frame's number is the low half of its place.
+    /// How many have come in order. A frame's sequence number is the low 32 bits of its index.
     count: u64,
     early: BTreeMap<u64, Arrived>,
+    /// The index of the frame that those were waiting for at the last probe.
+    last_gap: Option<u64>,
     /// The engine knows the peer, and has not left it.
     announced: bool,
     /// It is in `Network::ready`.
@@ -96,21 +86,53 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    /// The place of the frame that others wait for, if any do.
-    pub(super) fn gap(&self) -> Option<u64> {
-        (!self.early.is_empty()).then_some(self.count)
+    /// Whether later frames have been waiting for the same missing one since the last call.
+    pub(super) fn is_stuck(&mut self) -> bool {
+        let gap = (!self.early.is_empty()).then_some(self.count);
+        std::mem::replace(&mut self.last_gap, gap) == gap && gap.is_some()
     }
 }
 
-impl Network {
-    /// Writes a frame of `head` and `len` bytes that `write` makes, unless the lane is full.
-    #[inline]
-    pub(crate) fn send_with(
+impl Lanes for Network {
+    fn dial(&mut self, peer: PeerId) {
+        if self.peers[peer].status == PeerStatus::Known {
+            self.note_time();
+            self.start_connecting(peer);
+            self.run_peer_timers(peer);
+        }
+    }
+
+    /// Once this returns, the peer can reach none of our memory. Our transfers with it end as their
+    /// chunks are flushed.
+    fn leave(&mut self, peer: PeerId, reason: CloseReason) {
+        let Some(state) = self.peers.get(peer) else {
+            self.left_unknown.insert(peer);
+            return;
+        };
+        let has_said_goodbye = state.outbound.ended && state.outbound.is_empty();
+        if state.remote && state.is_active() && !has_said_goodbye {
+            self.reject(peer, reason, "");
+        }
+        self.peers[peer].status = PeerStatus::Left(reason);
+        self.take_all_down(peer);
+        self.empty_lane(peer);
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        let event = self.events.pop_front()?;
+        // Only now does the engine know the peer.
+        if let Event::Opened(peer, ..) = event {
+            self.announce(peer);
+        }
+        Some(event)
+    }
+
+    fn send_with(
         &mut self,
         peer: PeerId,
-        head: Head,
+        head: &Head,
         len: usize,
-        write: impl FnOnce(&mut [u8]),
+        write: &mut dyn FnMut(&mut [u8]),
     ) -> bool {
         let Some(slot) = self.reserve(peer) else { return false };
         let head = head.bytes();
@@ -121,16 +143,9 @@ impl Network {
         true
     }
 
-    #[inline(never)]
-    pub(crate) fn send(&mut self, peer: PeerId, head: Head, payload: &[u8]) -> bool {
-        self.send_with(peer, head, payload.len(), |room| room.copy_from_slice(payload))
-    }
-
-    /// Takes in what has arrived, and says how many lanes may hold frames.
-    #[inline(never)]
-    pub(crate) fn begin_round(&mut self) -> usize {
+    fn poll(&mut self) -> &[PeerId] {
         self.return_lent();
-        self.poll();
+        self.poll_used();
         self.ready.retain(|&peer| {
             let inbound = &mut self.peers[peer].inbound;
             inbound.listed = !inbound.frames.is_empty();
@@ -139,49 +154,46 @@ impl Network {
         if self.ready.len() > 1 {
             self.ready.rotate_left(1);
         }
-        self.ready.len()
+        &self.ready
     }
 
-    pub(crate) fn ready(&self, at: usize) -> PeerId {
-        self.ready[at]
-    }
-
-    #[inline(never)]
-    pub(crate) fn peek(&mut self, peer: PeerId) -> Option<&[u8]> {
-        if self.peers.get(peer).filter(|state| state.inbound.announced)?.inbound.frames.is_empty() {
+    fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
+        let Some(state) = self.peers.get(peer).filter(|state| state.inbound.announced) else {
+            return Ok(None);
+        };
+        if state.inbound.frames.is_empty() {
             self.return_lent();
-            self.poll();
+            self.poll_used();
         }
-        let &Arrived { rail, slot, len } = self.peers[peer].inbound.frames.front()?;
-        Some(self.pairs.nic.frame(rail, slot, len))
+        let front = self.peers[peer].inbound.frames.front();
+        Ok(front.map(|&frame| self.pairs.nic.frame(frame)))
     }
 
-    #[inline(never)]
-    pub(crate) fn pop(&mut self, peer: PeerId) {
-        if let Some(frame) = self.peers[peer].inbound.frames.pop_front() {
-            self.release(frame);
-        }
-    }
-
-    /// The same, and lends part of the frame until the next call.
-    #[inline(never)]
-    pub(crate) fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
+    fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
         self.return_lent();
         self.lent = self.peers[peer].inbound.frames.pop_front();
-        self.lent.map_or(&[], |it| &self.pairs.nic.frame(it.rail, it.slot, it.len)[range])
+        self.lent.map_or(&[], |it| &self.pairs.nic.frame(it)[range])
     }
 
+    fn prepare_sleep(&mut self, _: &[PeerId]) {
+        self.return_lent();
+        self.pairs.nic.arm();
+        self.poll_all();
+    }
+}
+
+impl Network {
     #[inline]
-    pub(super) fn return_lent(&mut self) {
+    fn return_lent(&mut self) {
         if let Some(frame) = self.lent.take() {
-            self.release(frame);
+            self.pairs.nic.release(frame);
         }
     }
 
     /// Opens the lane to the engine.
-    pub(super) fn announce(&mut self, peer: PeerId) {
+    fn announce(&mut self, peer: PeerId) {
         let state = &mut self.peers[peer];
-        if self.closing.is_none() && !matches!(state.standing, Standing::Left(_)) {
+        if self.closing.is_none() && !matches!(state.status, PeerStatus::Left(_)) {
             let software = self.pairs.nic.rails().iter().any(|rail| rail.software);
             state.outbound.most_bytes = if software { MOST_SOFTWARE_BYTES } else { MOST_BYTES };
             state.inbound.announced = true;
@@ -189,25 +201,29 @@ impl Network {
         }
     }
 
-    /// Closes it again, and drops what the engine has not read.
+    /// Closes the lane to the engine, and drops what the engine has not read.
     pub(super) fn stop_reading(&mut self, peer: PeerId) {
         let inbound = &mut self.peers[peer].inbound;
         inbound.announced = false;
-        std::mem::take(&mut inbound.frames).into_iter().for_each(|frame| self.release(frame));
+        std::mem::take(&mut inbound.frames)
+            .into_iter()
+            .for_each(|frame| self.pairs.nic.release(frame));
     }
 
     /// Frees all the slots of a peer whose queue pairs have been halted.
-    pub(super) fn empty_lane(&mut self, peer: PeerId) {
+    fn empty_lane(&mut self, peer: PeerId) {
         self.stop_reading(peer);
         let Peer { inbound, outbound, .. } = &mut self.peers[peer];
         std::mem::take(outbound).kept.into_iter().for_each(|(slot, _)| self.pool.give(slot));
-        std::mem::take(&mut inbound.early).into_values().for_each(|frame| self.release(frame));
+        std::mem::take(&mut inbound.early)
+            .into_values()
+            .for_each(|frame| self.pairs.nic.release(frame));
     }
 
     /// Ends the lane with a frame of one byte.
-    pub(super) fn say_goodbye(&mut self, peer: PeerId, farewell: Farewell) {
+    pub(super) fn say_goodbye(&mut self, peer: PeerId, reason: CloseReason) {
         if let Some(slot) = self.pool.take_or_grow(&*self.pairs.nic) {
-            self.pool.frame_mut(slot, 1)[0] = farewell_code(farewell);
+            self.pool.frame_mut(slot, 1)[0] = reason as u8;
             self.peers[peer].outbound.ended = true;
             self.keep(peer, slot, 1);
         }
@@ -221,8 +237,8 @@ impl Network {
         {
             return Some(slot);
         }
-        // A sender that never waits never polls.
-        self.poll();
+        // A sender that never waits would otherwise never poll for acknowledgements.
+        self.poll_used();
         self.peers[peer].outbound.has_room().then(|| self.pool.take_or_grow(&*self.pairs.nic))?
     }
 
@@ -244,21 +260,19 @@ impl Network {
             let Some(&(slot, len)) = state.outbound.kept.get(state.outbound.posted) else { return };
             // A link that keeps failing is the last choice.
             let open = (0..state.links.len()).filter(|&at| state.links[at].open_pair().is_some());
-            let link = state
-                .outbound
-                .link
-                .or_else(|| open.min_by_key(|&at| state.links[at].strikes.min(2) / 2));
+            let penalty = |&at: &usize| state.links[at].failure_streak.min(2) / 2;
+            let link = state.outbound.link.or_else(|| open.min_by_key(penalty));
             let Some((link, pair)) = link.and_then(|at| Some((at, state.links[at].open_pair()?)))
             else {
                 return;
             };
             state.outbound.link = Some(link);
             let number = state.outbound.first.wrapping_add(state.outbound.posted as u32);
-            let work = Work::Frame { bytes: self.pool.span(slot, len as usize, pair.rail), number };
+            let work = Work::Frame(self.pool.span(slot, len as usize, pair.rail), number);
             // SAFETY: the pool stays registered for longer than any queue pair lasts.
             match unsafe { self.pairs.post(pair, Posted::Frame(number), work) } {
                 Ok(true) => state.outbound.posted += 1,
-                Ok(false) => return self.starve(peer),
+                Ok(false) => return self.add_to_backlog(peer),
                 Err(error) => self.fail_link(peer, link, &error.to_string()),
             }
         }
@@ -276,7 +290,7 @@ impl Network {
         outbound.first = number.wrapping_add(1);
         outbound.bytes -= len as usize;
         outbound.posted -= 1;
-        (*deadline, links[link].strikes) = (None, 0);
+        (*deadline, links[link].failure_streak) = (None, 0);
         self.due |= self.closing.is_some();
     }
 
@@ -284,11 +298,11 @@ impl Network {
     pub(super) fn on_frame(&mut self, on: QueuePair, frame: Arrived, number: u32) {
         let owner = self.pairs.owner(on).filter(|&(peer, ..)| self.peers[peer].is_active());
         let Some((peer, link, _)) = owner.filter(|&(peer, ..)| self.peers[peer].remote) else {
-            return self.release(frame);
+            return self.pairs.nic.release(frame);
         };
-        self.peers[peer].links[link].tally.frames += 1;
+        self.peers[peer].links[link].counters.frames += 1;
         if self.peers[peer].links[link].phase == Phase::Bound(on) {
-            // The datagram that would have told us is late, or lost.
+            // A frame proves that the peer is bound, so its `Connect` is late or lost.
             self.open_link(peer, link);
         }
         let inbound = &mut self.peers[peer].inbound;
@@ -302,28 +316,26 @@ impl Network {
                 next = inbound.early.remove(&inbound.count);
             }
         } else if !(1..FURTHEST_AHEAD).contains(&ahead) {
-            self.release(frame);
+            self.pairs.nic.release(frame);
             if ahead.unsigned_abs() >= FURTHEST_AHEAD as u32 {
                 self.lose(peer, Loss::Corrupt("a frame has a number far out of turn"));
             }
-        } else if let Some(twin) = inbound.early.insert(inbound.count + ahead as u64, frame) {
-            self.release(twin);
+        } else if let Some(duplicate) = inbound.early.insert(inbound.count + ahead as u64, frame) {
+            self.pairs.nic.release(duplicate);
         }
     }
 
     #[inline]
     fn deliver(&mut self, peer: PeerId, frame: Arrived) {
         if frame.len == GOODBYE_LEN {
-            // It may still be waiting for an acknowledgement, which a halted pair will not repeat.
-            self.refuse(peer, Farewell::Closed, "");
-            let farewell = farewell_of(self.pairs.nic.frame(frame.rail, frame.slot, 1)[0]);
-            self.lose(
-                peer,
-                farewell.map_or(Loss::Corrupt("a goodbye is garbled"), |it| loss_of(it, "")),
-            );
+            // The peer may still be waiting for the ACK, which a halted queue pair will not resend.
+            self.reject(peer, CloseReason::Closed, "");
+            let reason = CloseReason::from_repr(self.pairs.nic.frame(frame)[0].into());
+            let garbled = Loss::Corrupt("a goodbye is garbled");
+            self.lose(peer, reason.map_or(garbled, |it| loss_of(it, "")));
         }
         if self.closing.is_some() || !self.peers[peer].is_active() {
-            return self.release(frame);
+            return self.pairs.nic.release(frame);
         }
         self.peers[peer].inbound.frames.push_back(frame);
         self.list(peer);
@@ -335,10 +347,5 @@ impl Network {
         if inbound.announced && !std::mem::replace(&mut inbound.listed, true) {
             self.ready.push(peer);
         }
-    }
-
-    #[inline]
-    fn release(&mut self, frame: Arrived) {
-        self.pairs.nic.release(frame.rail, frame.slot);
     }
 }

@@ -1,53 +1,57 @@
 //! The transport over rails: lanes to remote peers, and one-sided transfers with any peer.
 //!
 //! Two workers pair their rails, and each pair is a *link*: a reliable queue pair that is replaced
-//! whenever it fails. `connect` and `tend` keep links up, `lane` carries frames over any one of them,
-//! and `transfer` spreads bytes over them all. All I/O is behind [`Nic`].
+//! whenever it fails. `connect` and `keepalive` keep links up, `lane` carries frames over any one
+//! of them, and `transfer` spreads bytes over them all. All I/O is behind [`Nic`].
 
-pub(crate) mod call;
-mod canary;
 mod close;
 mod connect;
-mod doubt;
-mod inquiry;
+pub(crate) mod datagram;
+mod in_doubt;
+mod keepalive;
 mod lane;
-mod pace;
 mod pairs;
 mod peer;
 mod pool;
-mod tend;
+mod resolve;
+mod sentinel;
+mod throughput;
 mod transfer;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashSet;
 
-use lane::Arrived;
+pub(super) use close::loss_of;
+use datagram::Datagram;
 use pairs::{Pairs, Posted};
-pub(crate) use peer::RailTally;
-use peer::{Peer, Peers, Standing};
+pub use peer::RailStats;
+use peer::{Peer, PeerStatus, Peers};
 use pool::Pool;
 use transfer::Transfers;
 pub(crate) use transfer::{Direction, Transfer, TransferError, TransferId};
 
-use super::Event;
+use super::{Event, Lanes, RemoteLanes};
 use crate::{
     address::Address,
     config::Config,
     log::Log,
     protocol::{PeerId, Terms},
     rdma::{
-        nic::{Completion, Fault, Nic, QueuePair},
+        nic::{Arrived, Completion, Fault, Nic, QueuePair},
         registry::Registry,
     },
-    shm::lane::Farewell,
+    shm::lane::CloseReason,
 };
 
 /// A frame holds the longest message that is always eager.
 pub(crate) const TERMS: Terms = Terms { frame_payload: 8 << 10, eager_budget: 3 << 20 };
 const TIMEOUT: Duration = Duration::from_secs(60);
-/// Only the peer's software can answer a first call, so until then busy looks the same as dead.
+/// Only the peer's software can answer a first `Connect`, so until then busy looks the same as
+/// dead.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// How long a closing worker waits when only its goodbye frame is unacknowledged.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The queue pairs come first, so that they are destroyed before the memory that they use.
 #[derive(Debug)]
@@ -58,27 +62,105 @@ pub(crate) struct Network {
     own: Address,
     peers: Peers,
     /// The peers that we have left without ever knowing their rails.
-    shunned: FxHashSet<PeerId>,
+    left_unknown: FxHashSet<PeerId>,
     /// The lanes that may hold frames.
     ready: Vec<PeerId>,
     /// The frame that `take` last lent.
     lent: Option<Arrived>,
-    /// The peers whose requests wait for room on a rail.
-    starved: Vec<PeerId>,
+    /// The peers that have requests to post once a send or completion queue has room.
+    backlog: Vec<PeerId>,
     completions: Vec<Completion>,
     /// Datagrams and their rails, kept for the next tick.
-    calls: Vec<(u8, Box<[u8]>)>,
+    datagrams: Vec<(u8, Box<[u8]>)>,
     events: VecDeque<Event>,
     /// There is work for a tick.
     due: bool,
     last_tick: Duration,
-    /// When some peer next needs tending.
+    /// When the next keepalive, retransmission or timeout is due.
     timer: Duration,
     /// When the worker began to close.
     closing: Option<Duration>,
     timeout: Duration,
     first_timeout: Duration,
     log: Log,
+}
+
+impl RemoteLanes for Network {
+    fn advertise(&self, address: &mut Address) {
+        address.rails.clone_from(&self.own.rails);
+    }
+
+    fn introduce(&mut self, peer: PeerId, address: &Address) {
+        if peer != PeerId::OWN && !self.knows(peer) {
+            let mut state = Peer::new(address.clone(), !self.own.is_beside(address));
+            if self.left_unknown.remove(&peer) {
+                state.status = PeerStatus::Left(CloseReason::Failed);
+            }
+            self.peers.insert(peer, state);
+        }
+    }
+
+    fn carries(&self, peer: PeerId) -> bool {
+        self.peers.get(peer).is_some_and(|peer| peer.remote)
+    }
+
+    fn is_due(&self) -> bool {
+        self.due
+    }
+
+    fn tick(&mut self, resolve: &mut dyn FnMut(&Address) -> PeerId) {
+        self.poll_all();
+        self.note_time();
+        for (rail, bytes) in std::mem::take(&mut self.datagrams) {
+            // Queue pair numbers are reused, so it may be meant for a worker that has gone.
+            let is_ours = |it: &Datagram| it.to == self.own.worker && it.from.worker != it.to;
+            if let Some(datagram) = Datagram::decode(&bytes).filter(is_ours) {
+                self.on_datagram(resolve(&datagram.from), rail, datagram);
+            }
+        }
+        if self.last_tick >= self.timer {
+            self.run_timers();
+        }
+        self.due = !self.datagrams.is_empty();
+    }
+
+    fn longest_sleep(&self) -> Duration {
+        if self.due { Duration::ZERO } else { self.timer.saturating_sub(self.pairs.nic.now()) }
+    }
+
+    fn close(&mut self, reason: CloseReason) {
+        self.note_time();
+        if self.closing.replace(self.last_tick).is_some() {
+            return;
+        }
+        for peer in self.peers.active() {
+            self.stop_reading(peer);
+            if self.peers[peer].remote && self.peers[peer].status == PeerStatus::Open {
+                self.say_goodbye(peer, reason);
+            }
+        }
+        self.wake_at(self.last_tick);
+    }
+
+    fn is_closing(&mut self) -> bool {
+        let waited = self.closing.map_or(Duration::MAX, |start| self.last_tick - start);
+        let mut waiting = false;
+        for peer in self.peers.active() {
+            let outbound = &self.peers[peer].outbound;
+            if outbound.has_messages() && waited >= self.timeout {
+                self.log.warn(format_args!(
+                    "closing without the last frames to peer {}, which took none for \
+                     NEARWIRE_RDMA_TIMEOUT; let it receive before this worker is dropped",
+                    peer.0
+                ));
+                self.leave(peer, CloseReason::Failed);
+            } else {
+                waiting |=
+                    outbound.has_messages() || (!outbound.is_empty() && waited < GOODBYE_TIMEOUT);
+            }
+        }
+        waiting
+    }
 }
 
 impl Network {
@@ -100,12 +182,12 @@ impl Network {
             transfers: Transfers::default(),
             own,
             peers: Peers::default(),
-            shunned: FxHashSet::default(),
+            left_unknown: FxHashSet::default(),
             ready: Vec::new(),
             lent: None,
-            starved: Vec::new(),
+            backlog: Vec::new(),
             completions: Vec::new(),
-            calls: Vec::new(),
+            datagrams: Vec::new(),
             events: VecDeque::new(),
             due: false,
             timer: Duration::MAX,
@@ -116,33 +198,12 @@ impl Network {
         }
     }
 
-    pub(crate) fn address(&self) -> &Address {
-        &self.own
-    }
-
     pub(crate) fn registry(&self) -> &Arc<Registry> {
         self.pairs.nic.registry()
     }
 
-    /// Notes a peer's rails, unless they are known. It costs no queue pair.
-    pub(crate) fn introduce(&mut self, peer: PeerId, address: &Address) {
-        if peer != PeerId::OWN && !self.knows(peer) {
-            let mut state = Peer::new(address.clone(), !self.own.is_beside(address));
-            if self.shunned.remove(&peer) {
-                state.standing = Standing::Left(Farewell::Failed);
-            }
-            self.peers.insert(peer, state);
-        }
-    }
-
     pub(crate) fn knows(&self, peer: PeerId) -> bool {
         self.peers.get(peer).is_some()
-    }
-
-    /// Whether the peer's lane is here, and not in shared memory.
-    #[inline]
-    pub(crate) fn carries(&self, peer: PeerId) -> bool {
-        self.peers.get(peer).is_some_and(|peer| peer.remote)
     }
 
     /// Whether either side has called the other.
@@ -151,52 +212,9 @@ impl Network {
     }
 
     /// What each link with the peer has done, nearest first.
-    pub(crate) fn tallies(&self, peer: PeerId) -> Vec<RailTally> {
-        self.peers
-            .get(peer)
-            .iter()
-            .flat_map(|peer| &peer.links)
-            .map(|link| link.tally.clone())
-            .collect()
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_due(&self) -> bool {
-        self.due
-    }
-
-    pub(crate) fn next_event(&mut self) -> Option<Event> {
-        let event = self.events.pop_front()?;
-        // Only now does the engine know the peer.
-        if let Event::Opened(peer, ..) = event {
-            self.announce(peer);
-        }
-        Some(event)
-    }
-
-    /// Answers calls, and does whatever was waiting for a time. `resolve` numbers a caller.
-    pub(crate) fn tick(&mut self, mut resolve: impl FnMut(&Address) -> PeerId) {
-        self.poll_all();
-        self.note_time();
-        for (rail, datagram) in std::mem::take(&mut self.calls) {
-            self.on_datagram(rail, &datagram, &mut resolve);
-        }
-        if self.last_tick >= self.timer {
-            self.tend();
-        }
-        self.due = !self.calls.is_empty();
-    }
-
-    /// Arranges for any completion to wake the worker.
-    pub(crate) fn prepare_sleep(&mut self) {
-        self.return_lent();
-        self.pairs.nic.arm();
-        self.poll_all();
-    }
-
-    /// How long the worker may sleep.
-    pub(crate) fn longest_sleep(&self) -> Duration {
-        if self.due { Duration::ZERO } else { self.timer.saturating_sub(self.pairs.nic.now()) }
+    pub(crate) fn counters(&self, peer: PeerId) -> Vec<RailStats> {
+        let links = self.peers.get(peer).into_iter().flat_map(|peer| &peer.links);
+        links.map(|link| link.counters.clone()).collect()
     }
 
     fn report(&mut self, event: Event) {
@@ -210,13 +228,14 @@ impl Network {
 
     /// Takes a batch from each rail that has queue pairs.
     #[inline]
-    fn poll(&mut self) {
-        if self.pairs.rails_in_use() != 0 {
-            self.poll_rails(self.pairs.rails_in_use());
+    fn poll_used(&mut self) {
+        if self.pairs.in_use != 0 {
+            self.poll_rails(self.pairs.in_use);
         }
     }
 
-    /// Empties every rail's completion queue. That ends, because full slots stay full meanwhile.
+    /// Drains every rail's completion queue. That terminates, as no full slot is reposted
+    /// meanwhile.
     fn poll_all(&mut self) {
         const MOST_BATCHES: usize = 512;
         let all = ((1u32 << self.own.rails.len()) - 1) as u16;
@@ -225,7 +244,7 @@ impl Network {
         }
     }
 
-    /// Says whether there was anything.
+    /// Returns whether there was any completion.
     #[inline(never)]
     fn poll_rails(&mut self, mut rails: u16) -> bool {
         let mut any = false;
@@ -237,7 +256,7 @@ impl Network {
             let mut completions = std::mem::take(&mut self.completions);
             completions.drain(..).for_each(|completion| self.on_completion(completion));
             self.completions = completions;
-            std::mem::take(&mut self.starved).into_iter().for_each(|peer| self.pump(peer));
+            std::mem::take(&mut self.backlog).into_iter().for_each(|peer| self.post_pending(peer));
         }
         any
     }
@@ -245,25 +264,23 @@ impl Network {
     fn on_completion(&mut self, completion: Completion) {
         match completion {
             Completion::Datagram { rail, bytes } => {
-                self.calls.push((rail, bytes));
+                self.datagrams.push((rail, bytes));
                 self.due = true;
             }
-            Completion::Frame { on, slot, len, number } => {
-                self.on_frame(on, Arrived { rail: on.rail, slot, len }, number);
-            }
+            Completion::Frame { on, frame, number } => self.on_frame(on, frame, number),
             Completion::Done { on, id, result } => self.on_done(on, id, result),
         }
     }
 
-    /// Ends a queue pair's requests up to `id`, and uses the room that they leave.
+    /// Completes a queue pair's requests up to `id`, and posts more in their place.
     fn on_done(&mut self, on: QueuePair, id: u64, result: Result<(), Fault>) {
         let Some((peer, link, mut live)) = self.pairs.owner(on) else { return };
         if let (Err(fault), true) = (result, live) {
-            self.pairs.blame(on, fault);
-            self.fail_link(peer, link, fault.explain());
+            self.pairs.note_fault(on, fault);
+            self.fail_link(peer, link, &fault.to_string());
             live = false;
         }
-        while let Some(posted) = self.pairs.next_over(on, id) {
+        while let Some(posted) = self.pairs.pop_completed(on, id) {
             match posted {
                 // Once it has been replayed, a frame's slot must be kept until the replay is over.
                 Posted::Frame(number) if live => self.acknowledge(peer, number),
@@ -272,24 +289,24 @@ impl Network {
             }
         }
         if live {
-            self.peers[peer].heard = self.last_tick;
+            self.peers[peer].last_heard = self.last_tick;
         }
-        self.pump(peer);
+        self.post_pending(peer);
         // The frames behind the last signalled request would otherwise be kept for ever.
-        if self.pairs.has_silent_tail(on) {
+        if self.pairs.has_unsignalled_tail(on) {
             self.probe(peer, link);
         }
     }
 
     /// Posts what there is room for.
-    fn pump(&mut self, peer: PeerId) {
+    fn post_pending(&mut self, peer: PeerId) {
         self.post_frames(peer);
         self.post_chunks(peer);
     }
 
-    fn starve(&mut self, peer: PeerId) {
-        if !self.starved.contains(&peer) {
-            self.starved.push(peer);
+    fn add_to_backlog(&mut self, peer: PeerId) {
+        if !self.backlog.contains(&peer) {
+            self.backlog.push(peer);
         }
     }
 }

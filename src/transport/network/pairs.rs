@@ -13,7 +13,8 @@ use crate::{
 
 /// In a burst of frames, this many share a completion.
 const SIGNAL_EVERY: u64 = 16;
-/// Shorter than any frame of the protocol's. It is signalled, since no later probe would be answered.
+/// The length of the frame that ends a lane, which is shorter than any other. It is always
+/// signalled, since the peer would not acknowledge a later probe.
 pub(super) const GOODBYE_LEN: u32 = 1;
 /// A halted pair is kept this long. Destroying it drops its completions on some devices, and with
 /// them frames that it has acknowledged, and their slots.
@@ -26,19 +27,19 @@ pub(super) enum Posted {
     Chunk(Chunk),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Pair {
     peer: PeerId,
     link: usize,
     live: bool,
-    /// The peer refused a request, and so carried out none after it.
+    /// A request had an access error, so the peer executed none after it.
     refused: bool,
     posted: VecDeque<Posted>,
     /// The id of the first in `posted`.
     first: u64,
     /// One more than the id of the last signalled request.
     signalled: u64,
-    /// The request that was last seen to be the oldest, and when it first was.
+    /// For `stalled_for`: the id of the oldest request, and when it was first seen to be that.
     oldest: Option<(u64, Duration)>,
 }
 
@@ -46,10 +47,10 @@ struct Pair {
 pub(super) struct Pairs {
     pub(super) nic: Box<dyn Nic>,
     pairs: FxHashMap<QueuePair, Pair>,
-    /// By rail: how many more requests it can take, and how many pairs it has.
+    /// By rail: how many more requests it can take.
     room: [usize; MOST_RAILS],
-    counts: [u32; MOST_RAILS],
-    in_use: u16,
+    /// A bit for each rail that has a pair.
+    pub(super) in_use: u16,
     halted: VecDeque<(Duration, QueuePair)>,
 }
 
@@ -57,13 +58,7 @@ impl Pairs {
     pub(super) fn new(nic: Box<dyn Nic>) -> Self {
         let room = std::array::from_fn(|rail| nic.rails().get(rail).map_or(0, |it| it.requests));
         let (pairs, halted) = (FxHashMap::default(), VecDeque::new());
-        Self { nic, pairs, room, counts: [0; MOST_RAILS], in_use: 0, halted }
-    }
-
-    /// A bit for each rail that has a pair.
-    #[inline]
-    pub(super) fn rails_in_use(&self) -> u16 {
-        self.in_use
+        Self { nic, pairs, room, in_use: 0, halted }
     }
 
     pub(super) fn create(
@@ -74,19 +69,7 @@ impl Pairs {
         frames: bool,
     ) -> io::Result<QueuePair> {
         let pair = self.nic.create(rail, frames)?;
-        let posted = VecDeque::new();
-        let state = Pair {
-            peer,
-            link,
-            live: true,
-            refused: false,
-            posted,
-            first: 0,
-            signalled: 0,
-            oldest: None,
-        };
-        self.pairs.insert(pair, state);
-        self.counts[usize::from(rail)] += 1;
+        self.pairs.insert(pair, Pair { peer, link, live: true, ..Pair::default() });
         self.in_use |= 1 << rail;
         Ok(pair)
     }
@@ -116,7 +99,7 @@ impl Pairs {
         let id = pair.first + pair.posted.len() as u64;
         // Every pair with requests has a completion to come, so a full queue always drains.
         let signal = !matches!(what, Posted::Frame(_))
-            || matches!(work, Work::Frame { bytes, .. } if bytes.len == GOODBYE_LEN)
+            || matches!(work, Work::Frame(bytes, _) if bytes.len == GOODBYE_LEN)
             || pair.signalled <= pair.first
             || id + 1 - pair.signalled >= SIGNAL_EVERY;
         // SAFETY: the caller's promise.
@@ -131,7 +114,7 @@ impl Pairs {
 
     /// Removes the oldest request, if it is `id` or before it.
     #[inline]
-    pub(super) fn next_over(&mut self, on: QueuePair, id: u64) -> Option<Posted> {
+    pub(super) fn pop_completed(&mut self, on: QueuePair, id: u64) -> Option<Posted> {
         let pair = self.pairs.get_mut(&on).filter(|pair| pair.first <= id)?;
         let posted = pair.posted.pop_front()?;
         pair.first += 1;
@@ -139,14 +122,14 @@ impl Pairs {
         Some(posted)
     }
 
-    /// Whether no completion is to come.
-    pub(super) fn is_silent(&self, on: QueuePair) -> bool {
+    /// Whether it is live and holds no signalled request, so that no completion will come.
+    pub(super) fn has_no_signalled(&self, on: QueuePair) -> bool {
         self.pairs.get(&on).is_some_and(|pair| pair.live && pair.signalled <= pair.first)
     }
 
     #[inline]
-    pub(super) fn has_silent_tail(&self, on: QueuePair) -> bool {
-        self.is_silent(on) && !self.pairs[&on].posted.is_empty()
+    pub(super) fn has_unsignalled_tail(&self, on: QueuePair) -> bool {
+        self.has_no_signalled(on) && !self.pairs[&on].posted.is_empty()
     }
 
     /// Whether it holds any frame or chunk.
@@ -158,8 +141,8 @@ impl Pairs {
         self.pairs[&on].posted.iter().any(|posted| matches!(posted, Posted::Frame(_)))
     }
 
-    /// For how long these calls have found the same request at its head.
-    pub(super) fn standstill(&mut self, on: QueuePair, now: Duration) -> Duration {
+    /// How long the same request has been its oldest, as far as calls to this function have seen.
+    pub(super) fn stalled_for(&mut self, on: QueuePair, now: Duration) -> Duration {
         let Some(pair) = self.pairs.get_mut(&on) else { return Duration::ZERO };
         let known = pair.oldest.filter(|&(id, _)| id == pair.first);
         pair.oldest = known.or((!pair.posted.is_empty()).then_some((pair.first, now)));
@@ -167,7 +150,7 @@ impl Pairs {
     }
 
     /// Notes the first fault of a pair.
-    pub(super) fn blame(&mut self, on: QueuePair, fault: Fault) {
+    pub(super) fn note_fault(&mut self, on: QueuePair, fault: Fault) {
         self.pairs.entry(on).and_modify(|pair| pair.refused = fault == Fault::Access);
     }
 
@@ -176,7 +159,7 @@ impl Pairs {
         self.pairs.get(&on).is_some_and(|pair| pair.refused)
     }
 
-    /// Returns the time at which it is to be destroyed.
+    /// Moves it to the error state, and returns the time at which it is to be destroyed.
     pub(super) fn halt(&mut self, pair: QueuePair) -> Duration {
         self.nic.halt(pair);
         self.pairs.entry(pair).and_modify(|state| state.live = false);
@@ -195,8 +178,7 @@ impl Pairs {
 
     pub(super) fn forget(&mut self, pair: QueuePair) {
         self.pairs.remove(&pair);
-        self.counts[usize::from(pair.rail)] -= 1;
-        if self.counts[usize::from(pair.rail)] == 0 {
+        if self.pairs.keys().all(|other| other.rail != pair.rail) {
             self.in_use &= !(1 << pair.rail);
         }
     }

@@ -3,14 +3,13 @@
 use std::{
     collections::VecDeque,
     ops::{Index, IndexMut},
-    sync::Arc,
     time::Duration,
 };
 
 use super::{
-    doubt::Doubt,
+    in_doubt::InDoubtWrites,
     lane::{Inbound, Outbound},
-    pace::Pace,
+    throughput::Throughput,
     transfer::Chunk,
 };
 use crate::{
@@ -20,19 +19,19 @@ use crate::{
         nic::{QueuePair, Rail},
         rail::Path,
     },
-    shm::lane::Farewell,
+    shm::lane::CloseReason,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
-    /// Neither side has called.
+pub(super) enum PeerStatus {
+    /// Neither side has started to connect.
     Known,
     /// No link has ever been open.
-    Calling,
+    Connecting,
     Open,
-    /// The engine has been told, and has yet to leave it.
+    /// It has been reported as lost, and the engine has not yet called `leave`.
     Lost,
-    Left(Farewell),
+    Left(CloseReason),
 }
 
 #[derive(Debug)]
@@ -40,7 +39,7 @@ pub(super) struct Peer {
     pub(super) address: Address,
     /// Its lane is here. Otherwise its links are only for HCA loopback.
     pub(super) remote: bool,
-    pub(super) standing: Standing,
+    pub(super) status: PeerStatus,
     /// Nearest first. Empty while it is only known.
     pub(super) links: Vec<Link>,
     /// Until a transfer or a fault, one link is enough.
@@ -50,13 +49,11 @@ pub(super) struct Peer {
     /// The parts of transfers that no link has taken, and their length.
     pub(super) pending: VecDeque<Chunk>,
     pub(super) pending_bytes: usize,
-    /// When its hardware last answered, or we began to call.
-    pub(super) heard: Duration,
-    /// When to give it up, unless work is done first.
+    /// When its HCA last acknowledged a request, or we began to connect.
+    pub(super) last_heard: Duration,
+    /// When to declare it lost, unless a frame or chunk completes first.
     pub(super) deadline: Option<Duration>,
     pub(super) next_probe: Duration,
-    /// [`Inbound::gap`] at the last probe.
-    pub(super) last_gap: Option<u64>,
 }
 
 impl Peer {
@@ -64,22 +61,21 @@ impl Peer {
         Self {
             address,
             remote,
-            standing: Standing::Known,
+            status: PeerStatus::Known,
             links: Vec::new(),
             wants_all: false,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
             pending: VecDeque::new(),
             pending_bytes: 0,
-            heard: Duration::ZERO,
+            last_heard: Duration::ZERO,
             deadline: None,
             next_probe: Duration::ZERO,
-            last_gap: None,
         }
     }
 
     pub(super) fn is_active(&self) -> bool {
-        matches!(self.standing, Standing::Calling | Standing::Open)
+        matches!(self.status, PeerStatus::Connecting | PeerStatus::Open)
     }
 
     /// The nearest open link.
@@ -87,18 +83,14 @@ impl Peer {
     pub(super) fn first_open(&self) -> Option<usize> {
         self.links.iter().position(|link| link.open_pair().is_some())
     }
-
-    pub(super) fn has_work(&self) -> bool {
-        !self.outbound.is_empty() || !self.pending.is_empty()
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     Down,
     /// The queue pair does not know the peer's yet.
-    Calling(QueuePair),
-    /// It can receive, but the peer's may not.
+    Connecting(QueuePair),
+    /// Ours is ready to send and receive, but the peer's may not be.
     Bound(QueuePair),
     Open(QueuePair),
 }
@@ -110,28 +102,32 @@ pub(super) struct Link {
     /// When it was last bound.
     pub(super) since: Duration,
     pub(super) epoch: u32,
-    /// The highest that the peer has sent.
+    /// The highest epoch that the peer has announced.
     pub(super) their_epoch: u32,
-    pub(super) next_call: Duration,
-    pub(super) calls: u32,
-    /// Failures since it last did any work.
-    pub(super) strikes: u32,
+    pub(super) next_attempt: Duration,
+    pub(super) attempts: u32,
+    /// Failures since it last completed a frame or chunk.
+    pub(super) failure_streak: u32,
     pub(super) last_fault: Option<String>,
-    pub(super) doubt: Doubt,
-    pub(super) pace: Pace,
-    pub(super) tally: RailTally,
+    pub(super) in_doubt: InDoubtWrites,
+    pub(super) throughput: Throughput,
+    pub(super) counters: RailStats,
 }
 
-/// What one rail has done for one peer.
+/// What one rail has done for one endpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct RailTally {
-    pub(crate) name: Arc<str>,
-    /// Of transfers that we started.
-    pub(crate) bytes: u64,
-    /// That arrived on it.
-    pub(crate) frames: u64,
-    pub(crate) failures: u64,
-    pub(crate) reconnects: u64,
+#[non_exhaustive]
+pub struct RailStats {
+    /// This worker's device and port, such as `mlx5_0:1`.
+    pub name: String,
+    /// The bytes that this worker has read or written through it, with no copy.
+    pub bytes: u64,
+    /// The lane's frames that arrived on it.
+    pub frames: u64,
+    /// How often its queue pair has failed.
+    pub failures: u64,
+    /// How often it has been connected again.
+    pub reconnects: u64,
 }
 
 impl Link {
@@ -142,20 +138,20 @@ impl Link {
             since: Duration::ZERO,
             epoch: 0,
             their_epoch: 0,
-            next_call: Duration::ZERO,
-            calls: 0,
-            strikes: 0,
+            next_attempt: Duration::ZERO,
+            attempts: 0,
+            failure_streak: 0,
             last_fault: None,
-            doubt: Doubt::default(),
-            pace: Pace::new(rail),
-            tally: RailTally { name: Arc::clone(&rail.name), ..RailTally::default() },
+            in_doubt: InDoubtWrites::default(),
+            throughput: Throughput::new(rail),
+            counters: RailStats { name: rail.name.clone(), ..RailStats::default() },
         }
     }
 
     pub(super) fn pair(&self) -> Option<QueuePair> {
         match self.phase {
             Phase::Down => None,
-            Phase::Calling(pair) | Phase::Bound(pair) | Phase::Open(pair) => Some(pair),
+            Phase::Connecting(pair) | Phase::Bound(pair) | Phase::Open(pair) => Some(pair),
         }
     }
 

@@ -39,7 +39,7 @@ pub(super) struct Pool {
 
 impl Pool {
     /// Makes sure that there are some slots, free or not.
-    pub(super) fn stock(&mut self, nic: &dyn Nic) -> io::Result<()> {
+    pub(super) fn ensure_slots(&mut self, nic: &dyn Nic) -> io::Result<()> {
         if self.count == 0 { self.grow(nic) } else { Ok(()) }
     }
 
@@ -79,7 +79,7 @@ impl Pool {
     fn grow(&mut self, nic: &dyn Nic) -> io::Result<()> {
         let count = self.count.clamp(FIRST_SLAB, LARGEST_SLAB);
         let memory = MmapMut::map_anon(count * SLOT)?;
-        // As a target, so that the pages that are pinned are the ones that we go on to write.
+        // Registered as writable, so that the kernel pins the pages that we go on to write.
         let pinned = nic.registry().pin(
             memory.as_ptr().expose_provenance(),
             memory.len(),

@@ -11,22 +11,22 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Network,
-    canary::Canary,
-    pace::LEAST_CHUNK,
     pairs::Posted,
-    peer::{Link, Peer, Standing},
+    peer::{Link, Peer, PeerStatus},
+    sentinel::Sentinel,
+    throughput::LEAST_CHUNK,
 };
 use crate::{
     protocol::PeerId,
     rdma::{
-        nic::{Fault, QueuePair, Work},
+        nic::{Fault, QueuePair, Span, Work},
         registry::{Keys, Pinned},
     },
 };
 
-/// A link that is too slow to be worth a chunk still gets one after this many times as long as it
-/// would take, in case it has recovered.
-const PATIENCE: f64 = 30.0;
+/// A link that is too slow to be worth a chunk still gets one, in case it has recovered, once it
+/// has been idle for this many times as long as the chunk would take.
+const IDLE_FACTOR: f64 = 30.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -55,8 +55,8 @@ pub(crate) struct TransferId(u64);
 pub(crate) enum TransferError {
     /// The keys do not cover the bytes.
     Refused,
-    /// A link failed under a write, which may or may not have arrived.
-    /// Unless the peer has been given up, or made no call for the timeout, it will not arrive later.
+    /// A link failed under a write, which may or may not have arrived. It cannot arrive later,
+    /// unless the peer was declared lost or made no progress for the timeout.
     Unknown,
     /// The peer has been left, or no rail reaches it.
     Unreachable,
@@ -68,8 +68,8 @@ pub(super) struct Chunk {
     transfer: TransferId,
     offset: usize,
     len: usize,
-    /// While a software device reads it.
-    canary: Option<Canary>,
+    /// Set while a read through a software device is in flight.
+    sentinel: Option<Sentinel>,
 }
 
 impl Chunk {
@@ -93,7 +93,7 @@ pub(super) struct Transfers {
     /// Those that have ended, until they are asked for.
     ended: VecDeque<(TransferId, Result<(), TransferError>)>,
     count: u64,
-    canaries: u64,
+    sentinels: u64,
 }
 
 impl Transfers {
@@ -116,17 +116,13 @@ impl Network {
     /// nothing. A read that fails may leave anything there.
     pub(crate) unsafe fn start(&mut self, peer: PeerId, transfer: Transfer) -> TransferId {
         self.transfers.count += 1;
-        let chunk = Chunk {
-            transfer: TransferId(self.transfers.count),
-            offset: 0,
-            len: transfer.len,
-            canary: None,
-        };
+        let id = TransferId(self.transfers.count);
+        let chunk = Chunk { transfer: id, offset: 0, len: transfer.len, sentinel: None };
         let running = Running { peer, transfer, unsettled: chunk.len, error: None };
-        self.transfers.running.insert(chunk.transfer, running);
+        self.transfers.running.insert(id, running);
         if chunk.len == 0 {
             self.transfers.settle(chunk, Ok(()));
-            return chunk.transfer;
+            return id;
         }
         let (state, timeout) = (&self.peers[peer], self.timeout_for(peer));
         let unreached = state.first_open().is_none();
@@ -142,12 +138,12 @@ impl Network {
             self.want_all(peer);
         }
         if self.peers[peer].links.is_empty()
-            || matches!(self.peers[peer].standing, Standing::Left(_))
+            || matches!(self.peers[peer].status, PeerStatus::Left(_))
         {
             self.fail_transfers(peer);
         }
         self.post_chunks(peer);
-        chunk.transfer
+        id
     }
 
     /// A bit for each of our rails that has an open link to a known peer.
@@ -171,7 +167,7 @@ impl Network {
         for chunk in std::mem::take(&mut state.pending) {
             self.transfers.settle(chunk, Err(TransferError::Unreachable));
         }
-        (0..self.peers[peer].links.len()).for_each(|at| self.end_doubt(peer, at, u32::MAX));
+        (0..self.peers[peer].links.len()).for_each(|at| self.settle_in_doubt(peer, at, u32::MAX));
     }
 
     pub(super) fn post_chunks(&mut self, peer: PeerId) {
@@ -190,30 +186,31 @@ impl Network {
             let Some((at, pair, len)) = choose(state, transfer.rails, rest.len, now) else {
                 return;
             };
-            let mut chunk = Chunk { len, canary: None, ..rest };
+            let mut chunk = Chunk { len, sentinel: None, ..rest };
             if transfer.direction == Direction::Read
                 && self.pairs.nic.rails()[usize::from(pair.rail)].software
             {
-                self.transfers.canaries += 1;
-                let number = self.own.worker.wrapping_add(self.transfers.canaries);
+                self.transfers.sentinels += 1;
+                let number = self.own.worker.wrapping_add(self.transfers.sentinels);
                 // SAFETY: by `start`, a read's bytes are ours to write.
-                chunk.canary = Some(unsafe { Canary::place(number, chunk.addresses(transfer)) });
+                chunk.sentinel =
+                    Some(unsafe { Sentinel::place(number, chunk.addresses(transfer)) });
             }
             let ours = transfer.pinned.span(pair.rail, transfer.ours + chunk.offset, len);
-            let theirs = transfer.theirs.address.wrapping_add(chunk.offset as u64);
+            let address = transfer.theirs.address.wrapping_add(chunk.offset as u64);
             let key = transfer.theirs.by_rail[usize::from(state.links[at].path.their_rail)];
             let work = match transfer.direction {
-                Direction::Read => Work::Read { to: ours, from: theirs, key },
-                Direction::Write => Work::Write { from: ours, to: theirs, key },
+                Direction::Read => Work::Read(ours, Span { address, key, ..ours }),
+                Direction::Write => Work::Write(ours, Span { address, key, ..ours }),
             };
             // SAFETY: the transfer holds the registration, and by `start` the bytes, until every
             // chunk is over.
             match unsafe { self.pairs.post(pair, Posted::Chunk(chunk), work) } {
                 Ok(true) => {
                     state.take_pending(len);
-                    state.links[at].pace.begin(len, now);
+                    state.links[at].throughput.begin(len, now);
                 }
-                Ok(false) => return self.starve(peer),
+                Ok(false) => return self.add_to_backlog(peer),
                 Err(error) => self.fail_link(peer, at, &error.to_string()),
             }
         }
@@ -228,20 +225,23 @@ impl Network {
     ) {
         let Running { peer, transfer, error, .. } = &self.transfers.running[&chunk.transfer];
         // SAFETY: by `start`, the bytes are valid until the chunk is settled.
-        let is_hollow = |canary: Canary| unsafe { canary.is_intact(chunk.addresses(transfer)) };
+        let is_unwritten =
+            |sentinel: Sentinel| unsafe { sentinel.is_intact(chunk.addresses(transfer)) };
         let result = match result {
-            Ok(()) if chunk.canary.is_some_and(is_hollow) => Err(Fault::Link("a read was empty")),
+            Ok(()) if chunk.sentinel.is_some_and(is_unwritten) => {
+                Err(Fault::Link("a read was empty"))
+            }
             other => other,
         };
         let state = &mut self.peers[*peer];
         let link = &mut state.links[at];
-        link.pace.end(chunk.len, self.pairs.nic.now(), result.is_ok());
+        link.throughput.end(chunk.len, self.pairs.nic.now(), result.is_ok());
         let may_repeat = transfer.direction == Direction::Read || self.pairs.was_refused(on);
         let (peer, may_land) = (*peer, !may_repeat && matches!(result, Err(Fault::Link(_))));
         let result = match (result, *error) {
             (Ok(()), _) => {
-                link.tally.bytes += chunk.len as u64;
-                (link.strikes, state.deadline) = (0, None);
+                link.counters.bytes += chunk.len as u64;
+                (link.failure_streak, state.deadline) = (0, None);
                 Ok(())
             }
             (Err(_), Some(error)) => Err(error),
@@ -283,23 +283,27 @@ fn choose(
     let any_wanted = open().any(|(_, link)| is_wanted(link));
     let links = || open().filter(move |(_, link)| !any_wanted || is_wanted(link));
 
-    let rate: f64 = links().map(|(_, link)| link.pace.rate()).sum();
-    let bytes = peer.pending_bytes + links().map(|(_, link)| link.pace.flying_bytes).sum::<usize>();
+    let rate: f64 = links().map(|(_, link)| link.throughput.rate()).sum();
+    let bytes = peer.pending_bytes
+        + links().map(|(_, link)| link.throughput.bytes_in_flight).sum::<usize>();
     let len = |link: &Link| {
         // No more than its share of what is left, so that all finish together.
-        let share = (bytes as f64 * link.pace.rate() / rate) as usize;
-        let share = (share.saturating_sub(link.pace.flying_bytes) / 4096 * 4096).max(LEAST_CHUNK);
+        let share = (bytes as f64 * link.throughput.rate() / rate) as usize;
+        let share =
+            (share.saturating_sub(link.throughput.bytes_in_flight) / 4096 * 4096).max(LEAST_CHUNK);
         let most = if rest < share + LEAST_CHUNK / 2 { rest } else { share };
-        most.min(link.pace.chunk())
+        most.min(link.throughput.chunk())
     };
-    let finish = |link: &Link| link.pace.finish(len(link));
+    let finish = |link: &Link| link.throughput.finish(len(link));
     // A link that would still be busy when the others had done everything only holds them up.
     let soonest = links().map(|(_, link)| finish(link)).min_by(f64::total_cmp)?;
     let latest = soonest.max(1.05 * bytes as f64 / rate);
-    let is_overdue =
-        |link: &Link| finish(link) > latest && link.pace.idle(now) > PATIENCE * finish(link);
-    let has_room =
-        |link: &Link| !link.pace.is_full() && link.pace.flying < usize::from(link.path.reads);
+    let is_overdue = |link: &Link| {
+        finish(link) > latest && link.throughput.idle(now) > IDLE_FACTOR * finish(link)
+    };
+    let has_room = |link: &Link| {
+        !link.throughput.is_full() && link.throughput.in_flight < usize::from(link.path.reads)
+    };
     let (at, link) = links()
         .filter(|(_, link)| has_room(link) && finish(link) <= latest)
         .min_by(|(_, a), (_, b)| finish(a).total_cmp(&finish(b)))

@@ -3,7 +3,7 @@
 
 use std::{any::Any, cell::Cell, io, marker::PhantomData, panic, time::Duration};
 
-use corosensei::{Coroutine, CoroutineResult, Yielder, stack::DefaultStack};
+use corosensei::{Coroutine, Yielder, stack::DefaultStack};
 
 use crate::mover::Mover;
 
@@ -14,11 +14,11 @@ pub(crate) enum Pause {
     Call,
     /// The same, after this many in a row that found nothing to do.
     Spin(u32),
-    /// It waits for news, for at most this long.
+    /// It waits for an event, for at most this long.
     Sleep(Duration),
-    /// It waits for news with no limit of its own, but its network has a timer after this long.
+    /// It waits for an event with no timeout, but its network has a timer after this long.
     Doze(Duration),
-    /// It is busy for this long, whatever the news.
+    /// It is busy for this long, and no event wakes it.
     Work(Duration),
     /// It is about to copy a chunk. A helper holds its claim meanwhile.
     Copy { peer: usize, mover: Mover, len: usize, helping: bool },
@@ -88,10 +88,7 @@ impl<'a> Fiber<'a> {
             return None;
         }
         let _outer = Restore(RUNNING.get());
-        match self.coroutine.resume(cue) {
-            CoroutineResult::Yield(pause) => Some(pause),
-            CoroutineResult::Return(()) => None,
-        }
+        self.coroutine.resume(cue).as_yield()
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the ranks of one run and their scheduler share.
+//! The state that the ranks of one run share with their scheduler.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
@@ -8,7 +8,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    Gist,
+    FrameSummary,
     fiber::{self, Cue, Owner, Pause},
     rails::{Cards, Change, Limits},
 };
@@ -16,7 +16,7 @@ use crate::{
     address::Address,
     error::Loss,
     numa::Place,
-    protocol::{Arrival, Pattern, PeerId, Terms},
+    protocol::{PeerId, Snapshot, Terms},
     shm::lane::CLAIM_SLOTS,
 };
 
@@ -25,7 +25,7 @@ use crate::{
 pub(crate) enum Parcel {
     /// Each side sends one, and the lane is open once the other's has come.
     Hello,
-    Frame(Vec<u8>, Gist),
+    Frame(Vec<u8>, FrameSummary),
     End(Loss),
 }
 
@@ -43,33 +43,22 @@ pub(crate) enum Act {
     Note(String),
 }
 
-/// What a worker was in the middle of when its rank ended or was stopped.
 #[derive(Debug, Default)]
-pub(crate) struct Standing {
-    /// Receives that nothing has matched.
-    pub(crate) wanted: Vec<Pattern>,
-    /// Receives whose bytes are on their way.
-    pub(crate) receiving: usize,
-    pub(crate) sends: Vec<(PeerId, Arrival)>,
-    pub(crate) unmatched: Vec<Arrival>,
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Station {
+pub(crate) struct RankState {
     pub(crate) place: Place,
     /// Its worker or its process has ended. Nobody touches its memory from then on.
     pub(crate) gone: bool,
-    /// It went by dropping its worker, which waits for the claims of its helpers.
+    /// It ended by dropping its worker, which waits for the claims of its helpers.
     pub(crate) closed: bool,
     pub(crate) arrived: Vec<(usize, Parcel)>,
-    pub(crate) standing: Option<Standing>,
+    pub(crate) standing: Option<Snapshot>,
 }
 
 pub(super) type Claims = Arc<[AtomicU64; CLAIM_SLOTS as usize]>;
 
 /// One direction between two ranks.
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct RingState {
     /// The room that unread frames take.
     pub(super) used: usize,
     pub(super) wants_room: bool,
@@ -79,19 +68,19 @@ pub(super) struct Lane {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct State {
+pub(crate) struct World {
     pub(crate) now: Duration,
-    pub(crate) stations: Vec<Station>,
+    pub(crate) ranks: Vec<RankState>,
     pub(crate) acts: Vec<Act>,
     pub(crate) cards: Cards,
     /// A rank whose worker was used from somewhere else.
     pub(crate) stray: Option<usize>,
-    lanes: FxHashMap<(usize, usize), Lane>,
+    lanes: FxHashMap<(usize, usize), RingState>,
 }
 
-impl State {
-    pub(super) fn lane(&mut self, from: usize, to: usize) -> &mut Lane {
-        self.lanes.entry((from, to)).or_insert_with(|| Lane {
+impl World {
+    pub(super) fn lane(&mut self, from: usize, to: usize) -> &mut RingState {
+        self.lanes.entry((from, to)).or_insert_with(|| RingState {
             used: 0,
             wants_room: false,
             left: false,
@@ -102,13 +91,12 @@ impl State {
 
 #[derive(Debug)]
 pub(crate) struct Medium {
-    pub(super) ranks: usize,
     pub(crate) addresses: Vec<Address>,
     pub(crate) rails: usize,
     pub(super) ring_bytes: usize,
     pub(super) terms: Terms,
     /// One thread runs it all, but safe code can move a worker to another.
-    state: Mutex<State>,
+    state: Mutex<World>,
 }
 
 impl Medium {
@@ -118,18 +106,17 @@ impl Medium {
         rails: usize,
         limits: Limits,
     ) -> Arc<Self> {
-        let (places, addresses): (Vec<_>, _) = ranks.unzip();
-        let ranks = places.len();
-        let stations = places.into_iter().map(|place| Station { place, ..Station::default() });
-        let state = Mutex::new(State {
-            stations: stations.collect(),
-            cards: Cards::new(ranks, rails, limits),
-            ..State::default()
+        let (places, addresses): (Vec<_>, Vec<_>) = ranks.unzip();
+        let states = places.into_iter().map(|place| RankState { place, ..RankState::default() });
+        let state = Mutex::new(World {
+            ranks: states.collect(),
+            cards: Cards::new(addresses.len(), rails, limits),
+            ..World::default()
         });
-        Arc::new(Self { ranks, addresses, rails, ring_bytes, terms, state })
+        Arc::new(Self { addresses, rails, ring_bytes, terms, state })
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, World> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -147,13 +134,13 @@ impl Port {
     }
 
     /// `None` once the rank is gone, as it is from the first use outside its own stack.
-    pub(crate) fn enter(&self) -> Option<MutexGuard<'_, State>> {
+    pub(crate) fn enter(&self) -> Option<MutexGuard<'_, World>> {
         let mut state = self.medium.lock();
-        if !state.stations[self.rank].gone && !fiber::is_running(self.owner()) {
-            state.stations[self.rank].gone = true;
+        if !state.ranks[self.rank].gone && !fiber::is_running(self.owner()) {
+            state.ranks[self.rank].gone = true;
             state.stray = Some(self.rank);
         }
-        (!state.stations[self.rank].gone).then_some(state)
+        (!state.ranks[self.rank].gone).then_some(state)
     }
 
     pub(crate) fn act(&self, act: Act) {
@@ -180,9 +167,9 @@ impl Port {
         }
     }
 
-    /// Keeps the first account that is given.
-    pub(crate) fn leave_word(&self, standing: impl FnOnce() -> Standing) {
-        self.medium.lock().stations[self.rank].standing.get_or_insert_with(standing);
+    /// Records the rank's pending operations for a failure report. Only the first call counts.
+    pub(crate) fn leave_word(&self, standing: impl FnOnce() -> Snapshot) {
+        self.medium.lock().ranks[self.rank].standing.get_or_insert_with(standing);
     }
 }
 

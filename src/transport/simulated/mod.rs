@@ -1,40 +1,37 @@
 //! The transport between the ranks of a simulation.
 //!
 //! It decides nothing. It tells the scheduler what its rank has done, and is told the time, what has
-//! arrived, and when to go on. Nothing is inlined, so that the hardware's path stays as short.
+//! arrived, and when to go on.
 //!
-//! A rank is switched out in `tick_due`, `sleep`, `pull` and `push`. The engine can be unwound from
-//! all four, so that is also where a rank ends when it is stopped.
+//! A rank is switched out in `tick_due`, `sleep` and the copies. That is also where it is unwound when
+//! it is stopped.
 
+mod bulk;
 mod fiber;
-mod gist;
 mod medium;
-mod movers;
 pub(crate) mod rails;
-mod reach;
+
+mod summary;
 
 use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 
 pub(crate) use fiber::{Cue, Fiber, Pause, is_stop};
-pub(crate) use gist::Gist;
 use medium::Claims;
-pub(crate) use medium::{Act, Medium, Parcel, Port, Standing, State, peer_of, rank_of};
+pub(crate) use medium::{Act, Medium, Parcel, Port, World, peer_of, rank_of};
+pub(crate) use summary::FrameSummary;
 
-use super::{Chunk, Event, Fabric, Idleness, MoveError, Next};
+use super::{Event, Idleness, Lanes, Next, Node, Reactor, network::loss_of};
 use crate::{
     address::Address,
     error::Loss,
     numa::Site,
-    protocol::{Flow, PeerId, wire::Head},
+    protocol::{Flow, PeerId, Snapshot, wire::Head},
     shm::{
-        LINE,
-        claim::ClaimWord,
         heap::{Heap, HeapView},
-        lane::{CLAIM_SLOTS, Farewell},
-        poller::Poller,
-        ring::Corrupt,
+        lane::CloseReason,
+        ring::{Corrupt, footprint},
     },
 };
 
@@ -44,8 +41,8 @@ const TICK: Duration = Duration::from_millis(1);
 const CALLS_BEFORE_SPIN: u32 = 4;
 
 #[derive(Debug)]
-struct Link {
-    frames: VecDeque<(Vec<u8>, Gist)>,
+struct LaneEnd {
+    frames: VecDeque<(Vec<u8>, FrameSummary)>,
     own_claims: Claims,
     peer_claims: Claims,
     silent: bool,
@@ -61,7 +58,7 @@ pub(crate) struct Simulated {
     heap_view: Option<HeapView>,
     /// The peers that are no rank, numbered after those that are.
     strangers: Vec<Option<Address>>,
-    links: FxHashMap<PeerId, Link>,
+    links: FxHashMap<PeerId, LaneEnd>,
     /// By rank: we have left it.
     left: Vec<bool>,
     ready: Vec<PeerId>,
@@ -71,14 +68,14 @@ pub(crate) struct Simulated {
     popped: Vec<u8>,
     idle_calls: u32,
     stopped: bool,
-    patient: bool,
+
     next_tick: Duration,
 }
 
 impl Simulated {
     pub(crate) fn new(port: Port, heap: Arc<Heap>) -> Self {
         Self {
-            left: vec![false; port.medium.ranks],
+            left: vec![false; port.medium.addresses.len()],
             next_tick: TICK,
             port,
             heap,
@@ -91,28 +88,7 @@ impl Simulated {
             popped: Vec::new(),
             idle_calls: 0,
             stopped: false,
-            patient: false,
         }
-    }
-
-    /// Says how long the next sleep would be but for the network's timers.
-    pub(crate) fn note_patience(&mut self, longest: Duration) {
-        self.patient = longest == Duration::MAX;
-    }
-
-    /// The rank's port, if it has been told to stop.
-    pub(crate) fn stopped(&self) -> Option<&Port> {
-        self.stopped.then_some(&self.port)
-    }
-
-    /// Makes every wait fail, for the destructors of a stopped rank. That takes a new peer's death
-    /// each time, since a receive from any source is told of each death only once.
-    pub(crate) fn lose_everyone(&mut self) {
-        self.strangers.push(None);
-        let peers = self.left.len() + self.strangers.len();
-        let first = if self.left.contains(&false) { 1 } else { peers - 1 };
-        self.events.extend((first..peers).map(|peer| Event::Lost(PeerId(peer as u32), Loss::Died)));
-        self.left.fill(true);
     }
 
     /// For each lane, the credit that has really gone out and come in.
@@ -129,7 +105,7 @@ impl Simulated {
         self.stopped = self.port.pause(pause) == Cue::Stop;
         let own = self.port.rank;
         let Some(mut state) = self.port.enter() else { return };
-        for (from, parcel) in std::mem::take(&mut state.stations[own].arrived) {
+        for (from, parcel) in std::mem::take(&mut state.ranks[own].arrived) {
             let peer = peer_of(own, from);
             self.idle_calls = 0;
             match parcel {
@@ -137,13 +113,13 @@ impl Simulated {
                     state.acts.push(Act::Post(from, Parcel::End(Loss::Closed)));
                 }
                 Parcel::Hello => {
-                    self.links.entry(peer).or_insert_with(|| Link::open(&mut state, own, from));
-                    let site = Site::Local(state.stations[from].place);
+                    self.links.entry(peer).or_insert_with(|| LaneEnd::open(&mut state, own, from));
+                    let site = Site::Local(state.ranks[from].place);
                     self.events.push_back(Event::Opened(peer, self.port.medium.terms, site));
                 }
-                Parcel::Frame(frame, gist) => {
+                Parcel::Frame(frame, summary) => {
                     if let Some(link) = self.links.get_mut(&peer).filter(|_| !self.left[from]) {
-                        link.frames.push_back((frame, gist));
+                        link.frames.push_back((frame, summary));
                         if !self.ready.contains(&peer) {
                             self.ready.push(peer);
                         }
@@ -161,9 +137,9 @@ impl Simulated {
     }
 }
 
-impl Link {
+impl LaneEnd {
     /// Sends our `Hello`, which is a call or the answer to one.
-    fn open(state: &mut State, own: usize, other: usize) -> Self {
+    fn open(state: &mut World, own: usize, other: usize) -> Self {
         state.acts.push(Act::Post(other, Parcel::Hello));
         Self {
             frames: VecDeque::new(),
@@ -176,20 +152,15 @@ impl Link {
     }
 }
 
-/// The room that a frame takes in a real ring.
-fn footprint(len: usize) -> usize {
-    (size_of::<u64>() + len).next_multiple_of(LINE)
-}
-
-fn count(flow: &mut Flow, gist: Gist) {
-    match gist {
-        Gist::Message { len, eager: true, .. } => flow.add_message(len),
-        Gist::Credit(bytes) => flow.credit += bytes,
+fn count(flow: &mut Flow, summary: FrameSummary) {
+    match summary {
+        FrameSummary::Message { len, eager: true, .. } => flow.add_message(len),
+        FrameSummary::Credit(bytes) => flow.credit += bytes,
         _ => {}
     }
 }
 
-impl Fabric for Simulated {
+impl Node for Simulated {
     fn address(&self) -> Address {
         self.port.medium.addresses[self.port.rank].clone()
     }
@@ -205,12 +176,14 @@ impl Fabric for Simulated {
         });
         PeerId((self.left.len() + at) as u32)
     }
+}
 
+impl Lanes for Simulated {
     fn dial(&mut self, peer: PeerId) {
         let why = match (self.rank(peer), self.port.enter()) {
             _ if self.links.contains_key(&peer) => return,
-            (Some(rank), Some(mut state)) if !state.stations[rank].gone => {
-                self.links.insert(peer, Link::open(&mut state, self.port.rank, rank));
+            (Some(rank), Some(mut state)) if !state.ranks[rank].gone => {
+                self.links.insert(peer, LaneEnd::open(&mut state, self.port.rank, rank));
                 return;
             }
             // Its call, or the news of its end, may be on the way still; it is ignored.
@@ -220,42 +193,23 @@ impl Fabric for Simulated {
         self.events.push_back(Event::Lost(peer, Loss::Unreachable(why.into())));
     }
 
-    fn leave(&mut self, peer: PeerId, farewell: Farewell) {
+    fn leave(&mut self, peer: PeerId, reason: CloseReason) {
         let Some(rank) = self.rank(peer) else { return };
         self.left[rank] = true;
         let Some(link) = self.links.get_mut(&peer) else { return };
         link.frames.clear();
         if let Some(mut state) = self.port.enter() {
             state.lane(self.port.rank, rank).left = true;
-            let loss = match farewell {
-                Farewell::Closed => Loss::Closed,
-                Farewell::Panicked => Loss::Died,
-                Farewell::Failed => Loss::Refused("it has given this worker up".into()),
-            };
-            state.acts.push(Act::Post(rank, Parcel::End(loss)));
+            state.acts.push(Act::Post(rank, Parcel::End(loss_of(reason, ""))));
         }
     }
 
-    fn is_silent(&self, peer: PeerId) -> bool {
-        self.port.enter().is_none() || self.links.get(&peer).is_none_or(|link| link.silent)
-    }
-
-    fn forget(&mut self, peer: PeerId) {
-        self.links.remove(&peer);
-    }
-
-    #[inline(never)]
-    fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
-        self.send_with(peer, head, payload.len(), |room| room.copy_from_slice(payload))
-    }
-
-    #[inline(never)]
     fn send_with(
         &mut self,
         peer: PeerId,
         head: &Head,
         len: usize,
-        write: impl FnOnce(&mut [u8]),
+        write: &mut dyn FnMut(&mut [u8]),
     ) -> bool {
         let (own, rank, head) = (self.port.rank, rank_of(self.port.rank, peer), head.bytes());
         let Some(link) = self.links.get_mut(&peer) else { return false };
@@ -268,47 +222,34 @@ impl Fabric for Simulated {
         let mut frame = vec![0xa5; head.len() + len];
         write(&mut frame[head.len()..]);
         frame[..head.len()].copy_from_slice(head);
-        let gist = Gist::of(&frame);
-        count(&mut link.sent, gist);
+        let summary = FrameSummary::of(&frame);
+        count(&mut link.sent, summary);
         self.idle_calls = 0;
         if let Some(mut state) = self.port.enter() {
             state.lane(own, rank).used += room;
-            state.acts.push(Act::Post(rank, Parcel::Frame(frame, gist)));
+            state.acts.push(Act::Post(rank, Parcel::Frame(frame, summary)));
         }
         true
     }
 
-    #[inline(never)]
-    fn begin_round(&mut self) -> usize {
+    fn poll(&mut self) -> &[PeerId] {
         // The lane that came first last time goes last. New ones are in order of arrival.
         if self.ready.first().is_some_and(|&first| self.led == Some(first)) {
             self.ready.rotate_left(1);
         }
         self.ready.retain(|peer| self.links.get(peer).is_some_and(|link| !link.frames.is_empty()));
         self.led = self.ready.first().copied();
-        self.ready.len()
+        &self.ready
     }
 
-    #[inline(never)]
-    fn ready(&self, at: usize) -> PeerId {
-        self.ready[at]
-    }
-
-    #[inline(never)]
     fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt> {
         Ok(self.links.get(&peer).and_then(|link| link.frames.front()).map(|(frame, _)| &frame[..]))
     }
 
-    #[inline(never)]
-    fn pop(&mut self, peer: PeerId) {
-        self.take(peer, 0..0);
-    }
-
-    #[inline(never)]
     fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
         let Some(link) = self.links.get_mut(&peer) else { return &[] };
-        let Some((frame, gist)) = link.frames.pop_front() else { return &[] };
-        count(&mut link.read, gist);
+        let Some((frame, summary)) = link.frames.pop_front() else { return &[] };
+        count(&mut link.read, summary);
         if let Some(mut state) = self.port.enter() {
             let rank = rank_of(self.port.rank, peer);
             let lane = state.lane(rank, self.port.rank);
@@ -323,45 +264,23 @@ impl Fabric for Simulated {
         &self.popped[range]
     }
 
-    /// The heap is the same for all ranks, so an address will do for an offset.
-    #[inline(never)]
-    fn heap_offset(&self, address: usize, len: usize) -> Option<u64> {
-        self.heap.offset_of(address, len).map(|_| address as u64)
+    fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
     }
 
-    #[inline(never)]
-    unsafe fn pull(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
-        self.idle_calls = 0;
-        // SAFETY: the caller's promise.
-        unsafe { movers::copy(&self.port, rank_of(self.port.rank, peer), chunk, false) }
+    fn prepare_sleep(&mut self, blocked: &[PeerId]) {
+        let Some(mut state) = self.port.enter() else { return };
+        for &peer in blocked {
+            state.lane(self.port.rank, rank_of(self.port.rank, peer)).wants_room = true;
+        }
     }
+}
 
-    #[inline(never)]
-    unsafe fn push(&mut self, peer: PeerId, chunk: Chunk) -> Result<(), MoveError> {
-        self.idle_calls = 0;
-        // SAFETY: the caller's promise.
-        unsafe { movers::copy(&self.port, rank_of(self.port.rank, peer), chunk, true) }
-    }
-
-    #[inline(never)]
-    fn own_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
-        Some(ClaimWord(&self.links.get(&peer)?.own_claims[(slot % CLAIM_SLOTS) as usize]))
-    }
-
-    #[inline(never)]
-    fn peer_claim(&self, peer: PeerId, slot: u32) -> Option<ClaimWord<'_>> {
-        Some(ClaimWord(&self.links.get(&peer)?.peer_claims[(slot % CLAIM_SLOTS) as usize]))
-    }
-
-    fn notify(&mut self, peer: PeerId) {
-        self.port.act(Act::Wake(rank_of(self.port.rank, peer)));
-    }
-
+impl Reactor for Simulated {
     fn now(&self) -> Duration {
         self.port.medium.lock().now
     }
 
-    #[inline(never)]
     fn tick_due(&mut self) -> bool {
         let has_rails = self.port.medium.rails != 0;
         if has_rails && self.port.medium.lock().cards.was_active(self.port.rank) {
@@ -376,42 +295,42 @@ impl Fabric for Simulated {
         self.next_tick = self.now().saturating_add(TICK);
     }
 
-    fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
-    }
-
     /// As on hardware, a wait looks again before it first sleeps, and not between sleeps.
-    #[inline(never)]
     fn pause(&mut self, idleness: &mut Idleness) -> Next {
         self.idle_calls = 0;
         if std::mem::replace(&mut idleness.rounds, 1) == 0 { Next::Poll } else { Next::Sleep }
     }
 
-    fn prepare_sleep(&mut self, blocked: &[PeerId]) {
-        let Some(mut state) = self.port.enter() else { return };
-        for &peer in blocked {
-            state.lane(self.port.rank, rank_of(self.port.rank, peer)).wants_room = true;
-        }
+    fn sleep(&mut self, timeout: Duration, timer: Duration) {
+        self.step(if timeout == Duration::MAX {
+            Pause::Doze(timer)
+        } else {
+            Pause::Sleep(timeout.min(timer))
+        });
     }
 
-    fn sleep(&mut self, longest: Duration) {
-        self.step(if self.patient { Pause::Doze(longest) } else { Pause::Sleep(longest) });
+    fn is_stopped(&self) -> bool {
+        self.stopped
     }
 
-    fn arm(&mut self, _longest: Duration) -> Option<Duration> {
-        None
-    }
-
-    fn poller(&self) -> Option<&Poller> {
-        None
+    /// Where the rank is unwinding already, this makes every wait of its destructors fail. That takes a
+    /// new peer's death each time, since a receive from any source is told of each death only once.
+    fn stop(&mut self, unfinished: Snapshot) {
+        self.port.leave_word(|| unfinished);
+        self.port.unwind();
+        self.strangers.push(None);
+        let peers = self.left.len() + self.strangers.len();
+        let first = if self.left.contains(&false) { 1 } else { peers - 1 };
+        self.events.extend((first..peers).map(|peer| Event::Lost(PeerId(peer as u32), Loss::Died)));
+        self.left.fill(true);
     }
 }
 
 impl Drop for Simulated {
     fn drop(&mut self) {
         if let Some(mut state) = self.port.enter() {
-            let station = &mut state.stations[self.port.rank];
-            (station.gone, station.closed) = (true, true);
+            let rank_state = &mut state.ranks[self.port.rank];
+            (rank_state.gone, rank_state.closed) = (true, true);
         }
     }
 }

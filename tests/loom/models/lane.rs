@@ -1,4 +1,4 @@
-//! Sleep and wake-up, over the shipped `Lanes`. A missed wake-up is a deadlock, which loom reports.
+//! Sleep and wake-up, over the shipped `Rings`. A missed wake-up is a deadlock, which loom reports.
 
 use std::{rc::Rc, sync::atomic::Ordering::Relaxed};
 
@@ -6,22 +6,22 @@ use loom::sync::atomic::AtomicU64;
 
 use crate::{
     RING_BYTES,
-    lanes::Lanes,
     protocol::{PeerId, wire::Head},
     race::{Race, Reached, explore},
+    rings::Rings,
     shm::{
         claim::Generation,
         fence::Fences,
-        lane::{Farewell, Lane},
+        lane::{CloseReason, Lane},
         link::{Link, Socket},
     },
 };
 
 const PEER: PeerId = PeerId(0);
 
-/// The engine's part in waiting: its `poll_for` and `sleep`.
+/// The engine's part in waiting: its `round` and `sleep`.
 struct Worker {
-    lanes: Lanes,
+    rings: Rings,
     socket: Socket,
     sent: u8,
     /// Frames that wait for room.
@@ -40,23 +40,23 @@ impl Worker {
     /// Two workers that have found their lanes empty.
     fn pair_over(capacity: usize) -> [Self; 2] {
         Link::pair(capacity).map(|(link, doorbell, socket)| {
-            let mut lanes = Lanes::new(doorbell, Fences);
-            lanes.open(PEER, link);
+            let mut rings = Rings::new(doorbell, Fences);
+            rings.open(PEER, link);
             let mut worker =
-                Self { lanes, socket, sent: 0, backlog: 0, payload: &[], received: 0, sleeps: 0 };
+                Self { rings, socket, sent: 0, backlog: 0, payload: &[], received: 0, sleeps: 0 };
             worker.poll();
             worker
         })
     }
 
     fn lane(&self) -> &Lane<Socket> {
-        &self.lanes.link(PEER).unwrap().lane
+        &self.rings.link(PEER).unwrap().lane
     }
 
     fn send(&mut self, frames: u8) {
         self.backlog += frames;
         while self.backlog != 0
-            && self.lanes.send(PEER, &Head::Short([self.sent; 24]), self.payload)
+            && self.rings.get_mut(PEER).unwrap().send(&Head::Short([self.sent; 24]), self.payload)
         {
             self.backlog -= 1;
             self.sent += 1;
@@ -66,11 +66,11 @@ impl Worker {
     /// Says whether anything happened.
     fn poll(&mut self) -> bool {
         let before = (self.sent, self.received);
-        for at in 0..self.lanes.begin_round() {
-            let peer = self.lanes.ready(at);
-            while let Some(frame) = self.lanes.peek(peer, |_| ()).unwrap() {
+        for at in 0..self.rings.poll().len() {
+            let peer = self.rings.ready(at);
+            while let Some(frame) = self.rings.reader(peer).unwrap().peek(false).unwrap() {
                 assert_eq!(frame[..24], [self.received; 24]);
-                self.lanes.link_mut(peer).unwrap().lane.inbound.pop();
+                self.rings.link_mut(peer).unwrap().lane.inbound.pop();
                 self.received += 1;
             }
         }
@@ -81,13 +81,13 @@ impl Worker {
     /// Goes straight to sleep whenever it may, which is the engine's worst case.
     fn wait_until(mut self, done: impl Fn(&Self) -> bool) -> Self {
         loop {
-            assert!(self.lanes.prepare_sleep(if self.backlog == 0 { &[] } else { &[PEER] }));
+            assert!(self.rings.prepare_sleep(if self.backlog == 0 { &[] } else { &[PEER] }));
             let busy = self.poll();
             if done(&self) {
                 return self;
             }
             if !busy {
-                self.lanes.sleep(|| {
+                self.rings.sleep(|| {
                     self.sleeps += 1;
                     self.socket.wait();
                 });
@@ -97,7 +97,7 @@ impl Worker {
 
     /// Only a polled lane stays in the round once it has been found empty.
     fn is_polling(&mut self) -> bool {
-        self.lanes.begin_round() != 0
+        !self.rings.poll().is_empty()
     }
 }
 
@@ -143,9 +143,9 @@ pub(super) fn no_frame_is_missed_when_an_idle_lane_stops_being_polled() {
     static STOPPED: Reached = Reached::never();
     explore(Some(3), |race| {
         let [sender, mut receiver] = polling();
-        receiver.lanes.stop_polling_idle();
+        receiver.rings.stop_polling_idle();
         deliver(race, [sender, receiver], |receiver| {
-            receiver.lanes.stop_polling_idle();
+            receiver.rings.stop_polling_idle();
             receiver.poll();
             STOPPED.note(!receiver.is_polling());
         });
@@ -174,9 +174,9 @@ pub(super) fn room_wakes_a_blocked_sender() {
     static SLEPT: Reached = Reached::never();
     explore(None, |race| {
         let sender = overfill(race, |mut receiver| {
-            receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
-            receiver.lanes.link_mut(PEER).unwrap().lane.inbound.pop();
-            receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
+            receiver.rings.reader(PEER).unwrap().peek(false).unwrap().unwrap();
+            receiver.rings.link_mut(PEER).unwrap().lane.inbound.pop();
+            receiver.rings.reader(PEER).unwrap().peek(false).unwrap().unwrap();
         });
         SLEPT.note(sender.sleeps != 0);
     });
@@ -200,8 +200,8 @@ pub(super) fn a_frame_that_needs_two_releases_wakes_its_sender() {
         assert_eq!(sender.backlog, 1);
         let release_twice = move || {
             for _ in 0..4 {
-                receiver.lanes.peek(PEER, |_| ()).unwrap().unwrap();
-                receiver.lanes.link_mut(PEER).unwrap().lane.inbound.pop();
+                receiver.rings.reader(PEER).unwrap().peek(false).unwrap().unwrap();
+                receiver.rings.link_mut(PEER).unwrap().lane.inbound.pop();
             }
         };
         let (sender, ()) =
@@ -221,7 +221,7 @@ pub(super) fn a_sender_and_a_receiver_never_both_stay_asleep() {
 pub(super) fn a_wrap_mark_alone_wakes_the_receiver() {
     explore(Some(2), |race| {
         let [mut sender, mut receiver] = Worker::pair_over(1024);
-        sender.lanes.link_mut(PEER).unwrap().lane.outbound.set_lap(128);
+        sender.rings.link_mut(PEER).unwrap().lane.outbound.set_lap(128);
         sender.send(2);
         receiver.poll();
         let send = move || {
@@ -250,7 +250,7 @@ pub(super) fn a_helper_that_lets_go_wakes_the_receiver() {
     }
 }
 
-pub(super) fn a_copy_from_a_reused_buffer_sees_the_farewell() {
+pub(super) fn a_copy_from_a_reused_buffer_sees_the_close() {
     static TRUSTED: Reached = Reached::never();
     static CHANGED: Reached = Reached::never();
     explore(None, |race| {
@@ -258,15 +258,15 @@ pub(super) fn a_copy_from_a_reused_buffer_sees_the_farewell() {
         // The copy races with the change by design, as a seqlock's reader does.
         let buffer = Rc::new(AtomicU64::new(0));
         let source = Rc::clone(&buffer);
-        let ((), (changed, farewell)) = race.run(
+        let ((), (changed, reason)) = race.run(
             move || {
-                sender.lanes.leave(PEER, Farewell::Closed);
+                sender.rings.leave(PEER, CloseReason::Closed);
                 buffer.store(1, Relaxed);
             },
-            move || (source.load(Relaxed) != 0, receiver.lane().farewell()),
+            move || (source.load(Relaxed) != 0, receiver.lane().close_reason()),
         );
-        assert!(!changed || farewell == Some(Farewell::Closed));
-        TRUSTED.note(farewell.is_none());
+        assert!(!changed || reason == Some(CloseReason::Closed));
+        TRUSTED.note(reason.is_none());
         CHANGED.note(changed);
     });
     TRUSTED.check();

@@ -38,6 +38,6 @@ pub(crate) fn all() -> Vec<Trial> {
         lane::a_sender_and_a_receiver_never_both_stay_asleep,
         lane::a_wrap_mark_alone_wakes_the_receiver,
         lane::a_helper_that_lets_go_wakes_the_receiver,
-        lane::a_copy_from_a_reused_buffer_sees_the_farewell,
+        lane::a_copy_from_a_reused_buffer_sees_the_close,
     ]
 }

@@ -7,7 +7,7 @@ use loom::sync::Notify;
 use super::{
     doorbell::Doorbell,
     fence::Fences,
-    lane::{Alarm, Bellpull, Lane},
+    lane::{Alarm, DoorbellHandle, Lane},
     ring,
 };
 
@@ -42,14 +42,14 @@ impl Link {
         let [a, b] = [(); 2].map(|()| (Doorbell::create().unwrap(), Socket::default()));
         [(to_b, from_b, &a, &b), (to_a, from_a, &b, &a)].map(|(outbound, inbound, own, peer)| {
             let doorbell = Doorbell::attach(peer.0.as_fd()).unwrap();
-            let bellpull = Bellpull { doorbell, lane: 0, alarm: peer.1.clone() };
-            let lane = Lane { outbound, inbound, bellpull, fences: Fences };
+            let doorbell = DoorbellHandle { doorbell, lane: 0, alarm: peer.1.clone() };
+            let lane = Lane { outbound, inbound, doorbell, fences: Fences };
             (Self { lane }, Doorbell::attach(own.0.as_fd()).unwrap(), own.1.clone())
         })
     }
 
     pub(crate) fn socket(&self) -> &Socket {
-        &self.lane.bellpull.alarm
+        &self.lane.doorbell.alarm
     }
 
     pub(crate) fn unwatch(&mut self) {}

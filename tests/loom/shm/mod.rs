@@ -8,6 +8,8 @@ pub(crate) mod copy;
 pub(crate) mod doorbell;
 #[path = "../../../shm/lane.rs"]
 pub(crate) mod lane;
+#[path = "../../../shm/racy.rs"]
+pub(crate) mod racy;
 #[path = "../../../shm/ring/mod.rs"]
 pub(crate) mod ring;
 

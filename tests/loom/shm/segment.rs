@@ -127,6 +127,10 @@ impl Segment {
         self.0.bytes[offset..offset + len].as_ptr().cast_mut().cast()
     }
 
+    pub(crate) unsafe fn word_unchecked(&self, offset: usize) -> &Word {
+        self.word(offset)
+    }
+
     pub(crate) fn word(&self, offset: usize) -> &Word {
         assert!(offset.is_multiple_of(WORD) && offset < self.len());
         self.0.words.at(offset)

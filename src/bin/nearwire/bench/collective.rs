@@ -11,7 +11,7 @@ use nearwire::{
 use super::{
     Test::*,
     Trial,
-    memory::{Room, share},
+    memory::{Arrays, share},
 };
 use crate::perftest::pattern;
 
@@ -19,8 +19,8 @@ use crate::perftest::pattern;
 const PERIOD: usize = 61;
 
 /// The seconds that a call takes on this rank.
-pub(super) fn measure(job: &mut Job, world: &Group, trial: Trial, room: &mut Room) -> Result<f64> {
-    let ([input, output], ranks) = (room.parts(trial), world.size());
+pub(super) fn measure(job: &mut Job, world: &Group, trial: Trial, mem: &mut Arrays) -> Result<f64> {
+    let ([input, output], ranks) = (mem.parts(trial), world.size());
     let count = |rank| {
         if trial.test == ReduceScatter { share(trial.size, rank, ranks) } else { trial.size }
     };

@@ -7,25 +7,20 @@ use bytesize::ByteSize;
 use nearwire::{Buffer, Job};
 
 use super::{Test::*, Trial};
-use crate::perftest::memory::{Memory, available};
+use crate::perftest::{
+    Buffers,
+    memory::{Memory, available},
+};
 
 const PAGE: usize = 4096;
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Buffers {
-    /// The library's shared heap
-    Heap,
-    /// Ordinary memory
-    Malloc,
-}
-
-pub(super) struct Room {
+pub(super) struct Arrays {
     buffers: [Box<dyn DerefMut<Target = [u8]>>; 2],
     rank: usize,
     ranks: usize,
 }
 
-impl Room {
+impl Arrays {
     pub(super) fn new(job: &Job, buffers: Buffers, longest: Trial) -> Result<Self> {
         let (rank, ranks) = (job.rank(), job.size());
         // Linux grants more memory than it has, and kills whoever touches it.

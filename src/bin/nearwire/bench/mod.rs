@@ -5,13 +5,15 @@ mod memory;
 mod pair;
 mod report;
 
-use std::{iter, str::FromStr};
+use std::iter;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::{ValueEnum, value_parser};
-use memory::{Buffers, Room};
+use memory::Arrays;
 use nearwire::{Group, Job, Op, parse_size};
 use report::{Report, Row};
+
+use crate::perftest::Buffers;
 
 /// Longer messages get fewer iterations.
 const LARGE: usize = 8 << 10;
@@ -23,8 +25,8 @@ pub struct Args {
     #[arg(ignore_case = true)]
     test: Test,
     /// The sizes in bytes, doubling from MIN [default: 1:4m for two-rank tests, or else 1:1m]
-    #[arg(short, long, value_name = "[MIN:]MAX")]
-    message_size: Option<Sizes>,
+    #[arg(short, long, value_name = "[MIN:]MAX", value_parser = sizes)]
+    message_size: Option<[Option<usize>; 2]>,
     /// Timed iterations of each size [default: as in OSU's test, and fewer above 8 KiB]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     iterations: Option<u32>,
@@ -73,12 +75,8 @@ enum Test {
 }
 
 impl Test {
-    fn is_stream(self) -> bool {
-        matches!(self, Self::Bw | Self::Bibw)
-    }
-
     fn is_pair(self) -> bool {
-        self == Self::Latency || self.is_stream()
+        matches!(self, Self::Latency | Self::Bw | Self::Bibw)
     }
 
     fn is_reduction(self) -> bool {
@@ -86,21 +84,12 @@ impl Test {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Sizes {
-    least: Option<usize>,
-    most: Option<usize>,
-}
-
-impl FromStr for Sizes {
-    type Err = nearwire::Error;
-
-    fn from_str(text: &str) -> nearwire::Result<Self> {
-        let end = |text: &str| (!text.trim().is_empty()).then(|| parse_size(text)).transpose();
-        match text.split_once(':') {
-            Some((least, most)) => Ok(Self { least: end(least)?, most: end(most)? }),
-            None => Ok(Self { least: None, most: Some(parse_size(text)?) }),
-        }
+/// The least and the most, either of which may be left out.
+fn sizes(text: &str) -> nearwire::Result<[Option<usize>; 2]> {
+    let end = |text: &str| (!text.trim().is_empty()).then(|| parse_size(text)).transpose();
+    match text.split_once(':') {
+        Some((least, most)) => Ok([end(least)?, end(most)?]),
+        None => Ok([None, Some(parse_size(text)?)]),
     }
 }
 
@@ -121,7 +110,7 @@ impl Args {
             return Ok(vec![0]);
         }
         let item = if self.test.is_reduction() { size_of::<f32>() } else { 1 };
-        let Sizes { least, most } = self.message_size.unwrap_or_default();
+        let [least, most] = self.message_size.unwrap_or_default();
         let usual = if self.test.is_pair() { 4 << 20 } else { 1 << 20 };
         let most = most.unwrap_or(usual.max(least.unwrap_or(0)));
         let least = least.unwrap_or(most.min(1));
@@ -162,11 +151,11 @@ pub fn main(args: &Args) -> Result<()> {
         bail!("this test needs 2 ranks, and has {ranks}; start it with `nearwire run -n 2 --`");
     }
     let longest = args.trial(sizes[sizes.len() - 1]);
-    let mut room = Room::new(&job, args.buffers, longest)?;
+    let mut mem = Arrays::new(&job, args.buffers, longest)?;
     let report = (job.rank() == 0).then(|| Report::begin(args, ranks)).transpose()?;
     for trial in sizes.into_iter().map(|size| args.trial(size)) {
         let measure = if args.test.is_pair() { pair::measure } else { collective::measure };
-        let row = measure(&mut job, &world, trial, &mut room)
+        let row = measure(&mut job, &world, trial, &mut mem)
             .and_then(|seconds| combine(&mut job, &world, trial, seconds))
             .with_context(|| format!("rank {}, at {} bytes", job.rank(), trial.size))?;
         report.iter().try_for_each(|report| report.add(&row))?;

@@ -6,15 +6,15 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use nearwire::{Endpoint, Group, Job, Request};
 
-use super::{Test, Trial, memory::Room};
+use super::{Test, Trial, memory::Arrays};
 use crate::perftest::pattern;
 
 const MESSAGE: u64 = 1;
 const ANSWER: u64 = 2;
 
 /// The seconds that a message takes, in either direction.
-pub(super) fn measure(job: &mut Job, world: &Group, trial: Trial, room: &mut Room) -> Result<f64> {
-    let (rank, [input, output]) = (job.rank(), room.parts(trial));
+pub(super) fn measure(job: &mut Job, world: &Group, trial: Trial, mem: &mut Arrays) -> Result<f64> {
+    let (rank, [input, output]) = (job.rank(), mem.parts(trial));
     let other = job.endpoint(1 - rank)?;
     let mut side = Side { job, other, trial, requests: Vec::new() };
     world.barrier(side.job)?;

@@ -51,8 +51,7 @@ impl<'a> Report<'a> {
         } else if !args.json {
             let (test, buffers) = (name(args.test), name(args.buffers));
             print(format_args!("# nearwire {test} test, {ranks} ranks, {buffers} buffers"))?;
-            let headings = columns.iter().map(|(heading, ..)| heading.to_string());
-            report.line("# Size", headings, "Iterations", "Validation")?;
+            report.line(["# Size", "Iterations", "Validation"], |column| column.0.into())?;
         }
         Ok(report)
     }
@@ -64,23 +63,13 @@ impl<'a> Report<'a> {
             let text = |(_, it): (_, Value)| it.as_str().map_or_else(|| it.to_string(), Into::into);
             print(Vec::from_iter(self.fields(row).map(text)).join(","))
         } else {
-            let figures = self.columns.iter().map(|(.., value)| format!("{:.2}", value(row)));
-            self.line(
-                &row.trial.size.to_string(),
-                figures,
-                &row.trial.iterations.to_string(),
-                "Pass",
-            )
+            let (size, iterations) = (row.trial.size.to_string(), row.trial.iterations.to_string());
+            self.line([&size, &iterations, "Pass"], |(.., value)| format!("{:.2}", value(row)))
         }
     }
 
-    fn line(
-        &self,
-        size: &str,
-        figures: impl Iterator<Item = String>,
-        iterations: &str,
-        verdict: &str,
-    ) -> Result<()> {
+    fn line(&self, labels: [&str; 3], figure: impl Fn(&Column) -> String) -> Result<()> {
+        let ([size, iterations, verdict], figures) = (labels, self.columns.iter().map(figure));
         let extras = [(self.columns.len() > 1, iterations), (self.args.check, verdict)];
         let extras = extras.into_iter().filter(|(is_shown, _)| *is_shown).map(|(_, it)| it.into());
         let cells = String::from_iter(figures.chain(extras).map(|cell| format!("{cell:>20}")));

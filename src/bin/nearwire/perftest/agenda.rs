@@ -6,21 +6,12 @@ use anyhow::{Context as _, Error, Result, anyhow, ensure};
 use clap::Parser;
 
 use super::{
-    args::Args,
+    Args, Params, TestFlags,
     batch::{self, Line},
-    flags::TestFlags,
     foreign::CannotRun,
-    params::Plan,
     report,
 };
 use crate::note;
-
-pub struct Item {
-    /// One from each batch file.
-    pub names: Vec<String>,
-    pub plan: Plan,
-    pub percentile: f64,
-}
 
 /// What a batch line may say. A later flag overrides an earlier one.
 #[derive(Parser)]
@@ -35,18 +26,18 @@ struct LineArgs {
 
 /// Checks every test, so that a mistake in the last does not show only after hours. Also counts
 /// the tests of a batch that cannot run here, which it reports and leaves out.
-pub fn of(args: &Args) -> Result<(Vec<Item>, usize)> {
+pub fn of(args: &Args) -> Result<(Vec<Params>, usize)> {
     let files: Vec<_> = args.batches.iter().map(|path| read(path)).collect::<Result<_>>()?;
-    let (mut items, mut refusals, mut warnings) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let (mut tests, mut refusals, mut warnings) = (Vec::new(), Vec::new(), BTreeSet::new());
     for lines in batch::cross(&files).map_err(Error::msg)? {
         let names: Vec<_> = lines.iter().map(|line| line.name.clone()).collect();
         let flags = args.test.words.iter().chain(lines.iter().flat_map(|line| &line.flags));
         let LineArgs { test, percentile } = parse(flags.map(String::as_str))?;
-        match test.plan() {
-            Ok((plan, ignored)) => {
+        match test.params() {
+            Ok((params, ignored)) => {
                 warnings.extend(ignored);
                 let percentile = percentile.unwrap_or(args.report.percentile);
-                items.push(Item { names, plan, percentile });
+                tests.push(Params { names, percentile, ..params });
             }
             Err(error) if lines.is_empty() => return Err(error),
             Err(error) if error.is::<CannotRun>() => {
@@ -60,13 +51,13 @@ pub fn of(args: &Args) -> Result<(Vec<Item>, usize)> {
     }
     warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
     refusals.iter().for_each(note);
-    ensure!(!items.is_empty(), "no test of the batch can run here");
-    Ok((items, refusals.len()))
+    ensure!(!tests.is_empty(), "no test of the batch can run here");
+    Ok((tests, refusals.len()))
 }
 
-/// The plan that a client has sent as [`Plan::flags`].
-pub fn plan(flags: &str) -> Result<Plan> {
-    Ok(parse(flags.split(' '))?.test.plan()?.0)
+/// The test that `flags` describe, such as the [`Params::words`] of a client.
+pub fn params(flags: &str) -> Result<Params> {
+    Ok(parse(flags.split(' '))?.test.params()?.0)
 }
 
 fn read(path: &Path) -> Result<Vec<Line>> {

@@ -1,8 +1,8 @@
 //! The flags that describe one test: on the command line, in a batch line, or sent to the server.
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, ensure};
 use clap::{
-    ArgMatches, Args, Command, FromArgMatches, ValueEnum,
+    ArgAction, ArgMatches, Args, Command, FromArgMatches,
     builder::{PossibleValue, PossibleValuesParser},
     parser::ValueSource,
     value_parser,
@@ -13,7 +13,7 @@ use super::{
     launch::{Devices, Launch, Level},
     layout::{Layouts, Sizes},
     memory,
-    params::{Buffers, Call, Family, Params, Plan, Test},
+    params::{Buffers, Call, Call::*, Params, Shape, TESTS},
 };
 
 const MEMORY_TYPES: [&str; 10] = [
@@ -29,11 +29,11 @@ const MEMORY_TYPES: [&str; 10] = [
     "gaudi",
 ];
 
-#[derive(Args)]
-struct Values {
+#[derive(Args, Clone)]
+pub struct Flags {
     /// The test to run
     #[arg(short, ignore_case = true, value_parser = test_names())]
-    test: Option<String>,
+    pub test: Option<String>,
 
     /// Bytes in a message, such as 4088 or 64k; or in each of its parts, as 16,48 or SIZE:COUNT
     #[arg(short, default_value = "8")]
@@ -41,11 +41,11 @@ struct Values {
 
     /// Iterations to measure
     #[arg(short = 'n', default_value_t = 1_000_000)]
-    iterations: u64,
+    pub iterations: u64,
 
     /// Iterations of warm-up, which also ends after 100 ms
     #[arg(short, default_value_t = 10_000, value_name = "ITERATIONS")]
-    warm_up: u64,
+    pub warm_up: u64,
 
     /// Operations in flight [default: 32 for tag, put and am bandwidth, otherwise 1]
     #[arg(short = 'O', value_parser = value_parser!(u32).range(1..=1 << 20))]
@@ -82,11 +82,11 @@ struct Values {
 
     /// Tags: receive with a wildcard
     #[arg(short = 'C')]
-    wildcard: bool,
+    pub wildcard: bool,
 
     /// Tags: probe before each receive, so that every message is unexpected
     #[arg(short = 'U')]
-    unexpected: bool,
+    pub unexpected: bool,
 
     /// Streams and tags: with recv_data, read each message where it arrived
     #[arg(short, value_name = "MODE", ignore_case = true, value_parser = ["recv", "recv_data"])]
@@ -94,26 +94,26 @@ struct Values {
 
     /// Active messages: bytes of header, besides -s
     #[arg(short = 'H', default_value = "0", value_parser = nearwire::parse_size)]
-    header: usize,
+    pub header: usize,
 
     /// Active messages: copy each payload in the handler
     #[arg(short = 'y')]
-    copy: bool,
+    pub copy: bool,
 
     /// One-sided tests: the target makes no progress
     #[arg(short = 'o')]
-    passive: bool,
+    pub passive: bool,
 
     /// Where the buffers come from
     #[arg(long, default_value = "heap", ignore_case = true)]
-    buffers: Buffers,
+    pub buffers: Buffers,
 
     /// Write a new pattern into every message, and check every byte on arrival
     #[arg(short = 'V', long)]
-    fresh: bool,
+    pub fresh: bool,
 
     /// Memory to send from and receive into; host, or with -a, cuda
-    #[arg(short, value_name = "SEND[,RECV]", value_delimiter = ',', action = clap::ArgAction::Set)]
+    #[arg(short, value_name = "SEND[,RECV]", value_delimiter = ',', action = ArgAction::Set)]
     #[arg(ignore_case = true, hide_possible_values = true, value_parser = MEMORY_TYPES)]
     memory: Vec<String>,
 
@@ -127,7 +127,7 @@ struct Values {
 }
 
 fn test_names() -> PossibleValuesParser {
-    let ours = Test::value_variants().iter().filter_map(Test::to_possible_value);
+    let ours = TESTS.iter().map(|&(name, ..)| PossibleValue::new(name));
     let theirs = TRANSPORT_TESTS.iter().map(|&(name, _)| PossibleValue::new(name).hide(true));
     PossibleValuesParser::new(ours.chain(theirs))
 }
@@ -143,45 +143,63 @@ fn threads(text: &str) -> Result<(u32, u32)> {
     Ok((threads, blocks.trim().parse()?))
 }
 
-fn is(value: &Option<String>, name: &str) -> bool {
-    value.as_ref().is_some_and(|value| value.eq_ignore_ascii_case(name))
+fn is(value: Option<&String>, name: &str) -> bool {
+    value.is_some_and(|value| value.eq_ignore_ascii_case(name))
 }
 
 pub struct TestFlags {
-    values: Values,
+    pub values: Flags,
     /// The flags that were given, a word each, which parse to these again.
     pub words: Vec<String>,
 }
 
 impl TestFlags {
-    pub fn test(&self) -> Option<Test> {
-        Test::from_str(self.values.test.as_ref()?, true).ok()
-    }
-
     /// Refuses a test that cannot run, and returns warnings about the flags that it ignores.
-    pub fn plan(&self) -> Result<(Plan, Vec<String>)> {
-        let Values { iterations, warm_up, .. } = self.values;
-        let name = self.values.test.as_ref().context("choose a test, as with -t tag_lat")?;
-        ensure!(iterations > 0, "-n must be at least 1");
-        if let Some((name, ours)) = TRANSPORT_TESTS.iter().find(|t| name.eq_ignore_ascii_case(t.0))
-        {
+    pub fn params(self) -> Result<(Params, Vec<String>)> {
+        let Self { values: flags, words } = self;
+        let name = flags.test.as_ref().context("choose a test, as with -t tag_lat")?.to_lowercase();
+        ensure!(flags.iterations > 0, "-n must be at least 1");
+        if let Some((name, ours)) = TRANSPORT_TESTS.iter().find(|test| test.0 == name) {
             return cannot_run(format!("{name} tests UCX's transport layer; use -t {ours}"));
         }
-        let mut warnings = foreign::review(&self.words)?;
-        warnings.extend(self.values.layouts.warning());
-        let params = self.params(self.test().ok_or_else(|| anyhow!("{name} is no test"))?)?;
-        check(&params)?;
-        memory::check_room(&params)?;
-        Ok((Plan { params, iterations, warm_up, flags: self.words.join(" ") }, warnings))
-    }
-
-    fn launch(&self, test: Test) -> Result<Option<Launch>> {
-        let Values { devices, level, threads: (threads, blocks), ref memory, .. } = self.values;
-        let runs = |kind: &String| {
-            kind.eq_ignore_ascii_case("host")
-                || devices.is_some() && kind.eq_ignore_ascii_case("cuda")
+        let mut warnings = foreign::review(&words)?;
+        warnings.extend(flags.layouts.warning());
+        let test = TESTS.into_iter().find(|test| test.0 == name);
+        let (_, call, shape, description) = test.with_context(|| format!("{name} is no test"))?;
+        let (launch, entries) = (flags.launch(call)?, || flags.size.ranges(flags.stride));
+        let lists = match (flags.layouts.lists(&flags.size, flags.stride)?, call) {
+            (_, PutMulti | PutPartial) => Some([entries()?, entries()?]),
+            (lists, Tag | SyncTag) | (lists @ None, _) => lists,
+            _ => return cannot_run("only tag tests take -D iov; use -D contig"),
         };
-        if let Some(kind) = memory.iter().find(|kind| !runs(kind)) {
+        let params = Params {
+            words: words.join(" "),
+            call,
+            shape,
+            description,
+            size: flags.size.total(),
+            window: flags.window.unwrap_or(if shape == Shape::Windowed { 32 } else { 1 }) as usize,
+            lists,
+            threads: if launch.is_some() { 1 } else { flags.threads.0 as usize },
+            launch,
+            sleep: is(flags.wait_mode.as_ref(), "sleep"),
+            locked: is(flags.thread_mode.as_ref(), "multi"),
+            in_place: is(flags.receive_mode.as_ref(), "recv_data"),
+            names: Vec::new(),
+            percentile: 50.0,
+            corrupt: None,
+            flags,
+        };
+        check(&params)?;
+        Ok((params, warnings))
+    }
+}
+
+impl Flags {
+    fn launch(&self, call: Call) -> Result<Option<Launch>> {
+        let Self { devices, level, threads: (threads, blocks), ref memory, .. } = *self;
+        let runs = |kind| is(Some(kind), "host") || devices.is_some() && is(Some(kind), "cuda");
+        if let Some(kind) = memory.iter().find(|&kind| !runs(kind)) {
             return cannot_run(format!(
                 "-m {kind} has no meaning here: the host sends host memory, and only a CUDA kernel \
                  (-a cuda:0) puts -m cuda"
@@ -197,73 +215,39 @@ impl TestFlags {
         };
         if !cfg!(feature = "cuda") {
             return cannot_run("this command was built without CUDA; add the feature `cuda`");
-        } else if test.call().is_none() && !matches!(test, Test::UcpPutLat | Test::UcpPutBw) {
+        } else if call != Put && !call.is_list() {
             return cannot_run("only the ucp_put tests run as CUDA kernels; leave out -a");
         }
-        let on_gpu = |kind: Option<&String>| is(&kind.cloned(), "cuda");
-        let (source_on_gpu, window_on_gpu) = (on_gpu(memory.first()), on_gpu(memory.last()));
+        let [source_on_gpu, window_on_gpu] =
+            [memory.first(), memory.last()].map(|it| is(it, "cuda"));
         let level = level.unwrap_or_default();
         Ok(Some(Launch { devices, level, threads, blocks, source_on_gpu, window_on_gpu }))
-    }
-
-    fn params(&self, test: Test) -> Result<Params> {
-        let values = &self.values;
-        let Values { fresh, wildcard, unexpected, header, copy, passive, .. } = *values;
-        let launch = self.launch(test)?;
-        let threads = if launch.is_some() { 1 } else { values.threads.0 as usize };
-        let lists = match (values.layouts.lists(&values.size, values.stride)?, test.call()) {
-            (_, Some(Call::Multi | Call::Partial)) => Some(values.size.entries(values.stride)?),
-            (Some(_), _) if test.family() != Family::Tag => {
-                return cannot_run("only tag tests take -D iov; use -D contig");
-            }
-            (lists, _) => lists,
-        };
-        Ok(Params {
-            window: values.window.map_or(test.default_window(), |window| window as usize),
-            lists,
-            launch,
-            sleep: is(&values.wait_mode, "sleep"),
-            locked: is(&values.thread_mode, "multi"),
-            in_place: is(&values.receive_mode, "recv_data"),
-            fresh,
-            threads,
-            wildcard,
-            unexpected,
-            header,
-            copy,
-            passive,
-            ..Params::new(test, values.size.total(), values.buffers)
-        })
     }
 }
 
 fn check(params: &Params) -> Result<()> {
-    match params.test.family() {
-        Family::Atomic if !matches!(params.size, 4 | 8) => {
-            cannot_run("an atomic needs -s 4 or -s 8")
-        }
-        Family::Memory | Family::List(_) if params.size == 0 => {
-            cannot_run("a put or get needs -s 1 or more")
-        }
-        Family::List(_) if params.passive => {
-            cannot_run("a put list's target waits inside the library; leave out -o")
-        }
-        Family::Memory | Family::Atomic | Family::List(_) if params.fresh || params.sleep => {
-            cannot_run(
-                "a one-sided test has no receiver to check or to wake; leave out --fresh and -E sleep",
-            )
-        }
-        Family::Active if params.header > 8 << 10 => cannot_run("-H can be at most 8k"),
-        Family::Tag if params.in_place && params.lists.is_some() => {
-            cannot_run("-r recv_data has no buffer to scatter into; leave out -D iov")
-        }
-        _ => Ok(()),
-    }
+    let Params { call, size, ref flags, .. } = *params;
+    let copies = call.is_list() || matches!(call, Put | Get);
+    cannot_run(if call.is_atomic() && !matches!(size, 4 | 8) {
+        "an atomic needs -s 4 or -s 8"
+    } else if copies && size == 0 {
+        "a put or get needs -s 1 or more"
+    } else if call.is_list() && flags.passive {
+        "a put list's target waits inside the library; leave out -o"
+    } else if (copies || call.is_atomic()) && (flags.fresh || params.sleep) {
+        "a one-sided test has no receiver to check or to wake; leave out --fresh and -E sleep"
+    } else if call == Active && flags.header > 8 << 10 {
+        "-H can be at most 8k"
+    } else if matches!(call, Tag | SyncTag) && params.in_place && params.lists.is_some() {
+        "-r recv_data has no buffer to scatter into; leave out -D iov"
+    } else {
+        return memory::check_room(params);
+    })
 }
 
 impl Args for TestFlags {
     fn augment_args(command: Command) -> Command {
-        Values::augment_args(command).args(foreign::arguments())
+        Flags::augment_args(command).args(foreign::arguments())
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -290,7 +274,7 @@ impl FromArgMatches for TestFlags {
             }
             words.push(word);
         }
-        Ok(Self { values: Values::from_arg_matches(matches)?, words })
+        Ok(Self { values: Flags::from_arg_matches(matches)?, words })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

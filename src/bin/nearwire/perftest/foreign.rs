@@ -27,53 +27,44 @@ pub const TRANSPORT_TESTS: [(&str, &str); 11] = [
     ("cswap", "ucp_cswap"),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Effect {
-    /// The test measures what was asked for all the same.
-    Ignored,
-    Refused,
-}
-
 const ROUTED: &str = "routes are chosen by measurement, and NEARWIRE_MOVERS restricts them";
 const REGISTERED: &str = "buffers need no registering; see --buffers";
 const DAEMON: &str = "there is no daemon to offload to";
 
-/// The letter, whether it takes a value, and what happens.
-const FLAGS: [(&str, bool, Effect, &str); 13] = [
-    ("d", true, Effect::Ignored, ROUTED),
-    ("x", true, Effect::Ignored, ROUTED),
-    ("W", true, Effect::Ignored, "flow control is built in, and -O sets the window"),
-    ("A", true, Effect::Ignored, "there is no progress thread or signal"),
-    ("B", false, Effect::Ignored, REGISTERED),
-    ("z", false, Effect::Ignored, REGISTERED),
-    ("q", false, Effect::Ignored, "errors are always printed, on stderr"),
-    ("X", false, Effect::Ignored, "NEARWIRE_STATS=1 prints routes and movers"),
-    ("F", true, Effect::Ignored, "a kernel's puts have no requests to track"),
-    ("Y", true, Effect::Ignored, "all GPU threads share one queue"),
-    ("K", true, Effect::Refused, "set-up is over TCP, so name the server's host"),
-    ("g", true, Effect::Refused, DAEMON),
-    ("G", true, Effect::Refused, DAEMON),
+/// The letter, whether it takes a value, and why. The test measures what was asked for all the same.
+const IGNORED: [(&str, ArgAction, &str); 10] = [
+    ("d", ArgAction::Set, ROUTED),
+    ("x", ArgAction::Set, ROUTED),
+    ("W", ArgAction::Set, "flow control is built in, and -O sets the window"),
+    ("A", ArgAction::Set, "there is no progress thread or signal"),
+    ("B", ArgAction::SetTrue, REGISTERED),
+    ("z", ArgAction::SetTrue, REGISTERED),
+    ("q", ArgAction::SetTrue, "errors are always printed, on stderr"),
+    ("X", ArgAction::SetTrue, "NEARWIRE_STATS=1 prints routes and movers"),
+    ("F", ArgAction::Set, "a kernel's puts have no requests to track"),
+    ("Y", ArgAction::Set, "all GPU threads share one queue"),
+];
+
+/// The letter, the long name, and why. Each takes a value, and would change the test.
+const REFUSED: [(&str, Option<&str>, &str); 3] = [
+    ("K", None, "set-up is over TCP, so name the server's host"),
+    ("g", Some("daemon-local"), DAEMON),
+    ("G", Some("daemon-remote"), DAEMON),
 ];
 
 /// They are parsed, so that they can be explained, but `--help` leaves them out.
 pub fn arguments() -> impl Iterator<Item = Arg> {
-    FLAGS.iter().map(|&(letter, takes_value, ..)| {
-        let action = if takes_value { ArgAction::Set } else { ArgAction::SetTrue };
-        let argument = Arg::new(letter).short(letter.chars().next()).action(action).hide(true);
-        match letter {
-            "g" => argument.long("daemon-local"),
-            "G" => argument.long("daemon-remote"),
-            _ => argument,
-        }
-    })
+    let hidden = |letter: &'static str| Arg::new(letter).short(letter.chars().next()).hide(true);
+    let ignored = IGNORED.map(|(letter, action, _)| hidden(letter).action(action));
+    ignored.into_iter().chain(REFUSED.map(|(letter, long, _)| hidden(letter).long(long)))
 }
 
 /// Refuses the flags that would change the test, and returns a warning for each of the others.
 pub fn review(flags: &[String]) -> Result<Vec<String>> {
     let given = |letter| flags.iter().any(|flag| flag.starts_with(&format!("-{letter}")));
-    let explain = |&(letter, _, effect, why): &(&str, bool, Effect, &str)| match effect {
-        Effect::Ignored => Ok(format!("-{letter} is ignored: {why}")),
-        Effect::Refused => cannot_run(format!("-{letter} has no meaning here: {why}")),
-    };
-    FLAGS.iter().filter(|flag| given(flag.0)).map(explain).collect()
+    if let Some((letter, _, why)) = REFUSED.iter().find(|flag| given(flag.0)) {
+        return cannot_run(format!("-{letter} has no meaning here: {why}"));
+    }
+    let ignored = IGNORED.iter().filter(|flag| given(flag.0));
+    Ok(ignored.map(|(letter, _, why)| format!("-{letter} is ignored: {why}")).collect())
 }

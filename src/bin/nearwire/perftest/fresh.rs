@@ -4,15 +4,9 @@
 use std::{collections::VecDeque, str::FromStr};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use nearwire::{Endpoint, Request, Status, Worker};
+use nearwire::{Request, Status, Worker};
 
-use super::{
-    active::Sender,
-    loops::Flow,
-    memory::Memory,
-    pattern,
-    style::{Flagged, Style},
-};
+use super::{Flow, Memory, active::ID, pattern, style::Style};
 
 /// One byte of one message. Messages count from 0, warm-up included.
 #[derive(Clone, Copy, Debug)]
@@ -46,13 +40,12 @@ pub fn check(checked: &mut u64, bytes: &[u8], size: usize) -> Result<()> {
 }
 
 pub struct Fresh<M> {
-    peer: Endpoint,
     sends: Pool<M>,
     recvs: Pool<M>,
     sent: u64,
     checked: u64,
     corrupt: Option<Spot>,
-    style: Flagged,
+    style: Style,
 }
 
 /// Buffers that take turns, whatever the route, so that all routes touch as much memory.
@@ -62,12 +55,8 @@ struct Pool<M> {
 }
 
 impl<M: Memory> Pool<M> {
-    fn new(idle: Vec<M>) -> Self {
-        Self { in_flight: VecDeque::with_capacity(idle.len()), idle }
-    }
-
     #[inline]
-    fn wait_oldest(&mut self, worker: &mut Worker, style: Flagged) -> Result<(Status, M)> {
+    fn wait_oldest(&mut self, worker: &mut Worker, style: Style) -> Result<(Status, M)> {
         let oldest = self.in_flight.pop_front().context("no buffer is left")?;
         style.sleep_for(worker, &oldest)?;
         Ok(worker.wait(oldest).map_err(|failure| failure.error)?)
@@ -75,32 +64,10 @@ impl<M: Memory> Pool<M> {
 }
 
 impl<M: Memory> Fresh<M> {
-    pub fn new(
-        peer: Endpoint,
-        sends: Vec<M>,
-        recvs: Vec<M>,
-        corrupt: Option<Spot>,
-        style: Flagged,
-    ) -> Self {
-        Self {
-            peer,
-            sends: Pool::new(sends),
-            recvs: Pool::new(recvs),
-            sent: 0,
-            checked: 0,
-            corrupt,
-            style,
-        }
-    }
-
-    #[inline]
-    fn next_message(&mut self, worker: &mut Worker) -> Result<M> {
-        let mut buffer = match self.sends.idle.pop() {
-            Some(buffer) => buffer,
-            None => self.sends.wait_oldest(worker, self.style)?.1,
-        };
-        stamp(&mut self.sent, &mut buffer, self.corrupt)?;
-        Ok(buffer)
+    pub fn new(sends: Vec<M>, recvs: Vec<M>, corrupt: Option<Spot>, style: Style) -> Self {
+        let [sends, recvs] = [sends, recvs]
+            .map(|idle| Pool { in_flight: VecDeque::with_capacity(idle.len()), idle });
+        Self { sends, recvs, sent: 0, checked: 0, corrupt, style }
     }
 
     #[inline]
@@ -122,20 +89,19 @@ pub fn stamp(sent: &mut u64, bytes: &mut [u8], corrupt: Option<Spot>) -> Result<
     Ok(())
 }
 
-impl<M: Memory> Sender for Fresh<M> {
-    #[inline]
-    fn send_active(&mut self, worker: &mut Worker, id: u16, header: &[u8]) -> Result<()> {
-        let buffer = self.next_message(worker)?;
-        self.sends.in_flight.push_back(worker.start_send_active(self.peer, id, header, buffer));
-        Ok(())
-    }
-}
-
 impl<M: Memory> Flow for Fresh<M> {
     #[inline]
     fn send(&mut self, worker: &mut Worker) -> Result<()> {
-        let buffer = self.next_message(worker)?;
-        self.sends.in_flight.push_back(worker.start_send(self.peer, self.style.envelope(), buffer));
+        let style = self.style;
+        let mut buffer = match self.sends.idle.pop() {
+            Some(buffer) => buffer,
+            None => self.sends.wait_oldest(worker, style)?.1,
+        };
+        stamp(&mut self.sent, &mut buffer, self.corrupt)?;
+        self.sends.in_flight.push_back(match style.header() {
+            Some(header) => worker.start_send_active(style.peer, ID, header, buffer),
+            None => worker.start_send(style.peer, style.envelope(), buffer),
+        });
         Ok(())
     }
 
@@ -145,7 +111,7 @@ impl<M: Memory> Flow for Fresh<M> {
             Some(buffer) => buffer,
             None => self.check_oldest(worker)?,
         };
-        let filter = self.style.filter(worker, self.peer)?;
+        let filter = self.style.filter(worker)?;
         self.recvs.in_flight.push_back(worker.start_recv(filter, buffer));
         Ok(())
     }

@@ -3,27 +3,20 @@
 use std::hint::black_box;
 
 use anyhow::Result;
-use nearwire::{Endpoint, Worker};
+use nearwire::Worker;
 
-use super::{fresh, loops::Flow, params::Params, style::Style};
+use super::{Flow, fresh, style::Style};
 
-pub struct InPlace<F, S> {
+pub struct InPlace<F, const FLAGGED: bool> {
     /// Only sends.
-    sender: F,
-    peer: Endpoint,
-    style: S,
-    size: usize,
+    pub sender: F,
+    pub style: Style<FLAGGED>,
+    pub size: usize,
     /// With `--fresh`, the number of the next message.
-    checked: Option<u64>,
+    pub checked: Option<u64>,
 }
 
-impl<F, S> InPlace<F, S> {
-    pub fn new(sender: F, peer: Endpoint, params: &Params, style: S) -> Self {
-        Self { sender, peer, style, size: params.size, checked: params.fresh.then_some(0) }
-    }
-}
-
-impl<F: Flow, S: Style> Flow for InPlace<F, S> {
+impl<F: Flow, const FLAGGED: bool> Flow for InPlace<F, FLAGGED> {
     #[inline(always)]
     fn send(&mut self, worker: &mut Worker) -> Result<()> {
         self.sender.send(worker)
@@ -31,7 +24,7 @@ impl<F: Flow, S: Style> Flow for InPlace<F, S> {
 
     #[inline(always)]
     fn recv(&mut self, worker: &mut Worker) -> Result<()> {
-        let filter = self.style.filter(worker, self.peer)?;
+        let filter = self.style.filter(worker)?;
         worker.recv_with(filter, |_, bytes| match &mut self.checked {
             Some(checked) => fresh::check(checked, bytes, self.size),
             None => {
@@ -43,10 +36,5 @@ impl<F: Flow, S: Style> Flow for InPlace<F, S> {
 
     fn finish_sends(&mut self, worker: &mut Worker) -> Result<()> {
         self.sender.finish_sends(worker)
-    }
-
-    #[inline(always)]
-    fn finish_recvs(&mut self, _: &mut Worker) -> Result<()> {
-        Ok(())
     }
 }

@@ -17,12 +17,7 @@ impl Sizes {
         self.0.iter().sum()
     }
 
-    /// The entries of a put list.
-    pub fn entries(&self, stride: usize) -> Result<Lists> {
-        Ok(Lists { send: self.ranges(stride)?, recv: self.ranges(stride)? })
-    }
-
-    fn ranges(&self, stride: usize) -> Result<Vec<Range<usize>>> {
+    pub fn ranges(&self, stride: usize) -> Result<Vec<Range<usize>>> {
         if let Some(len) = self.0.iter().find(|&&len| stride != 0 && len > stride) {
             return cannot_run(format!("-i {stride} is less than a part of {len} bytes; raise it"));
         }
@@ -77,7 +72,7 @@ impl Layouts {
     pub fn lists(&self, sizes: &Sizes, stride: usize) -> Result<Option<Lists>> {
         let whole = Sizes(vec![sizes.total()]);
         let side = |list| if list { sizes.ranges(stride) } else { whole.ranges(0) };
-        let lists = Lists { send: side(self.send)?, recv: side(self.recv)? };
+        let lists = [side(self.send)?, side(self.recv)?];
         Ok((self.send || self.recv).then_some(lists))
     }
 

@@ -3,16 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nearwire::{Endpoint, Envelope, Filter, SharedWorker, Worker};
+use nearwire::{Envelope, Filter, Worker};
 
 use super::{
-    meter::{Meter, OnRow, Row},
-    pair::Role,
-    params::Params,
+    Pair, Params, Role, Row,
+    meter::{Meter, OnRow},
 };
 
-/// The tag of every measured message.
-pub const TAG: u64 = 0x1337_a880;
 /// The context of barriers and set-up, which no wildcard of a test can match.
 pub const CONTROL: u32 = 1;
 
@@ -22,8 +19,12 @@ pub trait Flow {
     fn send(&mut self, worker: &mut Worker) -> Result<()>;
     /// Waits for room in the window, then posts a receive.
     fn recv(&mut self, worker: &mut Worker) -> Result<()>;
-    fn finish_sends(&mut self, worker: &mut Worker) -> Result<()>;
-    fn finish_recvs(&mut self, worker: &mut Worker) -> Result<()>;
+    fn finish_sends(&mut self, _: &mut Worker) -> Result<()> {
+        Ok(())
+    }
+    fn finish_recvs(&mut self, _: &mut Worker) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What one side does in an iteration.
@@ -39,10 +40,7 @@ pub enum Step {
 /// Hides the type of a [`Flow`] outside its loops, so that they make no `dyn` call.
 pub trait Repeat {
     fn repeat(&mut self, step: Step, worker: &mut Worker, meter: &mut Meter) -> Result<()>;
-    /// The same through a shared handle.
-    fn repeat_locked(&mut self, step: Step, shared: &SharedWorker, meter: &mut Meter)
-    -> Result<()>;
-    /// Follows the last round, on both sides.
+    /// Follows the last round, on both sides, and checks what is left to check.
     fn end(&mut self, _: &mut Worker) -> Result<()> {
         Ok(())
     }
@@ -50,6 +48,12 @@ pub trait Repeat {
 
 impl<F: Flow> Repeat for F {
     fn repeat(&mut self, step: Step, worker: &mut Worker, meter: &mut Meter) -> Result<()> {
+        if meter.params.locked {
+            return worker.share(|shared| {
+                meter.time(|| shared.with(|worker| step.take(self, worker)))?;
+                shared.with(|it| self.finish_recvs(it).and_then(|()| self.finish_sends(it)))
+            })?;
+        }
         match step {
             Step::Ping => meter.time(|| Step::Ping.take(self, worker)),
             Step::Pong => meter.time(|| Step::Pong.take(self, worker)),
@@ -59,16 +63,6 @@ impl<F: Flow> Repeat for F {
         }?;
         self.finish_recvs(worker)?;
         self.finish_sends(worker)
-    }
-
-    fn repeat_locked(
-        &mut self,
-        step: Step,
-        shared: &SharedWorker,
-        meter: &mut Meter,
-    ) -> Result<()> {
-        meter.time(|| shared.with(|worker| step.take(self, worker)))?;
-        shared.with(|worker| self.finish_recvs(worker).and_then(|()| self.finish_sends(worker)))
     }
 }
 
@@ -90,24 +84,12 @@ impl Step {
 
 /// A test with its buffers. Both sides must make the same calls on it.
 pub struct Prepared<'a> {
-    worker: &'a mut Worker,
-    peer: Endpoint,
-    role: Role,
-    params: Params,
-    flow: Box<dyn Repeat>,
+    pub pair: &'a mut Pair,
+    pub params: &'a Params,
+    pub flow: Box<dyn Repeat>,
 }
 
-impl<'a> Prepared<'a> {
-    pub fn new(
-        worker: &'a mut Worker,
-        peer: Endpoint,
-        role: Role,
-        params: Params,
-        flow: impl Repeat + 'static,
-    ) -> Self {
-        Self { worker, peer, role, params, flow: Box::new(flow) }
-    }
-
+impl Prepared<'_> {
     /// Runs rounds of 1, 2, 4... iterations until either limit is passed, and returns the last.
     pub fn warm_up(&mut self, iterations: u64, time: Duration) -> Result<Row> {
         // The peer may still be allocating, which must not count against the time.
@@ -115,63 +97,57 @@ impl<'a> Prepared<'a> {
         let start = Instant::now();
         let (mut done, mut last) = (0, Row::default());
         while done < iterations && self.barrier(start.elapsed() < time)? {
-            last = self.measure(done + 1, 50.0, &mut |_| Ok(()))?;
+            last = self.measure(done + 1, &mut |_| Ok(()))?;
             done = 2 * done + 1;
         }
         Ok(last)
     }
 
     /// Times `iterations`, of which there must be one or more.
-    pub fn measure(&mut self, iterations: u64, percentile: f64, on_row: OnRow) -> Result<Row> {
-        let step = match (self.params.test.is_ping_pong(), self.role) {
+    pub fn measure(&mut self, iterations: u64, on_row: OnRow) -> Result<Row> {
+        let step = match (self.params.is_ping_pong(), self.pair.role) {
             (true, Role::Server | Role::Loopback) => Step::Ping,
             (true, Role::Client) => Step::Pong,
             (false, Role::Client) => Step::Send,
             (false, Role::Server) => Step::Recv,
             (false, Role::Loopback) => Step::SendAndRecv,
         };
-        let mut meter = Meter::new(&self.params, iterations, percentile, on_row);
+        let mut meter = Meter::new(self.params, iterations, on_row);
         self.barrier(true)?;
-        if self.params.locked {
-            self.worker.share(|shared| self.flow.repeat_locked(step, shared, &mut meter))??;
-        } else {
-            self.flow.repeat(step, self.worker, &mut meter)?;
-        }
+        self.flow.repeat(step, &mut self.pair.worker, &mut meter)?;
         // A stream's time runs until the receiver has all of it.
         match step {
-            Step::Recv => self.tell(true)?,
-            Step::Send => _ = self.hear()?,
+            Step::Recv => self.send_vote(true)?,
+            Step::Send => _ = self.recv_vote()?,
             _ => {}
         }
-        let row = meter.row();
+        let row = meter.row_after(iterations);
         // Neither side reports success before the other has checked its last message.
         self.barrier(true)?;
         Ok(row)
     }
 
-    /// Checks what is left to check, and frees the buffers.
-    pub fn end(mut self) -> Result<()> {
-        self.flow.end(self.worker)
-    }
-
     /// Waits for the peer, and returns whether both sides voted yes.
     fn barrier(&mut self, vote: bool) -> Result<bool> {
         // The sides take turns, as a blocking send may wait for its receive.
-        let theirs = match self.role {
-            Role::Loopback => true,
-            Role::Client => self.tell(vote).and_then(|()| self.hear())?,
-            Role::Server => self.hear().and_then(|theirs| self.tell(vote).map(|()| theirs))?,
-        };
+        if self.pair.role == Role::Client {
+            self.send_vote(vote)?;
+        }
+        let theirs = self.pair.role == Role::Loopback || self.recv_vote()?;
+        if self.pair.role == Role::Server {
+            self.send_vote(vote)?;
+        }
         Ok(vote && theirs)
     }
 
-    fn tell(&mut self, vote: bool) -> Result<()> {
-        Ok(self.worker.send(self.peer, Envelope::new(0).context(CONTROL), &[u8::from(vote)])?)
+    fn send_vote(&mut self, vote: bool) -> Result<()> {
+        let envelope = Envelope::new(0).context(CONTROL);
+        Ok(self.pair.worker.send(self.pair.peer, envelope, &[u8::from(vote)])?)
     }
 
-    fn hear(&mut self) -> Result<bool> {
+    fn recv_vote(&mut self) -> Result<bool> {
         let mut vote = [0];
-        self.worker.recv(Filter::from(self.peer).context(CONTROL), &mut vote)?;
+        self.pair.worker.recv(Filter::from(self.pair.peer).context(CONTROL), &mut vote)?;
         Ok(vote != [0])
     }
 }

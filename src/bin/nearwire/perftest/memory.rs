@@ -36,8 +36,9 @@ impl Memory for Vec<u8> {
 /// Linux grants more memory than it has and kills whoever touches it, so ask first.
 pub fn check_room(params: &Params) -> Result<()> {
     // Both sides may be on this machine.
-    let directions = if params.test.is_ping_pong() { 2 } else { 1 };
-    let count = (2 * directions * params.buffer_count() * params.threads) as u64;
+    let directions = if params.is_ping_pong() { 2 } else { 1 };
+    let buffers = if params.flags.fresh { params.window } else { 1 };
+    let count = (2 * directions * buffers * params.threads) as u64;
     let (size, room) = (params.extent() as u64, available().unwrap_or(u64::MAX));
     if size.checked_mul(count).is_some_and(|needed| needed <= room) {
         return Ok(());
@@ -46,7 +47,7 @@ pub fn check_room(params: &Params) -> Result<()> {
         "{count} buffers of {} do not fit in the {} of memory available; lower -s{}",
         ByteSize(size),
         ByteSize(room),
-        if params.fresh { " or -O" } else { "" },
+        if params.flags.fresh { " or -O" } else { "" },
     ))
 }
 

@@ -43,14 +43,8 @@ struct Mark {
 }
 
 pub struct Meter<'a> {
-    size: usize,
-    /// Two in a ping-pong, where an iteration is a round trip.
-    messages_per_iteration: f64,
-    /// On a GPU, how many groups of threads run each iteration, and how many blocks count it.
-    groups: f64,
-    blocks: u64,
-    iterations: u64,
-    percentile: f64,
+    pub params: &'a Params,
+    pub iterations: u64,
     on_row: OnRow<'a>,
     ticks_per_second: f64,
     /// The ticks that iteration `i` took, at `i % SAMPLES`.
@@ -60,22 +54,12 @@ pub struct Meter<'a> {
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(params: &Params, iterations: u64, percentile: f64, on_row: OnRow<'a>) -> Self {
+    pub fn new(params: &'a Params, iterations: u64, on_row: OnRow<'a>) -> Self {
         let many_ticks = 1 << 32;
         let start = Mark { iterations: 0, time: Instant::now() };
-        Self {
-            size: params.size,
-            messages_per_iteration: if params.test.is_ping_pong() { 2.0 } else { 1.0 },
-            groups: params.launch.map_or(1, |launch| launch.groups()) as f64,
-            blocks: params.launch.map_or(1, |launch| launch.independent_blocks()),
-            iterations,
-            percentile,
-            on_row,
-            ticks_per_second: many_ticks as f64 / CLOCK.delta(0, many_ticks).as_secs_f64(),
-            samples: [0; SAMPLES],
-            start,
-            previous_row: start,
-        }
+        let ticks_per_second = many_ticks as f64 / CLOCK.delta(0, many_ticks).as_secs_f64();
+        let (samples, previous_row) = ([0; SAMPLES], start);
+        Self { params, iterations, on_row, ticks_per_second, samples, start, previous_row }
     }
 
     /// Starts the clock and runs every iteration.
@@ -100,11 +84,6 @@ impl<'a> Meter<'a> {
         Ok(())
     }
 
-    #[cfg(feature = "cuda")]
-    pub fn iterations(&self) -> u64 {
-        self.iterations
-    }
-
     /// Times iterations that run elsewhere, and so give no percentile. `poll` says how many are
     /// done, and `None` once all are.
     #[cfg(feature = "cuda")]
@@ -125,11 +104,6 @@ impl<'a> Meter<'a> {
         Ok(())
     }
 
-    /// The last row. Its time ends now.
-    pub fn row(mut self) -> Row {
-        self.row_after(self.iterations)
-    }
-
     #[cold]
     fn interim(&mut self, done: u64) -> Result<()> {
         // The last row's average needs an iteration of its own.
@@ -140,25 +114,25 @@ impl<'a> Meter<'a> {
         (self.on_row)(&row)
     }
 
-    fn row_after(&mut self, iterations: u64) -> Row {
+    /// Its time ends now.
+    pub fn row_after(&mut self, iterations: u64) -> Row {
         let now = Mark { iterations, time: Instant::now() };
         let mut samples = self.samples[..iterations.min(SAMPLES as u64) as usize].to_vec();
-        let rank = ((samples.len() - 1) as f64 * self.percentile / 100.0) as usize;
+        let rank = ((samples.len() - 1) as f64 * self.params.percentile / 100.0) as usize;
         let ticks = *samples.select_nth_unstable(rank).1 as f64;
-        let row = Row {
-            iterations: iterations.saturating_mul(self.blocks),
-            percentile: ticks / self.ticks_per_second / self.messages_per_iteration * 1e6,
-            average: self.speed(self.previous_row, now),
-            overall: self.speed(self.start, now),
-        };
+        // In a ping-pong, an iteration is a round trip.
+        let messages = if self.params.is_ping_pong() { 2.0 } else { 1.0 };
+        // On a GPU, how many groups of threads run each iteration, and how many blocks count it.
+        let (groups, blocks) =
+            self.params.launch.map_or((1, 1), |it| (it.groups(), it.independent_blocks()));
+        let [average, overall] = [self.previous_row, self.start].map(|from| {
+            let seconds = (now.time - from.time).as_secs_f64();
+            let rate = (iterations - from.iterations) as f64 * messages / seconds;
+            let (latency, rate) = (1e6 / rate, rate * groups as f64);
+            Speed { latency, bandwidth: rate * self.params.size as f64 / MIB, rate }
+        });
         self.previous_row = now;
-        row
-    }
-
-    fn speed(&self, from: Mark, to: Mark) -> Speed {
-        let messages = (to.iterations - from.iterations) as f64 * self.messages_per_iteration;
-        let rate = messages / (to.time - from.time).as_secs_f64();
-        let (latency, rate) = (1e6 / rate, rate * self.groups);
-        Speed { latency, bandwidth: rate * self.size as f64 / MIB, rate }
+        let percentile = ticks / self.ticks_per_second / messages * 1e6;
+        Row { iterations: iterations.saturating_mul(blocks), percentile, average, overall }
     }
 }

@@ -4,18 +4,13 @@
 //! the target spins on a word that the origin sets when it has flushed.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, mem, ops::DerefMut};
+use std::ops::DerefMut;
 
 use anyhow::{Result, ensure};
-use nearwire::{
-    Atomic, Endpoint, Envelope, Filter, RemoteWindow, Request, Window, WindowKey, Word, Worker,
-};
+use nearwire::{Atomic, Endpoint, RemoteWindow, Request, Window, WindowKey, Word, Worker};
 
 use super::{
-    loops::{CONTROL, Flow},
-    memory::Memory,
-    pair::Role,
-    params::{Buffers, Params, Test},
+    Buffers, Call, Flow, Memory, Pair, Params, Role, pair::swap, reused::InFlight, style::Style,
 };
 
 /// How often a spinning side gives way and makes sure that its peer lives, even with `-o`.
@@ -37,15 +32,12 @@ impl Exposed {
         };
         Ok(Self { window, _lent: lent })
     }
-}
 
-/// Gives the peer some bytes, and gets those that it gives.
-pub fn swap(worker: &mut Worker, peer: Endpoint, ours: Vec<u8>) -> Result<Vec<u8>> {
-    let sent = worker.start_send(peer, Envelope::new(0).context(CONTROL), ours);
-    let theirs =
-        worker.recv_with(Filter::from(peer).context(CONTROL), |_, bytes| bytes.to_vec())?;
-    worker.wait(sent)?;
-    Ok(theirs)
+    /// Gives the peer this window, and attaches the peer's.
+    pub fn exchange(&self, Pair { worker, peer, .. }: &mut Pair) -> Result<RemoteWindow> {
+        let key = WindowKey::from_bytes(&swap(worker, *peer, self.window.key().to_bytes())?)?;
+        Ok(worker.attach(&key)?)
+    }
 }
 
 pub struct OneSided<M> {
@@ -54,11 +46,7 @@ pub struct OneSided<M> {
     peer: Endpoint,
     exposed: Exposed,
     remote: RemoteWindow,
-    /// Owns `bytes`. It is never dereferenced again, and is leaked if an access may still use it.
-    memory: Option<M>,
-    bytes: *mut [u8],
-    in_flight: VecDeque<Request<()>>,
-    failed: bool,
+    in_flight: InFlight<M, false>,
     sent: u64,
     /// Pings, or whole rounds of a one-way test.
     received: u64,
@@ -66,75 +54,35 @@ pub struct OneSided<M> {
 }
 
 impl<M: Memory> OneSided<M> {
-    /// `memory` holds a message. The peer must make its own at the same time.
-    pub fn new(
-        worker: &mut Worker,
-        peer: Endpoint,
-        role: Role,
-        params: &Params,
-        mut memory: M,
-    ) -> Result<Self> {
-        let exposed = Exposed::new(worker, params.buffers, end_marker(params) + 8)?;
-        let window = &exposed.window;
+    pub fn new(pair: &mut Pair, params: &Params) -> Result<Self> {
+        let (role, peer, memory) = (pair.role, pair.peer, M::allocate(&pair.context, params.size)?);
+        let exposed = Exposed::new(&mut pair.worker, params.flags.buffers, end_marker(params) + 8)?;
         // Untouched pages would all be one page of zeros, always in cache.
-        window.write(0, &memory)?;
-        window.write(params.size.saturating_sub(8), &[0; 8])?;
+        exposed.window.write(0, &memory)?;
+        exposed.window.write(params.size.saturating_sub(8), &[0; 8])?;
 
-        let key = WindowKey::from_bytes(&swap(worker, peer, window.key().to_bytes())?)?;
-        Ok(Self {
-            params: params.clone(),
-            role,
-            peer,
-            exposed,
-            remote: worker.attach(&key)?,
-            bytes: &raw mut *memory,
-            memory: Some(memory),
-            in_flight: VecDeque::new(),
-            failed: false,
-            sent: 0,
-            received: 0,
-            rounds: 0,
-        })
+        let (remote, params) = (exposed.exchange(pair)?, params.clone());
+        let in_flight = InFlight::new(memory, params.window, Style::plain(peer));
+        Ok(Self { params, role, peer, exposed, remote, in_flight, sent: 0, received: 0, rounds: 0 })
     }
 
     #[inline(always)]
     fn atomic<T: Word>(&mut self, worker: &mut Worker, word: impl Fn(u64) -> T) -> Result<()> {
         // Each leaves the word one higher, so that the end can be checked.
         let (old, new) = (word(self.sent - 1), word(self.sent));
-        let request = match self.params.test {
-            Test::UcpAdd => return Ok(worker.atomic(&self.remote, 0, Atomic::Add(word(1)))?),
-            Test::UcpFadd => worker.start_fetch(&self.remote, 0, Atomic::Add(word(1))),
-            Test::UcpSwap => worker.start_fetch(&self.remote, 0, Atomic::Swap(new)),
+        let request = match self.params.call {
+            Call::Add => return Ok(worker.atomic(&self.remote, 0, Atomic::Add(word(1)))?),
+            Call::FetchAdd => worker.start_fetch(&self.remote, 0, Atomic::Add(word(1))),
+            Call::Swap => worker.start_fetch(&self.remote, 0, Atomic::Swap(new)),
             _ => worker.start_fetch(&self.remote, 0, Atomic::CompareSwap { expected: old, new }),
         };
         self.add(worker, request)
     }
 
-    /// As in `ucx_perftest`, an operation that completes at once takes no place in the window.
     #[inline(always)]
     fn add(&mut self, worker: &mut Worker, request: Request<()>) -> Result<()> {
-        if worker.is_done(&request) {
-            return self.wait(worker, request);
-        }
-        self.in_flight.push_back(request);
-        self.wait_down_to(self.params.window - 1, worker)
-    }
-
-    fn wait_down_to(&mut self, count: usize, worker: &mut Worker) -> Result<()> {
-        while self.in_flight.len() > count
-            && let Some(oldest) = self.in_flight.pop_front()
-        {
-            self.wait(worker, oldest)?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn wait(&mut self, worker: &mut Worker, request: Request<()>) -> Result<()> {
-        worker.wait(request).map(drop).map_err(|failure| {
-            self.failed = true;
-            failure.error.into()
-        })
+        self.in_flight.add(worker, request)?;
+        self.in_flight.make_room(worker)
     }
 
     /// Spins until the byte at `offset` holds the next number.
@@ -152,7 +100,7 @@ impl<M: Memory> OneSided<M> {
             if spins.is_multiple_of(SPINS_PER_CHECK) {
                 worker.check(self.peer)?;
                 std::thread::yield_now();
-            } else if !self.params.passive {
+            } else if !self.params.flags.passive {
                 worker.progress();
             }
         }
@@ -177,16 +125,17 @@ impl<M: Memory> Flow for OneSided<M> {
     #[inline(always)]
     fn send(&mut self, worker: &mut Worker) -> Result<()> {
         self.sent += 1;
+        let bytes = self.in_flight.bytes;
         // SAFETY: the bytes stay allocated until every access has ended. Only a ping-pong touches
         // them, and its puts are over when they return.
         let request = unsafe {
-            match (self.params.test, self.params.size) {
-                (Test::UcpPutLat, size) => {
-                    self.bytes.cast::<u8>().add(size - 1).write(self.sent as u8);
-                    return Ok(worker.put(&self.remote, 0, &*self.bytes)?);
+            match (self.params.call, self.params.size) {
+                (Call::Put, size) if self.params.is_ping_pong() => {
+                    bytes.cast::<u8>().add(size - 1).write(self.sent as u8);
+                    return Ok(worker.put(&self.remote, 0, &*bytes)?);
                 }
-                (Test::UcpPutBw, _) => worker.start_put_raw(&self.remote, 0, self.bytes, None),
-                (Test::UcpGet, _) => worker.start_get_raw(&self.remote, 0, self.bytes),
+                (Call::Put, _) => worker.start_put_raw(&self.remote, 0, bytes, None),
+                (Call::Get, _) => worker.start_get_raw(&self.remote, 0, bytes),
                 (_, 4) => return self.atomic(worker, |word| word as u32),
                 _ => return self.atomic(worker, |word| word),
             }
@@ -196,19 +145,17 @@ impl<M: Memory> Flow for OneSided<M> {
 
     #[inline(always)]
     fn recv(&mut self, worker: &mut Worker) -> Result<()> {
-        match self.params.test {
-            Test::UcpPutLat => self.await_next(worker, self.params.size - 1),
-            _ => Ok(()),
-        }
+        let last = self.params.size - 1;
+        if self.params.is_ping_pong() { self.await_next(worker, last) } else { Ok(()) }
     }
 
     fn finish_sends(&mut self, worker: &mut Worker) -> Result<()> {
-        self.wait_down_to(0, worker)?;
+        self.in_flight.wait_down_to(0, worker)?;
         worker.flush(self.peer)?;
-        if self.params.test == Test::UcpPutLat || self.role == Role::Server {
+        if self.params.is_ping_pong() || self.role == Role::Server {
             return Ok(());
         }
-        if !matches!(self.params.test, Test::UcpPutBw | Test::UcpGet) {
+        if self.params.call.is_atomic() {
             self.check_atomics(worker)?;
         }
         self.rounds += 1;
@@ -217,17 +164,9 @@ impl<M: Memory> Flow for OneSided<M> {
 
     #[inline(always)]
     fn finish_recvs(&mut self, worker: &mut Worker) -> Result<()> {
-        if self.params.test == Test::UcpPutLat || self.role != Role::Server {
+        if self.params.is_ping_pong() || self.role != Role::Server {
             return Ok(());
         }
         self.await_next(worker, end_marker(&self.params))
-    }
-}
-
-impl<M> Drop for OneSided<M> {
-    fn drop(&mut self) {
-        if self.failed || !self.in_flight.is_empty() {
-            mem::forget(self.memory.take());
-        }
     }
 }

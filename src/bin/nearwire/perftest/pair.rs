@@ -1,37 +1,33 @@
 //! One side's view of the two workers in a test.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use nearwire::{Address, Context, Endpoint, Mover, Traffic, Worker};
+use nearwire::{Address, Buffer, Context, Endpoint, Envelope, Filter, Worker};
 
 use super::{
-    active,
-    fresh::{Fresh, Spot},
+    Buffers, Call, Flow, Memory, Params, Role, Row,
+    active::Active,
+    fresh::Fresh,
     in_place::InPlace,
-    loops::{Flow, Prepared, Repeat},
-    memory::Memory,
-    one_sided::{OneSided, swap},
-    params::{Buffers, Family, Params},
+    loops::{CONTROL, Prepared, Repeat},
+    meter::OnRow,
+    one_sided::OneSided,
     put_lists::Listed,
-    reused::Reused,
+    reused::{InFlight, Reused},
     scattered::Scattered,
     stream::Streamed,
-    style::{Flagged, Plain, Style},
+    style::Style,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// Receives in a one-way test, and sends first in a ping-pong.
-    Server,
-    Client,
-    /// Both at once.
-    Loopback,
-}
+/// Warm-up stops after this long, even if `-w` is not reached.
+const WARM_UP_TIME: Duration = Duration::from_millis(100);
 
 pub struct Pair {
-    context: Context,
-    worker: Worker,
-    peer: Endpoint,
-    role: Role,
+    pub context: Context,
+    pub worker: Worker,
+    pub peer: Endpoint,
+    pub role: Role,
 }
 
 impl Pair {
@@ -40,126 +36,82 @@ impl Pair {
         Ok(Self { context, worker, peer, role })
     }
 
-    pub fn context(&self) -> &Context {
-        &self.context
+    /// Runs a whole test. `warmed` is called between the warm-up and the measurement.
+    pub fn run(&mut self, params: &Params, warmed: impl FnOnce(), on_row: OnRow) -> Result<Row> {
+        let mut test = self.prepare(params)?;
+        test.warm_up(params.flags.warm_up, WARM_UP_TIME)?;
+        warmed();
+        let row = test.measure(params.flags.iterations, on_row)?;
+        test.flow.end(&mut test.pair.worker).and(Ok(row))
     }
 
-    pub fn role(&self) -> Role {
-        self.role
+    /// Allocates a test's buffers. The other side must prepare the same test at the same time.
+    pub fn prepare<'a>(&'a mut self, params: &'a Params) -> Result<Prepared<'a>> {
+        let flow = match (params.launch, params.flags.buffers) {
+            #[cfg(feature = "cuda")]
+            (Some(launch), _) => Box::new(super::gpu::Kernels::new(self, params, launch)?),
+            (_, Buffers::Heap) => self.flow::<Buffer>(params)?,
+            (_, Buffers::Malloc) => self.flow::<Vec<u8>>(params)?,
+        };
+        Ok(Prepared { pair: self, params, flow })
     }
 
-    /// Gives the other side the address of another worker, and gets one of its.
-    pub fn swap_addresses(&mut self, ours: &Address) -> Result<Address> {
-        let theirs = swap(&mut self.worker, self.peer, ours.to_bytes())?;
-        Ok(Address::from_bytes(&theirs)?)
-    }
-
-    /// Allocates a test's buffers. The other side must prepare the same test.
-    pub fn prepare(&mut self, params: &Params, corrupt: Option<Spot>) -> Result<Prepared<'_>> {
-        #[cfg(feature = "cuda")]
-        if let Some(launch) = params.launch {
-            let Self { worker, peer, role, .. } = self;
-            let kernels = super::gpu::Kernels::new(worker, *peer, *role, params, launch)?;
-            return Ok(self.loops(params, kernels));
-        }
-        match params.buffers {
-            Buffers::Heap => self.prepare_in::<nearwire::Buffer>(params, corrupt),
-            Buffers::Malloc => self.prepare_in::<Vec<u8>>(params, corrupt),
-        }
-    }
-
-    fn prepare_in<M: Memory>(
-        &mut self,
-        params: &Params,
-        corrupt: Option<Spot>,
-    ) -> Result<Prepared<'_>> {
-        match params.test.family() {
-            Family::Tag => self.prepare_tags::<M>(params, corrupt),
-            Family::Active => self.prepare_active::<M>(params, corrupt),
-            Family::Stream => {
-                let one = || M::allocate(&self.context, params.size);
-                Ok(self.loops(params, Streamed::new(self.peer, one()?, one()?, params, corrupt)))
-            }
-            Family::List(_) => {
-                let source = M::allocate(&self.context, params.extent())?;
-                let flow = Listed::new(&mut self.worker, self.peer, self.role, params, source)?;
-                Ok(self.loops(params, flow))
-            }
-            Family::Memory | Family::Atomic => {
-                let memory = M::allocate(&self.context, params.size)?;
-                let flow = OneSided::new(&mut self.worker, self.peer, self.role, params, memory)?;
-                Ok(self.loops(params, flow))
-            }
-        }
-    }
-
-    fn prepare_tags<M: Memory>(
-        &mut self,
-        params: &Params,
-        corrupt: Option<Spot>,
-    ) -> Result<Prepared<'_>> {
-        if let Some(lists) = &params.lists {
-            return Ok(
-                self.loops(params, Scattered::<M>::new(&self.context, self.peer, params, lists)?)
-            );
-        }
-        // A side that only sends or only receives needs no memory for the other direction.
-        let size_unless =
-            |idle| if self.role == idle && !params.test.is_ping_pong() { 0 } else { params.size };
-        let (send_size, recv_size) = (size_unless(Role::Server), size_unless(Role::Client));
-        let one = |size| M::allocate(&self.context, size);
-        let (peer, window, style) = (self.peer, params.window, Flagged::of(params));
-        Ok(if params.fresh {
-            let many = |size| (0..window).map(|_| one(size)).collect::<Result<_>>();
-            let flow = Fresh::new(peer, many(send_size)?, many(recv_size)?, corrupt, style);
-            self.tag_loops(params, flow, style)
-        } else if style.is_plain() {
-            let flow = Reused::new(peer, one(send_size)?, one(recv_size)?, window, Plain);
-            self.tag_loops(params, flow, Plain)
-        } else {
-            let flow = Reused::new(peer, one(send_size)?, one(recv_size)?, window, style);
-            self.tag_loops(params, flow, style)
+    fn flow<M: Memory>(&mut self, params: &Params) -> Result<Box<dyn Repeat>> {
+        Ok(match (params.call, &params.lists) {
+            (call, _) if call.is_list() => Box::new(Listed::<M>::new(self, params)?),
+            (_, Some(lists)) => Box::new(Scattered::<M>::new(self, params, lists)?),
+            (Call::Tag | Call::SyncTag | Call::Active, _) => self.messages::<M>(params)?,
+            (Call::Stream, _) => Box::new(Streamed::<M>::new(self, params)?),
+            _ => Box::new(OneSided::<M>::new(self, params)?),
         })
     }
 
-    fn tag_loops(
+    /// Tagged or active.
+    fn messages<M: Memory>(&mut self, params: &Params) -> Result<Box<dyn Repeat>> {
+        // A side that only sends or only receives needs no memory for the other direction.
+        let size_unless =
+            |idle| if self.role == idle && !params.is_ping_pong() { 0 } else { params.size };
+        let send_size = size_unless(Role::Server);
+        let recv_size = if params.call == Call::Active { 0 } else { size_unless(Role::Client) };
+        let one = |size| M::allocate(&self.context, size);
+        let (window, style) = (params.window, Style::of(self.peer, params));
+        if params.flags.fresh {
+            let many = |size| (0..window).map(|_| one(size)).collect::<Result<_>>();
+            let flow = Fresh::new(many(send_size)?, many(recv_size)?, params.corrupt, style);
+            return self.with_receiver::<M, true>(params, flow, style);
+        }
+        let (buffers, plain) = ([one(send_size)?, one(recv_size)?], Style::plain(self.peer));
+        if style.flags == plain.flags {
+            let [sends, recvs] = buffers.map(|buffer| InFlight::new(buffer, window, plain));
+            return self.with_receiver::<M, false>(params, Reused { sends, recvs }, plain);
+        }
+        let [sends, recvs] = buffers.map(|buffer| InFlight::new(buffer, window, style));
+        self.with_receiver::<M, true>(params, Reused { sends, recvs }, style)
+    }
+
+    /// Replaces the receives of `flow`, if the test posts none.
+    fn with_receiver<M: Memory, const FLAGGED: bool>(
         &mut self,
         params: &Params,
         flow: impl Flow + 'static,
-        style: impl Style,
-    ) -> Prepared<'_> {
-        if params.in_place {
-            self.loops(params, InPlace::new(flow, self.peer, params, style))
-        } else {
-            self.loops(params, flow)
-        }
-    }
-
-    fn prepare_active<M: Memory>(
-        &mut self,
-        params: &Params,
-        corrupt: Option<Spot>,
-    ) -> Result<Prepared<'_>> {
-        let Self { context, worker, peer, role } = self;
-        let size =
-            if *role == Role::Server && !params.test.is_ping_pong() { 0 } else { params.size };
-        Ok(if params.fresh {
-            let flow = active::fresh::<M>(context, worker, *peer, params, (size, corrupt))?;
-            self.loops(params, flow)
-        } else {
-            let flow = active::reused::<M>(context, worker, *peer, params, size)?;
-            self.loops(params, flow)
+        style: Style<FLAGGED>,
+    ) -> Result<Box<dyn Repeat>> {
+        Ok(match params.call {
+            Call::Active if FLAGGED => Box::new(Active::new::<M>(self, params, flow)?),
+            _ if params.in_place => {
+                let checked = params.flags.fresh.then_some(0);
+                Box::new(InPlace { sender: flow, style, size: params.size, checked })
+            }
+            _ => Box::new(flow),
         })
     }
+}
 
-    fn loops(&mut self, params: &Params, flow: impl Repeat + 'static) -> Prepared<'_> {
-        Prepared::new(&mut self.worker, self.peer, self.role, params.clone(), flow)
-    }
-
-    /// What has arrived from the peer so far: eagerly, and by each mover.
-    pub fn received(&self) -> Result<Vec<(&'static str, Traffic)>> {
-        let stats = self.worker.stats(self.peer)?;
-        let moved = Mover::ALL.iter().map(|&mover| (mover.name(), stats.moved(mover)));
-        Ok([("eager", stats.eager)].into_iter().chain(moved).collect())
-    }
+/// Gives the peer some bytes, and gets those that it gives.
+pub fn swap(worker: &mut Worker, peer: Endpoint, ours: Vec<u8>) -> Result<Vec<u8>> {
+    let sent = worker.start_send(peer, Envelope::new(0).context(CONTROL), ours);
+    let theirs =
+        worker.recv_with(Filter::from(peer).context(CONTROL), |_, bytes| bytes.to_vec())?;
+    worker.wait(sent)?;
+    Ok(theirs)
 }

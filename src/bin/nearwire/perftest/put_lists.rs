@@ -2,15 +2,9 @@
 //! waits for each time, and the target of a one-way test once.
 
 use anyhow::Result;
-use nearwire::{Endpoint, PutEntry, PutList, PutPart, WindowKey, Worker};
+use nearwire::{Endpoint, PutEntry, PutList, PutPart, Worker};
 
-use super::{
-    loops::Flow,
-    memory::Memory,
-    one_sided::{Exposed, swap},
-    pair::Role,
-    params::{Call, Params},
-};
+use super::{Call, Flow, Memory, Pair, Params, Role, one_sided::Exposed};
 
 /// The counter is at the start of the window, two lines clear of the entries.
 pub const COUNTER: usize = 0;
@@ -28,7 +22,7 @@ impl Shape {
     pub fn of(params: &Params) -> Self {
         let entry = |local, len| PutEntry { local, remote: FIRST_ENTRY + local, len };
         let entries: Vec<_> = match &params.lists {
-            Some(lists) => lists.send.iter().map(|part| entry(part.start, part.len())).collect(),
+            Some([sent, _]) => sent.iter().map(|part| entry(part.start, part.len())).collect(),
             None => vec![entry(0, params.size)],
         };
         let whole = |entry| PutPart { entry, len: entries[entry].len, ..PutPart::default() };
@@ -38,8 +32,7 @@ impl Shape {
 }
 
 pub struct Listed<M> {
-    call: Option<Call>,
-    is_ping_pong: bool,
+    params: Params,
     role: Role,
     peer: Endpoint,
     list: PutList,
@@ -50,21 +43,14 @@ pub struct Listed<M> {
 }
 
 impl<M: Memory> Listed<M> {
-    /// The peer must make its own at the same time.
-    pub fn new(
-        worker: &mut Worker,
-        peer: Endpoint,
-        role: Role,
-        params: &Params,
-        source: M,
-    ) -> Result<Self> {
+    pub fn new(pair: &mut Pair, params: &Params) -> Result<Self> {
+        let source = M::allocate(&pair.context, params.extent())?;
         let Shape { entries, parts, window_len } = Shape::of(params);
-        let exposed = Exposed::new(worker, params.buffers, window_len)?;
+        let exposed = Exposed::new(&mut pair.worker, params.flags.buffers, window_len)?;
         exposed.window.write(FIRST_ENTRY, &source)?;
-        let key = WindowKey::from_bytes(&swap(worker, peer, exposed.window.key().to_bytes())?)?;
-        let list = PutList::new(&worker.attach(&key)?, entries, COUNTER)?;
-        let (call, is_ping_pong) = (params.test.call(), params.test.is_ping_pong());
-        Ok(Self { call, is_ping_pong, role, peer, list, parts, source, exposed, received: 0 })
+        let list = PutList::new(&exposed.exchange(pair)?, entries, COUNTER)?;
+        let (params, role, peer) = (params.clone(), pair.role, pair.peer);
+        Ok(Self { params, role, peer, list, parts, source, exposed, received: 0 })
     }
 
     #[inline(always)]
@@ -80,9 +66,9 @@ impl<M: Memory> Flow for Listed<M> {
     #[inline(always)]
     fn send(&mut self, worker: &mut Worker) -> Result<()> {
         // A single put's one entry is the whole message, and its signal is a part of the test.
-        Ok(match self.call {
-            Some(Call::Multi) => worker.put_multi(&self.list, &self.source, 1),
-            Some(Call::Partial) => worker.put_partial(&self.list, &self.source, &self.parts, 1),
+        Ok(match self.params.call {
+            Call::PutMulti => worker.put_multi(&self.list, &self.source, 1),
+            Call::PutPartial => worker.put_partial(&self.list, &self.source, &self.parts, 1),
             _ => (worker.put_single(&self.list, &self.source, self.parts[0]))
                 .and_then(|()| worker.put_partial(&self.list, &self.source, &[], 1)),
         }?)
@@ -91,7 +77,7 @@ impl<M: Memory> Flow for Listed<M> {
     #[inline(always)]
     fn recv(&mut self, worker: &mut Worker) -> Result<()> {
         self.received += 1;
-        if self.is_ping_pong { self.await_all(worker) } else { Ok(()) }
+        if self.params.is_ping_pong() { self.await_all(worker) } else { Ok(()) }
     }
 
     fn finish_sends(&mut self, worker: &mut Worker) -> Result<()> {
@@ -100,6 +86,6 @@ impl<M: Memory> Flow for Listed<M> {
 
     #[inline(always)]
     fn finish_recvs(&mut self, worker: &mut Worker) -> Result<()> {
-        if self.is_ping_pong { Ok(()) } else { self.await_all(worker) }
+        if self.params.is_ping_pong() { Ok(()) } else { self.await_all(worker) }
     }
 }

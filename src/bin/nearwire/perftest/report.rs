@@ -5,12 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use thousands::Separable;
 
-use super::{
-    batch::csv_field,
-    meter::{Row, Speed},
-    pair::Role,
-    params::{Family, Params},
-};
+use super::{Call, Params, Role, Row, batch::csv_field, meter::Speed, params::Shape};
 use crate::print;
 
 const GROUP_RULE: &str = "+--------------+--------------+------------------------------+---------------------+-----------------------+";
@@ -51,20 +46,17 @@ impl Report {
             print(&rule)?;
             describe(params)?;
         }
-        match (role, self.csv) {
-            (Role::Server, true) => Ok(()),
-            (Role::Server, false) => print(rule),
-            (_, true) => print(format_args!(
+        if role == Role::Server {
+            return if self.csv { Ok(()) } else { print(rule) };
+        } else if self.csv {
+            return print(format_args!(
                 "{}iterations,{:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr",
                 csv_columns(files),
                 self.percentile
-            )),
-            (_, false) => self.table_header(params),
+            ));
         }
-    }
-
-    fn table_header(&self, params: Option<&Params>) -> Result<()> {
-        let latency = params.is_some_and(|params| params.test.times_latency());
+        let latency =
+            params.is_some_and(|it| matches!(it.shape, Shape::PingPong | Shape::Fetching));
         let time = if latency { "latency" } else { "overhead" };
         let stage = if self.final_only { "Test" } else { "Stage" };
         let rank = self.percentile;
@@ -93,12 +85,12 @@ impl Report {
         self.named(names, &self.line(&format!("[thread {thread}]"), row))
     }
 
-    pub fn last(&self, names: &[String], row: &Row) -> Result<()> {
-        self.named(names, &self.line(self.last_stage(), row))
-    }
-
-    /// Four numbers: one thread's iterations, the mean latency, and the sums of the two speeds.
-    pub fn last_of_threads(&self, names: &[String], rows: &[Row]) -> Result<()> {
+    /// Several threads give four numbers: one's iterations, the mean latency, and the speeds' sums.
+    pub fn last(&self, names: &[String], rows: &[Row]) -> Result<()> {
+        let stage = if self.csv || self.final_only { "" } else { "Final:" };
+        if let [row] = rows {
+            return self.named(names, &self.line(stage, row));
+        }
         let sum = |figure: fn(&Speed) -> f64| rows.iter().map(|row| figure(&row.overall)).sum();
         let (latency, bandwidth, rate): (f64, f64, f64) =
             (sum(|speed| speed.latency), sum(|speed| speed.bandwidth), sum(|speed| speed.rate));
@@ -107,15 +99,11 @@ impl Report {
             return self
                 .named(names, &format!("{iterations:4},{latency:.3},{bandwidth:.2},{rate:.0}"));
         }
-        let (stage, width) = (self.last_stage(), if self.separators { 24 } else { 23 });
+        let width = if self.separators { 24 } else { 23 };
         let (iterations, rate) = (self.count(iterations), self.count(rate.round() as u64));
         let line =
             format!("{stage:10}{iterations:>18} {latency:29.3} {bandwidth:22.2} {rate:>width$}");
         self.named(names, &line)
-    }
-
-    fn last_stage(&self) -> &'static str {
-        if self.csv || self.final_only { "" } else { "Final:" }
     }
 
     fn named(&self, names: &[String], line: &str) -> Result<()> {
@@ -133,27 +121,19 @@ impl Report {
 
     fn line(&self, stage: &str, row: &Row) -> String {
         let Row { iterations, percentile, average, overall } = *row;
+        let Speed { latency, bandwidth, rate } = overall;
         if self.csv {
             return format!(
-                "{stage}{iterations:4},{percentile:.3},{:.3},{:.3},{:.2},{:.2},{:.0},{:.0}",
-                average.latency,
-                overall.latency,
-                average.bandwidth,
-                overall.bandwidth,
-                average.rate,
-                overall.rate
+                "{stage}{iterations:4},{percentile:.3},{:.3},{latency:.3},{:.2},{bandwidth:.2},{:.0},{rate:.0}",
+                average.latency, average.bandwidth, average.rate
             );
         }
-        let count = |n| self.count(n);
+        let iterations = self.count(iterations);
+        let [recent_rate, rate] = [average.rate, rate].map(|rate| self.count(rate.round() as u64));
         format!(
-            "{stage:10}{:>18} {percentile:10.3} {:9.3} {:9.3} {:11.2} {:10.2} {:>11} {:>11}",
-            count(iterations),
-            average.latency,
-            overall.latency,
-            average.bandwidth,
-            overall.bandwidth,
-            count(average.rate.round() as u64),
-            count(overall.rate.round() as u64),
+            "{stage:10}{iterations:>18} {percentile:10.3} {:9.3} {latency:9.3} {:11.2} \
+             {bandwidth:10.2} {recent_rate:>11} {rate:>11}",
+            average.latency, average.bandwidth
         )
     }
 }
@@ -166,7 +146,7 @@ fn describe(params: &Params) -> Result<()> {
     let kind = |on_gpu| if on_gpu { "cuda" } else { "host" };
     [
         ("API:", "protocol layer"),
-        ("Test:", params.test.description()),
+        ("Test:", params.description),
         ("Data layout:", "(automatic)"),
         ("Send memory:", kind(params.launch.is_some_and(|launch| launch.source_on_gpu))),
         ("Recv memory:", kind(params.launch.is_some_and(|launch| launch.window_on_gpu))),
@@ -175,8 +155,8 @@ fn describe(params: &Params) -> Result<()> {
     ]
     .iter()
     .try_for_each(|(name, value)| print(format_args!("| {name:14}{value:91}|")))?;
-    if params.test.family() == Family::Active {
-        print(format_args!("| AM header size: {:<89}|", params.header))?;
+    if params.call == Call::Active {
+        print(format_args!("| AM header size: {:<89}|", params.flags.header))?;
     }
     Ok(())
 }

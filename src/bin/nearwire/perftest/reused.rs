@@ -6,40 +6,34 @@
 use std::{collections::VecDeque, mem};
 
 use anyhow::Result;
-use nearwire::{Endpoint, Request, Worker};
+use nearwire::{Request, Worker};
 
-use super::{active::Sender, loops::Flow, memory::Memory, style::Style};
+use super::{Flow, Memory, active::ID, style::Style};
 
-pub struct Reused<M, S> {
-    peer: Endpoint,
-    sends: Window<M, S>,
-    recvs: Window<M, S>,
+pub struct Reused<M, const FLAGGED: bool> {
+    pub sends: InFlight<M, FLAGGED>,
+    pub recvs: InFlight<M, FLAGGED>,
 }
 
-impl<M: Memory, S: Style> Reused<M, S> {
-    pub fn new(peer: Endpoint, send: M, recv: M, window: usize, style: S) -> Self {
-        Self {
-            peer,
-            sends: Window::new(send, window, style),
-            recvs: Window::new(recv, window, style),
-        }
-    }
-}
-
-impl<M: Memory, S: Style> Flow for Reused<M, S> {
+impl<M: Memory, const FLAGGED: bool> Flow for Reused<M, FLAGGED> {
     #[inline(always)]
     fn send(&mut self, worker: &mut Worker) -> Result<()> {
         self.sends.make_room(worker)?;
-        let envelope = self.sends.style.envelope();
+        let InFlight { style, bytes, .. } = self.sends;
         // SAFETY: the window keeps the bytes allocated, and leaves them alone, until this is done.
-        let request = unsafe { worker.start_send_raw(self.peer, envelope, self.sends.bytes) };
+        let request = unsafe {
+            match style.header() {
+                Some(header) => worker.start_send_active_raw(style.peer, ID, header, bytes),
+                None => worker.start_send_raw(style.peer, style.envelope(), bytes),
+            }
+        };
         self.sends.add(worker, request)
     }
 
     #[inline(always)]
     fn recv(&mut self, worker: &mut Worker) -> Result<()> {
         self.recvs.make_room(worker)?;
-        let filter = self.recvs.style.filter(worker, self.peer)?;
+        let filter = self.recvs.style.filter(worker)?;
         // SAFETY: as for a send. Raw receives may overlap each other.
         let request = unsafe { worker.start_recv_raw(filter, self.recvs.bytes) };
         self.recvs.add(worker, request)
@@ -55,49 +49,31 @@ impl<M: Memory, S: Style> Flow for Reused<M, S> {
     }
 }
 
-impl<M: Memory, S: Style> Sender for Reused<M, S> {
-    #[inline(always)]
-    fn send_active(&mut self, worker: &mut Worker, id: u16, header: &[u8]) -> Result<()> {
-        self.sends.make_room(worker)?;
-        // SAFETY: as in `send`.
-        let request =
-            unsafe { worker.start_send_active_raw(self.peer, id, header, self.sends.bytes) };
-        self.sends.add(worker, request)
-    }
-}
-
 /// One buffer and the operations in flight on it.
-struct Window<M, S> {
+pub struct InFlight<M, const FLAGGED: bool> {
     /// Owns `bytes`. It is never dereferenced again, and is leaked if a peer may still use it.
     memory: Option<M>,
-    bytes: *mut [u8],
+    pub bytes: *mut [u8],
     in_flight: VecDeque<Request<()>>,
     limit: usize,
     failed: bool,
-    style: S,
+    style: Style<FLAGGED>,
 }
 
-impl<M: Memory, S: Style> Window<M, S> {
-    fn new(mut memory: M, limit: usize, style: S) -> Self {
-        let bytes = &raw mut *memory;
-        Self {
-            memory: Some(memory),
-            bytes,
-            in_flight: VecDeque::new(),
-            limit,
-            failed: false,
-            style,
-        }
+impl<M: Memory, const FLAGGED: bool> InFlight<M, FLAGGED> {
+    pub fn new(mut memory: M, limit: usize, style: Style<FLAGGED>) -> Self {
+        let (bytes, memory) = (&raw mut *memory, Some(memory));
+        Self { memory, bytes, in_flight: VecDeque::new(), limit, failed: false, style }
     }
 
     #[inline(always)]
-    fn make_room(&mut self, worker: &mut Worker) -> Result<()> {
+    pub fn make_room(&mut self, worker: &mut Worker) -> Result<()> {
         self.wait_down_to(self.limit - 1, worker)
     }
 
     /// As in `ucx_perftest`, an operation that completes at once takes no place in the window.
     #[inline(always)]
-    fn add(&mut self, worker: &mut Worker, request: Request<()>) -> Result<()> {
+    pub fn add(&mut self, worker: &mut Worker, request: Request<()>) -> Result<()> {
         if worker.is_done(&request) {
             return self.wait(worker, request);
         }
@@ -106,7 +82,7 @@ impl<M: Memory, S: Style> Window<M, S> {
     }
 
     #[inline(always)]
-    fn wait_down_to(&mut self, count: usize, worker: &mut Worker) -> Result<()> {
+    pub fn wait_down_to(&mut self, count: usize, worker: &mut Worker) -> Result<()> {
         while self.in_flight.len() > count
             && let Some(oldest) = self.in_flight.pop_front()
         {
@@ -125,7 +101,7 @@ impl<M: Memory, S: Style> Window<M, S> {
     }
 }
 
-impl<M, S> Drop for Window<M, S> {
+impl<M, const FLAGGED: bool> Drop for InFlight<M, FLAGGED> {
     fn drop(&mut self) {
         if self.failed || !self.in_flight.is_empty() {
             mem::forget(self.memory.take());

@@ -6,20 +6,12 @@ use std::{
 };
 
 use anyhow::Result;
-use nearwire::{Context, Endpoint, Worker};
+use nearwire::Worker;
 
-use super::{
-    fresh,
-    loops::Flow,
-    memory::Memory,
-    params::{Lists, Params},
-    pattern,
-    style::{Flagged, Style},
-};
+use super::{Flow, Memory, Pair, Params, fresh, params::Lists, pattern, style::Style};
 
 pub struct Scattered<M> {
-    peer: Endpoint,
-    style: Flagged,
+    style: Style,
     send: Parts<M>,
     recv: Parts<M>,
     /// With `--fresh`: room for a whole message, and how many have been sent and checked.
@@ -33,11 +25,6 @@ struct Parts<M> {
 }
 
 impl<M: Memory> Parts<M> {
-    fn new(context: &Context, ranges: &[Range<usize>]) -> Result<Self> {
-        let memory = M::allocate(context, ranges.last().map_or(0, |last| last.end))?;
-        Ok(Self { memory, ranges: ranges.into() })
-    }
-
     fn each(&mut self) -> impl Iterator<Item = &mut [u8]> {
         let (mut rest, mut at) = (&mut self.memory[..], 0);
         self.ranges.iter().map(move |range| {
@@ -50,14 +37,13 @@ impl<M: Memory> Parts<M> {
 }
 
 impl<M: Memory> Scattered<M> {
-    pub fn new(context: &Context, peer: Endpoint, params: &Params, lists: &Lists) -> Result<Self> {
-        Ok(Self {
-            peer,
-            style: Flagged::of(params),
-            send: Parts::new(context, &lists.send)?,
-            recv: Parts::new(context, &lists.recv)?,
-            fresh: params.fresh.then(|| (vec![0; params.size], 0, 0)),
-        })
+    pub fn new(pair: &Pair, params: &Params, lists: &Lists) -> Result<Self> {
+        let [send, recv] = lists.clone().map(|ranges| {
+            let len = ranges.last().map_or(0, |last| last.end);
+            M::allocate(&pair.context, len).map(|memory| Parts { memory, ranges })
+        });
+        let fresh = params.flags.fresh.then(|| (vec![0; params.size], 0, 0));
+        Ok(Self { style: Style::of(pair.peer, params), send: send?, recv: recv?, fresh })
     }
 }
 
@@ -72,24 +58,16 @@ impl<M: Memory> Flow for Scattered<M> {
             });
         }
         let parts: Vec<_> = self.send.each().map(|part| IoSlice::new(part)).collect();
-        Ok(worker.send_vectored(self.peer, self.style.envelope(), &parts)?)
+        Ok(worker.send_vectored(self.style.peer, self.style.envelope(), &parts)?)
     }
 
     fn recv(&mut self, worker: &mut Worker) -> Result<()> {
-        let filter = self.style.filter(worker, self.peer)?;
+        let filter = self.style.filter(worker)?;
         let mut parts: Vec<_> = self.recv.each().map(IoSliceMut::new).collect();
         let len = worker.recv_vectored(filter, &mut parts)?.len;
         let Some((whole, _, checked)) = &mut self.fresh else { return Ok(()) };
         whole.clear();
         parts.iter().for_each(|part| whole.extend_from_slice(part));
         fresh::check(checked, &whole[..len], whole.len())
-    }
-
-    fn finish_sends(&mut self, _: &mut Worker) -> Result<()> {
-        Ok(())
-    }
-
-    fn finish_recvs(&mut self, _: &mut Worker) -> Result<()> {
-        Ok(())
     }
 }

@@ -8,43 +8,37 @@ use std::{
 use anyhow::{Result, ensure};
 use nearwire::{Endpoint, Worker};
 
-use super::{
-    fresh::{self, Spot},
-    loops::Flow,
-    memory::Memory,
-    params::Params,
-    sleep::sleep_until,
-};
+use super::{Flow, Memory, Pair, Params, fresh, style::sleep_until};
 
 pub struct Streamed<M> {
     peer: Endpoint,
     send: M,
     recv: M,
     params: Params,
-    corrupt: Option<Spot>,
     sent: u64,
     checked: u64,
 }
 
 impl<M: Memory> Streamed<M> {
-    pub fn new(peer: Endpoint, send: M, recv: M, params: &Params, corrupt: Option<Spot>) -> Self {
-        Self { peer, send, recv, params: params.clone(), corrupt, sent: 0, checked: 0 }
+    pub fn new(pair: &Pair, params: &Params) -> Result<Self> {
+        let (one, peer) = (|| M::allocate(&pair.context, params.size), pair.peer);
+        Ok(Self { peer, send: one()?, recv: one()?, params: params.clone(), sent: 0, checked: 0 })
     }
 }
 
 impl<M: Memory> Flow for Streamed<M> {
     #[inline]
     fn send(&mut self, worker: &mut Worker) -> Result<()> {
-        if self.params.fresh {
-            fresh::stamp(&mut self.sent, &mut self.send, self.corrupt)?;
+        if self.params.flags.fresh {
+            fresh::stamp(&mut self.sent, &mut self.send, self.params.corrupt)?;
         }
         Ok(worker.stream(self.peer)?.write_all(&self.send)?)
     }
 
     #[inline]
     fn recv(&mut self, worker: &mut Worker) -> Result<()> {
-        let Params { size, fresh, in_place, sleep, .. } = self.params;
-        let mut filled = 0;
+        let Params { size, in_place, sleep, .. } = self.params;
+        let (fresh, mut filled) = (self.params.flags.fresh, 0);
         while filled < size {
             if sleep {
                 sleep_until(worker, |worker| {
@@ -68,13 +62,5 @@ impl<M: Memory> Flow for Streamed<M> {
             filled += len;
         }
         if fresh { fresh::check(&mut self.checked, &self.recv, size) } else { Ok(()) }
-    }
-
-    fn finish_sends(&mut self, _: &mut Worker) -> Result<()> {
-        Ok(())
-    }
-
-    fn finish_recvs(&mut self, _: &mut Worker) -> Result<()> {
-        Ok(())
     }
 }

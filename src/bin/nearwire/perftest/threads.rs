@@ -8,15 +8,9 @@ use std::{
 use anyhow::{Context as _, Result};
 use nearwire::{Address, numa};
 
-use super::{
-    WARM_UP_TIME,
-    fresh::Spot,
-    meter::Row,
-    pair::{Pair, Role},
-    params::Plan,
-};
+use super::{Pair, Params, Role, Row, pair::swap};
 
-enum News {
+enum Event {
     Address(Address),
     Interim(Row),
     Last(Row),
@@ -26,49 +20,49 @@ enum News {
 /// they may be waiting for the one that failed.
 pub fn run(
     pair: &mut Pair,
-    plan: &Plan,
-    (cpus, corrupt, percentile): (&[usize], Option<Spot>, f64),
+    params: &Params,
+    cpus: &[usize],
     interim: impl Fn(usize, &Row) -> Result<()>,
 ) -> Result<Vec<Row>> {
-    let count = plan.params.threads;
-    let (tell, news) = channel();
+    let count = params.threads;
+    let (report, events) = channel();
     let start = Arc::new(Barrier::new(count));
     let mut threads = Vec::new();
     for index in 0..count {
-        let (context, role, plan) = (pair.context().clone(), pair.role(), plan.clone());
+        let (context, role, params) = (pair.context.clone(), pair.role, params.clone());
         let cpu = cpus.get(index).copied().filter(|_| cpus.len() >= count);
-        let (tell, start) = (tell.clone(), Arc::clone(&start));
-        let (introduce, peer) = channel();
-        let tell = move |news| _ = tell.send((index, news));
-        let test = move |tell: &dyn Fn(Result<News>)| {
+        let (report, start) = (report.clone(), Arc::clone(&start));
+        let (to_thread, peer) = channel();
+        let report = move |event| _ = report.send((index, event));
+        let test = move |report: &dyn Fn(Result<Event>)| {
             cpu.map_or(Ok(()), |cpu| numa::pin(&[cpu]))?;
             let worker = context.worker()?;
-            tell(Ok(News::Address(worker.address())));
+            report(Ok(Event::Address(worker.address())));
             let mut pair = Pair::new(context, worker, &peer.recv()?, role)?;
-            let mut test = pair.prepare(&plan.params, corrupt)?;
-            test.warm_up(plan.warm_up, WARM_UP_TIME)?;
-            start.wait();
             let mut on_row = |row: &Row| {
-                tell(Ok(News::Interim(*row)));
+                report(Ok(Event::Interim(*row)));
                 Ok(())
             };
-            test.measure(plan.iterations, percentile, &mut on_row).map(News::Last)
+            pair.run(&params, || _ = start.wait(), &mut on_row).map(Event::Last)
         };
-        let thread = thread::Builder::new().spawn(move || tell(test(&tell)));
+        let thread = thread::Builder::new().spawn(move || report(test(&report)));
         threads.push(thread.context("cannot start a thread; lower -T")?);
-        if let News::Address(ours) = news.recv()?.1? {
-            let theirs = if role == Role::Loopback { ours } else { pair.swap_addresses(&ours)? };
-            introduce.send(theirs)?;
+        if let Event::Address(ours) = events.recv()?.1? {
+            let theirs = match role {
+                Role::Loopback => ours,
+                _ => Address::from_bytes(&swap(&mut pair.worker, pair.peer, ours.to_bytes())?)?,
+            };
+            to_thread.send(theirs)?;
         }
     }
 
-    drop(tell);
+    drop(report);
     let mut rows = vec![Row::default(); count];
-    for (index, news) in news {
-        match news.with_context(|| format!("thread {index}"))? {
-            News::Interim(row) => interim(index, &row)?,
-            News::Last(row) => rows[index] = row,
-            News::Address(_) => {}
+    for (index, event) in events {
+        match event.with_context(|| format!("thread {index}"))? {
+            Event::Interim(row) => interim(index, &row)?,
+            Event::Last(row) => rows[index] = row,
+            Event::Address(_) => {}
         }
     }
     threads.into_iter().try_for_each(|thread| thread.join().ok()).context("a thread panicked")?;

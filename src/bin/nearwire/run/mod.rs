@@ -1,7 +1,7 @@
 //! `nearwire run`: starts the ranks of a job on this machine, and serves them PMI-1.
 
 mod binding;
-mod family;
+mod descendants;
 mod server;
 mod supervisor;
 mod system;
@@ -87,15 +87,15 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             bail!("cannot start {:?} as rank {rank}: {error}{cure}", args.command[0]);
         }
     }
-    let outcome = supervisor.wait()?;
-    for Failure { rank, what, .. } in outcome.failures.iter().take(MOST_NAMED) {
+    supervisor.wait()?;
+    for Failure { rank, what, .. } in supervisor.failures.iter().take(MOST_NAMED) {
         note(format_args!("rank {rank} {what}"));
     }
-    if let Some(more @ 1..) = outcome.failures.len().checked_sub(MOST_NAMED) {
+    if let Some(more @ 1..) = supervisor.failures.len().checked_sub(MOST_NAMED) {
         note(format_args!("and {more} more failed"));
     }
-    let failed = outcome.failures.first().map(|failure| failure.status);
-    let interrupted = outcome.interrupted.map(|signal| 128 + signal.as_raw() as u8);
+    let failed = supervisor.failures.first().map(|failure| failure.status);
+    let interrupted = supervisor.interrupted.map(|signal| 128 + signal.as_raw() as u8);
     Ok(failed.or(interrupted).unwrap_or(0).into())
 }
 

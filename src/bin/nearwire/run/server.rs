@@ -13,15 +13,17 @@ use super::Failure;
 
 const LONGEST_LINE: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Stage {
     /// It may never speak PMI, which is fine unless others wait for it.
+    #[default]
     Silent,
     Joined,
     InBarrier,
     Finalized,
 }
 
+#[derive(Default)]
 struct Client {
     socket: Option<UnixStream>,
     unread: Vec<u8>,
@@ -44,13 +46,7 @@ impl Server {
 
     /// For the next rank. The socket must not block.
     pub fn add(&mut self, socket: UnixStream) {
-        let socket = Some(socket);
-        self.clients.push(Client {
-            socket,
-            unread: Vec::new(),
-            stage: Stage::Silent,
-            exited: false,
-        });
+        self.clients.push(Client { socket: Some(socket), ..Client::default() });
     }
 
     /// The open ones, with their ranks.
@@ -69,7 +65,7 @@ impl Server {
         }
         while let Some(end) = self.clients[rank].unread.iter().position(|&byte| byte == b'\n') {
             let line = Vec::from_iter(self.clients[rank].unread.drain(..=end));
-            self.obey(rank, String::from_utf8_lossy(&line).trim())?;
+            self.handle(rank, String::from_utf8_lossy(&line).trim())?;
         }
         if self.clients[rank].unread.len() > LONGEST_LINE {
             (self.clients[rank].socket, self.clients[rank].unread) = (None, Vec::new());
@@ -90,7 +86,7 @@ impl Server {
         }
     }
 
-    fn obey(&mut self, rank: usize, line: &str) -> Result<(), Failure> {
+    fn handle(&mut self, rank: usize, line: &str) -> Result<(), Failure> {
         let field = |name: &str| {
             let value = |word| str::strip_prefix(word, name)?.strip_prefix('=');
             line.split_whitespace().find_map(value).unwrap_or_default()
@@ -127,14 +123,12 @@ impl Server {
                 return Err(Failure { status, ..failure });
             }
             _ => {
-                let what = format!(
-                    "sent {:?}, a PMI command that is not served here",
-                    format!("{line:.80}")
-                );
+                let start = format!("{line:.80}");
+                let what = format!("sent {start:?}, a PMI command that is not served here");
                 return Err(Failure::new(rank, what));
             }
         };
-        self.clients[rank].tell(&reply);
+        self.clients[rank].reply(&reply);
         Ok(())
     }
 
@@ -143,7 +137,7 @@ impl Server {
         if waiting == self.size {
             for client in &mut self.clients {
                 client.stage = Stage::Joined;
-                client.tell("barrier_out rc=0");
+                client.reply("barrier_out rc=0");
             }
         } else if waiting > 0
             && let Some(rank) = self.clients.iter().position(|client| client.exited)
@@ -155,8 +149,8 @@ impl Server {
 }
 
 impl Client {
-    /// A client has one question open at most, so a socket without room belongs to no real one.
-    fn tell(&mut self, reply: &str) {
+    /// A real client has at most one request outstanding, so a full socket is closed.
+    fn reply(&mut self, reply: &str) {
         let line = format!("cmd={reply}\n");
         self.socket.take_if(|socket| socket.write_all(line.as_bytes()).is_err());
     }

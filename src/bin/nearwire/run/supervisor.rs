@@ -14,22 +14,22 @@ use anyhow::Result;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
-    process::{Pid, Signal, WaitOptions, wait},
+    process::{Pid, Signal, WaitOptions, kill_process, wait},
 };
 
 use super::{
-    Failure,
-    family::Family,
+    Failure, descendants,
     server::Server,
     system::{self, Signals},
 };
 
-/// A rank that only noticed a failure may exit before its cause has printed why.
-const TO_SPEAK: Duration = Duration::from_millis(250);
+/// From the first failure to SIGTERM. A rank that only noticed a failure may exit before the rank
+/// that caused it has printed why.
+const REPORT_GRACE: Duration = Duration::from_millis(250);
 /// From SIGTERM, or a signal that was passed on, to SIGKILL.
-const TO_CLEAN_UP: Duration = Duration::from_secs(3);
+const TERM_GRACE: Duration = Duration::from_secs(3);
 /// How long to wait for killed processes. One in a hung system call, or setuid, may stay.
-const TO_DIE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a job that is ending is looked at.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
@@ -41,32 +41,28 @@ enum Phase {
     Killing(Instant),
 }
 
-/// How a job ended. With neither, all went well.
-#[derive(Default)]
-pub struct Outcome {
-    /// Of ranks that failed before they were told to end, the likeliest cause first.
-    pub failures: Vec<Failure>,
-    pub interrupted: Option<Signal>,
-}
-
 pub struct Supervisor {
     signals: Signals,
-    family: Family,
+    /// Children that are no part of the job.
+    inherited: Vec<Pid>,
     server: Server,
     running: HashMap<Pid, usize>,
     phase: Phase,
-    outcome: Outcome,
+    /// Of ranks that failed before they were told to end. `wait` puts the likeliest cause first.
+    pub failures: Vec<Failure>,
+    pub interrupted: Option<Signal>,
 }
 
 impl Supervisor {
     pub fn new(size: usize) -> Result<Self> {
         Ok(Self {
             signals: Signals::watch()?,
-            family: Family::found()?,
+            inherited: descendants::adopt()?,
             server: Server::new(size),
             running: HashMap::new(),
             phase: Phase::Running,
-            outcome: Outcome::default(),
+            failures: Vec::new(),
+            interrupted: None,
         })
     }
 
@@ -87,36 +83,36 @@ impl Supervisor {
     }
 
     /// Returns when all ranks have ended, and after a failure all that they started too.
-    pub fn wait(mut self) -> Result<Outcome> {
+    pub fn wait(&mut self) -> Result<()> {
         while !self.running.is_empty()
-            || (self.phase != Phase::Running && !self.family.members().is_empty())
+            || (self.phase != Phase::Running && !descendants::members(&self.inherited).is_empty())
         {
             for rank in self.poll()? {
                 let served = self.server.serve(rank);
                 self.note(served);
             }
             match self.phase {
-                Phase::Failing(since) if since.elapsed() > TO_SPEAK => self.terminate(),
-                Phase::Terminating(since) if since.elapsed() > TO_CLEAN_UP => {
+                Phase::Failing(since) if since.elapsed() > REPORT_GRACE => self.terminate(),
+                Phase::Terminating(since) if since.elapsed() > TERM_GRACE => {
                     self.phase = Phase::Killing(Instant::now());
                 }
-                Phase::Killing(since) if since.elapsed() > TO_DIE => break,
+                Phase::Killing(since) if since.elapsed() > KILL_TIMEOUT => break,
                 Phase::Killing(_) => self.signal(Signal::KILL),
                 _ => {}
             }
         }
-        self.outcome.failures.sort_by_key(|failure| !failure.killed);
-        Ok(self.outcome)
+        self.failures.sort_by_key(|failure| !failure.killed);
+        Ok(())
     }
 
-    /// Waits for news, deals with signals, and returns the ranks that have spoken.
+    /// Waits for an event, handles signals, and returns the ranks whose PMI sockets are readable.
     fn poll(&mut self) -> Result<Vec<usize>> {
         let (ranks, sockets): (Vec<_>, Vec<_>) = self.server.sockets().unzip();
         let files = sockets.into_iter().chain([self.signals.file.as_fd()]);
         let mut files = Vec::from_iter(files.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         retry_on_intr(|| poll(&mut files, (self.phase != Phase::Running).then_some(&TICK)))?;
         let mut ready = files.iter().map(|file| !file.revents().is_empty());
-        let spoken = ranks.into_iter().filter(|_| ready.next() == Some(true)).collect();
+        let readable = ranks.into_iter().filter(|_| ready.next() == Some(true)).collect();
         if ready.next() == Some(true) {
             // Before reaping: ranks that the terminal's signal has ended did not fail.
             while let Some((signal, everyone_has_it)) = self.signals.next() {
@@ -124,7 +120,7 @@ impl Supervisor {
             }
             self.reap();
         }
-        Ok(spoken)
+        Ok(readable)
     }
 
     fn pass_on(&mut self, signal: Signal, everyone_has_it: bool) {
@@ -133,7 +129,7 @@ impl Supervisor {
         }
         if [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].contains(&signal) {
             // The ranks may take their time to save their work, unless the signal is repeated.
-            if self.outcome.interrupted.replace(signal).is_some() && self.phase == Phase::Running {
+            if self.interrupted.replace(signal).is_some() && self.phase == Phase::Running {
                 self.phase = Phase::Terminating(Instant::now());
             }
         }
@@ -155,24 +151,24 @@ impl Supervisor {
 
     fn note(&mut self, result: Result<(), Failure>) {
         let Err(failure) = result else { return };
-        if self.outcome.interrupted.is_some() {
-            if self.phase == Phase::Running {
-                self.phase = Phase::Terminating(Instant::now());
-            }
-            return;
-        }
+        let interrupted = self.interrupted.is_some();
         if self.phase == Phase::Running {
-            self.phase = Phase::Failing(Instant::now());
+            let next = if interrupted { Phase::Terminating } else { Phase::Failing };
+            self.phase = next(Instant::now());
         }
-        let failures = &mut self.outcome.failures;
-        if matches!(self.phase, Phase::Failing(_))
-            && failures.iter().all(|it| it.rank != failure.rank)
-        {
-            failures.push(failure);
+        let is_new = self.failures.iter().all(|it| it.rank != failure.rank);
+        if is_new && !interrupted && matches!(self.phase, Phase::Failing(_)) {
+            self.failures.push(failure);
         }
     }
 
+    /// The ranks get it even if there is no `/proc`.
     fn signal(&self, signal: Signal) {
-        self.family.signal(self.running.keys().copied(), signal);
+        let mut all = descendants::members(&self.inherited);
+        all.extend(self.running.keys());
+        all.sort_by_key(|pid| pid.as_raw_nonzero());
+        all.dedup();
+        // One that has just ended needs none.
+        all.into_iter().for_each(|pid| _ = kill_process(pid, signal));
     }
 }

@@ -46,7 +46,7 @@ impl Signals {
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             for signal in WATCHED.map(Signal::as_raw) {
                 libc::sigaction(signal, ptr::null(), &mut action);
-                // What `nohup` has set aside stays so.
+                // A signal that is ignored, as under `nohup`, stays ignored.
                 if action.sa_sigaction != libc::SIG_IGN {
                     libc::sigaddset(&mut set, signal);
                 }

@@ -1,4 +1,4 @@
-//! The poller's names for descriptors.
+//! The epoll user data of each descriptor.
 
 use crate::protocol::PeerId;
 
@@ -6,11 +6,11 @@ use crate::protocol::PeerId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Token {
     Listener,
-    /// A caller that has not said who it is.
-    Stranger(u32),
+    /// An accepted connection that has not sent `Hello` yet.
+    Unidentified(u32),
     Socket(PeerId),
     Exit(PeerId),
-    /// It only ends a sleep. Its owner empties it.
+    /// A descriptor that only wakes the worker. Whoever registered it drains it.
     Alarm,
 }
 
@@ -18,7 +18,7 @@ impl Token {
     pub(super) fn pack(self) -> u64 {
         let (kind, number) = match self {
             Self::Listener => (0, 0),
-            Self::Stranger(number) => (1, number),
+            Self::Unidentified(number) => (1, number),
             Self::Socket(peer) => (2, peer.0),
             Self::Exit(peer) => (3, peer.0),
             Self::Alarm => (4, 0),
@@ -29,7 +29,7 @@ impl Token {
     pub(super) fn unpack(token: u64) -> Self {
         match (token >> 32, token as u32) {
             (0, _) => Self::Listener,
-            (1, number) => Self::Stranger(number),
+            (1, number) => Self::Unidentified(number),
             (2, peer) => Self::Socket(PeerId(peer)),
             (3, peer) => Self::Exit(PeerId(peer)),
             _ => Self::Alarm,

@@ -6,14 +6,15 @@ use std::{cell::Cell, io, net::Ipv6Addr, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Body, Cards, End, Entry, Limits, Order, Packet, PairId,
-    pins::{RankPinner, Use},
+    Body, Cards, Command, End, Entry, Limits, Packet, PairId,
+    pins::Use,
     reliable::{FLUSHED, Pair, Peer, Request, local},
 };
 use crate::{
     rdma::{
         nic::{
-            Completion, LONGEST_DATAGRAM, LONGEST_FRAME, Nic, QueuePair, Rail, SEND_QUEUE, Work,
+            Arrived, Completion, LONGEST_DATAGRAM, LONGEST_FRAME, Nic, QueuePair, Rail, SEND_QUEUE,
+            Work,
         },
         rail::{Gid, Path, RailAddress},
         registry::Registry,
@@ -22,7 +23,7 @@ use crate::{
 };
 
 const POLL_BATCH: usize = 16;
-/// Real cards tell their own completions by the top bits of an id.
+/// The verbs layer reserves the top bits of `wr_id` for receives and datagrams.
 const IDS: u64 = 1 << 62;
 
 #[derive(Debug)]
@@ -33,7 +34,7 @@ pub(crate) struct Card {
     /// The frames that have been polled and not released, by rail and slot.
     slots: FxHashMap<(u8, u32), Vec<u8>>,
     /// The time that has passed for this card alone, since its rank was stopped.
-    afterlife: Cell<Duration>,
+    overtime: Cell<Duration>,
 }
 
 impl Card {
@@ -41,7 +42,7 @@ impl Card {
     pub(crate) fn new(port: Port, speeds: impl Iterator<Item = f64>) -> Self {
         let Limits { longest, requests, .. } = port.medium.lock().cards.limits;
         let describe = |(rail, (speed, address)): (usize, (f64, &RailAddress))| Rail {
-            name: format!("sim{rail}:1").into(),
+            name: format!("sim{rail}:1"),
             address: address.clone(),
             longest,
             requests,
@@ -50,8 +51,8 @@ impl Card {
         };
         let addresses = &port.medium.addresses[port.rank].rails;
         let rails = speeds.zip(addresses).enumerate().map(describe).collect();
-        let registry = Registry::new(RankPinner(port.clone()));
-        Self { port, rails, registry, slots: FxHashMap::default(), afterlife: Cell::default() }
+        let registry = Registry::new(port.clone());
+        Self { port, rails, registry, slots: FxHashMap::default(), overtime: Cell::default() }
     }
 
     /// Each rail is a subnet of its own.
@@ -86,7 +87,8 @@ impl Card {
     /// The far end of a path. `None` if there is no such card.
     fn far(&self, path: &Path) -> Option<End> {
         let (rank, rail) = (path.datagrams as usize, path.to.segments()[3]);
-        let exists = rank < self.port.medium.ranks && usize::from(rail) < self.rails.len();
+        let exists =
+            rank < self.port.medium.addresses.len() && usize::from(rail) < self.rails.len();
         exists.then_some(End { rank, rail: rail as u8 })
     }
 }
@@ -100,15 +102,15 @@ fn pair(cards: &mut Cards, end: End, number: u32) -> Result<&mut Pair, String> {
 }
 
 fn check_post(cards: &mut Cards, end: End, number: u32, id: u64, work: Work) -> Result<(), String> {
-    let (limits, is_read) = (cards.limits, |work| matches!(work, Work::Read { .. }));
+    let (limits, is_read) = (cards.limits, |work| matches!(work, Work::Read(..)));
     require(id < IDS, "gave a request an id with a reserved bit")?;
     if let Some(span) = local(work) {
-        let longest =
-            if matches!(work, Work::Frame { .. }) { LONGEST_FRAME } else { limits.longest };
+        let longest = if matches!(work, Work::Frame(..)) { LONGEST_FRAME } else { limits.longest };
         require(span.len != 0, "posted a span of no bytes, which some cards take for 2 GiB")?;
         require(span.len as usize <= longest, "posted a message that is too long")?;
         let to = if is_read(work) { Use::OwnWrite } else { Use::OwnRead };
-        require(cards.pins.allows(end, span, to), "posted memory that its key does not cover")?;
+        let covered = cards.pins.locate(end, span, to).is_some();
+        require(covered, "posted memory that its key does not cover")?;
     }
     require(cards.queues(end).requests < limits.requests, "may overflow a completion queue")?;
     let pair = pair(cards, end, number)?;
@@ -131,21 +133,21 @@ impl Nic for Card {
     /// A stopped rank gets no completions, so its destructors need the network's timers to end.
     fn now(&self) -> Duration {
         let state = self.port.medium.lock();
-        if state.stations[self.port.rank].gone {
-            self.afterlife.update(|time| time + Duration::from_secs(1));
+        if state.ranks[self.port.rank].gone {
+            self.overtime.update(|time| time + Duration::from_secs(1));
         }
-        state.now.saturating_add(self.afterlife.get())
+        state.now.saturating_add(self.overtime.get())
     }
 
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool {
         let send = |cards: &mut Cards, from| {
             require(bytes.len() <= LONGEST_DATAGRAM, "sent a datagram that is too long")?;
             let Some(to) = self.far(path) else { return Ok(true) };
-            let room = cards.queues(from).datagrams_out < cards.limits.calls / 2;
+            let room = cards.queues(from).datagrams_out < cards.limits.datagrams / 2;
             if room {
                 cards.queues(from).datagrams_out += 1;
                 let (len, body, bytes) = (bytes.len(), Body::Datagram, bytes.into());
-                cards.orders.push(Order::Send(Packet { from, to, len, body, bytes }));
+                cards.commands.push(Command::Send(Packet { from, to, len, body, bytes }));
             }
             Ok(room)
         };
@@ -155,13 +157,13 @@ impl Nic for Card {
     fn create(&mut self, rail: u8, frames: bool) -> io::Result<QueuePair> {
         self.with(rail, |cards, end| {
             cards.serials += 1;
-            cards.orders.push(Order::Call);
+            cards.commands.push(Command::NewQueuePair);
             let (serial, slots, queues) = (cards.serials, cards.limits.slots, cards.queues(end));
             let number = (2..).find(|number| !queues.pairs.contains_key(number)).unwrap_or(0);
             queues.pairs.insert(number, Pair::new(PairId { end, number, serial }));
             if frames && queues.free_slots.is_none() {
                 queues.free_slots = Some((0..slots).collect());
-                cards.call_back(end);
+                cards.retry_rnr(end);
             }
             Ok(QueuePair { rail, number })
         })
@@ -217,7 +219,7 @@ impl Nic for Card {
             pair.queue.push_back(Request { id, signal, work });
             match (pair.failed, pair.id, pair.packet(pair.queue.len() - 1)) {
                 (true, id, _) => cards.fail(id, FLUSHED),
-                (false, _, packet) => cards.orders.extend(packet.map(Order::Send)),
+                (false, _, packet) => cards.commands.extend(packet.map(Command::Send)),
             }
             Ok(())
         })
@@ -238,12 +240,12 @@ impl Nic for Card {
                 Entry::Frame { on, slot, bytes, number } => {
                     let (on, len) = (QueuePair { rail, number: on }, bytes.len() as u32);
                     self.slots.insert((rail, slot), bytes);
-                    into.push(Completion::Frame { on, slot, len, number });
+                    into.push(Completion::Frame { on, frame: Arrived { rail, slot, len }, number });
                 }
-                Entry::Done { on, done, requests } => {
+                Entry::Done { on, id, result, requests } => {
                     queues.requests -= requests;
                     queues.pairs.entry(on).and_modify(|pair| pair.requests -= requests);
-                    into.push(done);
+                    into.push(Completion::Done { on: QueuePair { rail, number: on }, id, result });
                 }
             }
         }
@@ -254,7 +256,7 @@ impl Nic for Card {
         count != 0
     }
 
-    fn frame(&self, rail: u8, slot: u32, len: u32) -> &[u8] {
+    fn frame(&self, Arrived { rail, slot, len }: Arrived) -> &[u8] {
         let frame = self.slots.get(&(rail, slot)).and_then(|bytes| bytes.get(..len as usize));
         frame.unwrap_or_else(|| {
             let _ = self.with(rail, |_, _| require(false, "read a slot that it does not hold"));
@@ -262,21 +264,21 @@ impl Nic for Card {
         })
     }
 
-    fn release(&mut self, rail: u8, slot: u32) {
+    fn release(&mut self, Arrived { rail, slot, .. }: Arrived) {
         let held = self.slots.remove(&(rail, slot)).is_some();
         let _ = self.with(rail, |cards, end| {
             require(held, "released a slot that it does not hold")?;
             cards.queues(end).free_slots.get_or_insert_default().push_back(slot);
             cards.ranks[end.rank].active = true;
-            cards.call_back(end);
+            cards.retry_rnr(end);
             Ok(())
         });
     }
 
     fn arm(&mut self) {
         if let Some(mut state) = self.port.enter() {
-            let holder = &mut state.cards.ranks[self.port.rank];
-            (holder.armed, holder.rung) = (true, false);
+            let queues = &mut state.cards.ranks[self.port.rank];
+            (queues.armed, queues.rung) = (true, false);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Simulated RDMA cards, for the same network code that drives real ones.
 //!
-//! They forgive nothing: whatever is undefined or fatal on some real card is a *breach*, which fails
-//! the run. Like the lanes, they decide nothing. They give the scheduler [`Order`]s, and it tells
+//! They are strict: whatever is undefined or fatal on some real card is a *breach*, which fails the
+//! run. Like the lanes, they decide nothing. They give the scheduler [`Command`]s, and it tells
 //! them when each packet leaves, arrives or is lost.
 
 mod card;
@@ -15,18 +15,18 @@ use pins::Pins;
 use reliable::Pair;
 use rustc_hash::FxHashMap;
 
-use super::Gist;
-use crate::rdma::nic::{Completion, Work};
+use super::FrameSummary;
+use crate::rdma::nic::{Fault, Work};
 
 /// One rank's end of one rail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct End {
     pub(crate) rank: usize,
     pub(crate) rail: u8,
 }
 
 /// A queue pair. Its number is soon used again, as on a real card, but its serial never is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct PairId {
     end: End,
     number: u32,
@@ -35,8 +35,8 @@ pub(crate) struct PairId {
 
 /// One try at one request.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
-    /// The queue pair that asks.
+pub(crate) struct Attempt {
+    /// The requester.
     pair: PairId,
     /// Each retransmission of its queue has a new number.
     round: u32,
@@ -48,10 +48,10 @@ pub(crate) struct Ticket {
 enum Body {
     Datagram,
     /// To the queue pair of this number, whichever that is by now.
-    Request(Ticket, u32),
-    Answer(Ticket, PairId),
+    Request(Attempt, u32),
+    Ack(Attempt, PairId),
     /// The request's remote key is wrong.
-    Refusal(Ticket),
+    Nak(Attempt),
 }
 
 /// A whole message. Its bytes are read as it leaves, which is as late as a card may.
@@ -69,44 +69,47 @@ impl Packet {
     pub(crate) fn flow(&self) -> Option<(PairId, bool)> {
         match self.body {
             Body::Datagram => None,
-            Body::Request(ticket, _) => Some((ticket.pair, true)),
-            Body::Answer(ticket, _) | Body::Refusal(ticket) => Some((ticket.pair, false)),
+            Body::Request(attempt, _) => Some((attempt.pair, true)),
+            Body::Ack(attempt, _) | Body::Nak(attempt) => Some((attempt.pair, false)),
         }
     }
 
     /// What it holds, once it has been [loaded](Cards::load).
-    pub(crate) fn cargo(&self) -> Gist {
-        Gist::Control(match self.body {
+    pub(crate) fn summary(&self) -> FrameSummary {
+        FrameSummary::Control(match self.body {
             Body::Datagram => "a datagram",
-            Body::Request(ticket, _) => match ticket.work {
-                Work::Frame { .. } if self.len == 1 => "a goodbye",
-                Work::Frame { .. } => return Gist::of(&self.bytes),
+            Body::Request(attempt, _) => match attempt.work {
+                Work::Frame(..) if self.len == 1 => "a goodbye",
+                Work::Frame(..) => return FrameSummary::of(&self.bytes),
                 Work::Probe => "a probe",
-                Work::Read { .. } => "a request to read",
-                Work::Write { .. } => return Gist::Bytes(self.len),
+                Work::Read(..) => "a request to read",
+                Work::Write(..) => return FrameSummary::Bytes(self.len),
             },
-            Body::Answer(..) if self.len != 0 => return Gist::Bytes(self.len),
-            Body::Answer(..) => "an acknowledgement",
-            Body::Refusal(_) => "a refusal of a key",
+            Body::Ack(..) if self.len != 0 => return FrameSummary::Bytes(self.len),
+            Body::Ack(..) => "an acknowledgement",
+            Body::Nak(_) => "a refusal of a key",
         })
     }
 
     /// Whether it is of the kind that idle workers keep sending.
-    pub(crate) fn is_upkeep(&self) -> bool {
+    pub(crate) fn is_background(&self) -> bool {
         match self.body {
-            Body::Request(ticket, _) | Body::Answer(ticket, _) => {
-                matches!(ticket.work, Work::Probe)
+            Body::Request(attempt, _) | Body::Ack(attempt, _) => {
+                matches!(attempt.work, Work::Probe)
             }
-            Body::Datagram | Body::Refusal(_) => true,
+            Body::Datagram | Body::Nak(_) => true,
         }
     }
 }
 
 /// What happens to a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub(crate) enum Change {
+    #[display("is cut{}", if *_0 == Duration::MAX { "".into() } else { format!(" for {_0:?}") })]
     Cut(Duration),
+    #[display("is restored")]
     Restore,
+    #[display("takes {_0} times as long")]
     Slow(u32),
 }
 
@@ -117,17 +120,17 @@ pub(crate) struct Timer {
     round: u32,
 }
 
-/// What the cards want of the scheduler.
+/// What the cards ask the scheduler to do.
 #[derive(Debug)]
-pub(crate) enum Order {
+pub(crate) enum Command {
     Send(Packet),
-    Remind(Duration, Timer),
+    Timer(Duration, Timer),
     /// This rank has a completion.
-    Stir(usize),
-    /// A new queue pair is about to call.
-    Call,
+    Notify(usize),
+    /// A queue pair has been created, so a connection attempt will follow.
+    NewQueuePair,
     /// A queue pair has run out of retries, on its way to this rank.
-    GivesUp(End, usize),
+    RetriesExceeded(End, usize),
 }
 
 /// The sizes of a card's queues.
@@ -136,7 +139,7 @@ pub(crate) struct Limits {
     /// For frames, on each rail.
     pub(crate) slots: u32,
     /// For datagrams, on each rail.
-    pub(crate) calls: usize,
+    pub(crate) datagrams: usize,
     /// See [`Rail`](crate::rdma::nic::Rail).
     pub(crate) requests: usize,
     pub(crate) longest: usize,
@@ -150,7 +153,7 @@ enum Entry {
     Datagram(Box<[u8]>),
     DatagramSent,
     Frame { on: u32, slot: u32, bytes: Vec<u8>, number: u32 },
-    Done { on: u32, done: Completion, requests: usize },
+    Done { on: u32, id: u64, result: Result<(), Fault>, requests: usize },
 }
 
 /// What one rank holds on one rail.
@@ -162,8 +165,8 @@ struct Queues {
     requests: usize,
     /// `None` until a queue pair is to receive frames.
     free_slots: Option<VecDeque<u32>>,
-    /// Senders that have found no slot. Real ones keep trying; these are told when to.
-    not_ready: Vec<Timer>,
+    /// Senders that got an RNR NAK. Real ones retry on a timer; these retry when a slot is posted.
+    rnr_senders: Vec<Timer>,
     /// A slot will never come back. That matters only if the rank goes on.
     leaked: bool,
     datagrams_in: usize,
@@ -171,7 +174,7 @@ struct Queues {
 }
 
 #[derive(Debug, Default)]
-struct Holder {
+struct RankQueues {
     rails: Vec<Queues>,
     armed: bool,
     /// A completion has come since it was armed.
@@ -184,25 +187,25 @@ struct Holder {
 /// The cards of all ranks.
 #[derive(Debug, Default)]
 pub(crate) struct Cards {
-    pub(crate) orders: Vec<Order>,
+    pub(crate) commands: Vec<Command>,
     /// The first misuse of a card, and by which rank.
     pub(crate) breach: Option<(usize, String)>,
     limits: Limits,
-    ranks: Vec<Holder>,
+    ranks: Vec<RankQueues>,
     pins: Pins,
     serials: u64,
 }
 
 impl Cards {
     pub(crate) fn new(ranks: usize, rails: usize, limits: Limits) -> Self {
-        let holder = |_| Holder {
+        let queues = |_| RankQueues {
             rails: (0..rails).map(|_| Queues::default()).collect(),
-            ..Holder::default()
+            ..RankQueues::default()
         };
-        Self { limits, ranks: (0..ranks).map(holder).collect(), ..Self::default() }
+        Self { limits, ranks: (0..ranks).map(queues).collect(), ..Self::default() }
     }
 
-    /// Whether a sleep of this rank's ends at once.
+    /// Whether a completion event is pending, so that the rank must not sleep.
     pub(crate) fn has_rung(&self, rank: usize) -> bool {
         self.ranks[rank].rung
     }
@@ -215,16 +218,16 @@ impl Cards {
     pub(crate) fn remove(&mut self, rank: usize) {
         self.ranks[rank].gone = true;
         for rail in 0..self.ranks[rank].rails.len() as u8 {
-            self.call_back(End { rank, rail });
+            self.retry_rnr(End { rank, rail });
             *self.queues(End { rank, rail }) = Queues::default();
         }
     }
 
     /// A link has changed, so the senders that wait for slots try again.
-    pub(crate) fn disturb(&mut self) {
+    pub(crate) fn retry_all_rnr(&mut self) {
         for rank in 0..self.ranks.len() {
             (0..self.ranks[rank].rails.len() as u8)
-                .for_each(|rail| self.call_back(End { rank, rail }));
+                .for_each(|rail| self.retry_rnr(End { rank, rail }));
         }
     }
 
@@ -234,9 +237,9 @@ impl Cards {
 
     fn complete(&mut self, end: End, entry: Entry) {
         self.queues(end).completions.push_back(entry);
-        let holder = &mut self.ranks[end.rank];
-        holder.rung |= std::mem::take(&mut holder.armed);
-        self.orders.push(Order::Stir(end.rank));
+        let queues = &mut self.ranks[end.rank];
+        queues.rung |= std::mem::take(&mut queues.armed);
+        self.commands.push(Command::Notify(end.rank));
     }
 
     fn breach(&mut self, rank: usize, what: impl Into<String>) {

@@ -1,7 +1,7 @@
 //! Registered memory, and the only code by which a card touches any.
 #![allow(unsafe_code)]
 
-use std::{io, ops::Range, ptr, slice};
+use std::{io, ops::Range, ptr};
 
 use rustc_hash::FxHashMap;
 
@@ -11,6 +11,7 @@ use crate::{
         nic::{MOST_RAILS, Span},
         registry::{Access, Pinned, Pinner},
     },
+    shm::copy::move_racy,
     transport::simulated::Port,
 };
 
@@ -23,9 +24,9 @@ pub(super) enum Use {
 }
 
 #[derive(Debug)]
-struct Region {
+struct MrEntry {
     rank: usize,
-    /// As cards know them: their addresses plus `shift`.
+    /// The IOVAs: the addresses plus `shift`.
     bytes: Range<u64>,
     shift: u64,
     access: Access,
@@ -35,7 +36,7 @@ struct Region {
 
 #[derive(Debug, Default)]
 pub(super) struct Pins {
-    regions: FxHashMap<u32, Region>,
+    regions: FxHashMap<u32, MrEntry>,
     made: u32,
     /// As on mlx5, the last number to be freed is the next to be used.
     freed: Vec<u32>,
@@ -52,8 +53,9 @@ fn region_of(key: u32) -> u32 {
 }
 
 impl Pins {
-    pub(super) fn allows(&self, end: End, span: Span, to: Use) -> bool {
-        let Some(region) = self.regions.get(&region_of(span.key)) else { return false };
+    /// Where the span lies, if its key allows this use of it.
+    pub(super) fn locate(&self, end: End, span: Span, to: Use) -> Option<*mut u8> {
+        let region = self.regions.get(&region_of(span.key))?;
         let permitted = match to {
             Use::OwnRead => true,
             Use::OwnWrite => region.access != Access::Source,
@@ -61,29 +63,27 @@ impl Pins {
             Use::PeerWrite => region.access == Access::Window,
         };
         let remote = matches!(to, Use::PeerRead | Use::PeerWrite);
-        permitted
+        let allowed = permitted
             && region.rank == end.rank
             && span.key == key(region_of(span.key), end.rail, remote)
             && region.bytes.start <= span.address
-            && span.address.saturating_add(span.len.into()) <= region.bytes.end
-    }
-
-    fn locate(&self, end: End, span: Span, to: Use) -> Option<*mut u8> {
-        let region =
-            self.regions.get(&region_of(span.key)).filter(|_| self.allows(end, span, to))?;
-        Some(ptr::with_exposed_provenance_mut(span.address.wrapping_sub(region.shift) as usize))
+            && span.address.saturating_add(span.len.into()) <= region.bytes.end;
+        let address = span.address.wrapping_sub(region.shift) as usize;
+        allowed.then(|| ptr::with_exposed_provenance_mut(address))
     }
 
     pub(super) fn read(&self, end: End, span: Span, to: Use) -> Option<Vec<u8>> {
         let start = self.locate(end, span, to)?;
-        // SAFETY: the bytes are registered, so their owner keeps them, and no rank is running.
-        Some(unsafe { slice::from_raw_parts(start, span.len as _) }.into())
+        let mut bytes = vec![0; span.len as usize];
+        // SAFETY: the bytes are registered, so their owner keeps them.
+        unsafe { move_racy(start, bytes.as_mut_ptr(), bytes.len()) };
+        Some(bytes)
     }
 
     pub(super) fn write(&self, end: End, span: Span, to: Use, bytes: &[u8]) -> bool {
         let start = self.locate(end, span, to).filter(|_| bytes.len() == span.len as usize);
         // SAFETY: as in `read`, and they are registered for writing.
-        start.map(|start| unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) }).is_some()
+        start.map(|start| unsafe { move_racy(bytes.as_ptr(), start, bytes.len()) }).is_some()
     }
 
     /// Counts a request that begins or ends.
@@ -94,12 +94,9 @@ impl Pins {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct RankPinner(pub(super) Port);
-
-impl Pinner for RankPinner {
+impl Pinner for Port {
     fn pin(&self, address: usize, len: usize, access: Access, shift: u64) -> io::Result<Pinned> {
-        let (rank, cards) = (self.0.rank, &mut self.0.medium.lock().cards);
+        let (rank, cards) = (self.rank, &mut self.medium.lock().cards);
         if len == 0 {
             return Err(io::ErrorKind::InvalidInput.into());
         }
@@ -113,14 +110,10 @@ impl Pinner for RankPinner {
         let region = cards.pins.freed.pop().unwrap_or(cards.pins.made);
         let start = shift.wrapping_add(address as u64);
         let bytes = start..start + len as u64;
-        cards.pins.regions.insert(region, Region { rank, bytes, shift, access, holds: 0 });
+        cards.pins.regions.insert(region, MrEntry { rank, bytes, shift, access, holds: 0 });
         let rails = 0..cards.ranks[rank].rails.len() as u8;
         let keys = rails.map(|rail| (key(region, rail, false), key(region, rail, true))).collect();
-        Ok(Pinned {
-            keys,
-            shift,
-            _regions: Box::new(Registration { port: self.0.clone(), region }),
-        })
+        Ok(Pinned { keys, shift, _regions: Box::new(Registration { port: self.clone(), region }) })
     }
 }
 
@@ -133,7 +126,7 @@ struct Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let cards = &mut self.port.medium.lock().cards;
-        let Some(Region { rank, bytes, holds, .. }) = cards.pins.regions.remove(&self.region)
+        let Some(MrEntry { rank, bytes, holds, .. }) = cards.pins.regions.remove(&self.region)
         else {
             return;
         };

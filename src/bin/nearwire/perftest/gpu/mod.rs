@@ -3,18 +3,17 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use nearwire::{
-    Endpoint, PutList, PutPart, SharedWorker, Window, WindowKey, Worker,
+    Endpoint, PutList, PutPart, Window, WindowKey, Worker,
     bytemuck::cast_slice,
     cuda::{self, Gpu, GpuKey, GpuList, GpuMemory, Kernel, Pinned, Span},
 };
 
 use super::{
+    Call, Pair, Params, Role,
     launch::Launch,
     loops::{Repeat, Step},
     meter::Meter,
-    one_sided::swap,
-    pair::Role,
-    params::{Call, Params},
+    pair::swap,
     put_lists::{COUNTER, Shape},
 };
 
@@ -23,12 +22,12 @@ const STRIDE_BYTES: u64 = 4 << 30;
 const MOST_STRIDE: u64 = 1024;
 
 /// Memory that kernels can use.
-enum Room {
+enum KernelMemory {
     Gpu(GpuMemory),
     Host(Pinned, Box<Window>),
 }
 
-impl Room {
+impl KernelMemory {
     fn new(gpu: &Gpu, worker: &mut Worker, on_gpu: bool, len: usize) -> Result<Self> {
         if on_gpu {
             return Ok(Self::Gpu(gpu.memory(len)?));
@@ -65,8 +64,8 @@ impl Room {
 struct Own {
     gpu: Gpu,
     kernel: Kernel,
-    source: Room,
-    window: Room,
+    source: KernelMemory,
+    window: KernelMemory,
     parts: GpuMemory,
     done: (Pinned, Window),
 }
@@ -79,8 +78,8 @@ impl Own {
         let kernel =
             gpu.kernel(&compiled, &format!("perftest_{:?}", launch.level).to_lowercase())?;
         kernel.check_grid(launch.threads, launch.blocks)?;
-        let source = Room::new(&gpu, worker, launch.source_on_gpu, shape.window_len)?;
-        let window = Room::new(&gpu, worker, launch.window_on_gpu, shape.window_len)?;
+        let source = KernelMemory::new(&gpu, worker, launch.source_on_gpu, shape.window_len)?;
+        let window = KernelMemory::new(&gpu, worker, launch.window_on_gpu, shape.window_len)?;
         let words = |part: &PutPart| [part.entry, part.local, part.remote, part.len];
         let words: Vec<_> = shape.parts.iter().map(words).collect();
         let parts = gpu.memory(size_of_val(&words[..]))?;
@@ -91,7 +90,7 @@ impl Own {
 
     fn list(&self, worker: &mut Worker, key: &[u8], shape: Shape) -> Result<GpuList> {
         let (gpu, source) = (&self.gpu, self.source.span());
-        if let Room::Gpu(_) = self.window {
+        if let KernelMemory::Gpu(_) = self.window {
             let key = GpuKey::from_bytes(key)?;
             // SAFETY: in `end`, each side drops its list before the other may drop its window.
             // After a failure, nothing is launched again.
@@ -107,8 +106,8 @@ impl Own {
 
 /// Fails on both sides if it has on either, so that both can say why.
 fn agree<T>(worker: &mut Worker, peer: Endpoint, ours: Result<T>) -> Result<T> {
-    let complaint = ours.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
-    let theirs = swap(worker, peer, complaint.into_bytes());
+    let message = ours.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+    let theirs = swap(worker, peer, message.into_bytes());
     let (ours, theirs) = (ours?, theirs?);
     ensure!(theirs.is_empty(), "on the other side: {}", String::from_utf8_lossy(&theirs));
     Ok(ours)
@@ -127,14 +126,8 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    /// The peer must make its own at the same time.
-    pub fn new(
-        worker: &mut Worker,
-        peer: Endpoint,
-        role: Role,
-        params: &Params,
-        launch: Launch,
-    ) -> Result<Self> {
+    pub fn new(pair: &mut Pair, params: &Params, launch: Launch) -> Result<Self> {
+        let Pair { ref mut worker, peer, role, .. } = *pair;
         let shape = Shape::of(params);
         let own = Own::new(worker, role, &launch, &shape)
             .and_then(|own| Ok((own.window.key(worker)?, own)));
@@ -142,11 +135,11 @@ impl Kernels {
         let key = swap(worker, peer, key)?;
         let list = own.list(worker, &key, shape);
         let list = Some(agree(worker, peer, list)?);
-        let call = match params.test.call() {
-            None if !params.test.is_ping_pong() => 0,
-            None | Some(Call::Single) => 1,
-            Some(Call::Multi) => 2,
-            Some(Call::Partial) => 3,
+        let call = match params.call {
+            Call::Put if !params.is_ping_pong() => 0,
+            Call::PutMulti => 2,
+            Call::PutPartial => 3,
+            _ => 1,
         };
         let stride = (STRIDE_BYTES / launch.groups() / params.size as u64).clamp(1, MOST_STRIDE);
         Ok(Self { list, own, launch, peer, call, stride, counted: 0 })
@@ -154,7 +147,7 @@ impl Kernels {
 
     fn run(&self, step: u64, worker: &mut Worker, meter: &mut Meter) -> Result<()> {
         let Self { list: Some(list), own, launch, .. } = self else { bail!("the test has ended") };
-        let (iterations, (pinned, done)) = (meter.iterations(), &own.done);
+        let (iterations, (pinned, done)) = (meter.iterations, &own.done);
         done.write(0, &[0; 8])?;
         // As `Run` in kernels.cu.
         let run = [
@@ -190,22 +183,13 @@ impl Repeat for Kernels {
             Step::Recv => {}
         }
         if !matches!(step, Step::Send) {
-            self.counted += meter.iterations() * self.launch.groups();
+            self.counted += meter.iterations * self.launch.groups();
         }
         // The sender has flushed when it says this.
         if matches!(step, Step::Send | Step::Recv) {
             swap(worker, self.peer, Vec::new())?;
         }
         Ok(())
-    }
-
-    fn repeat_locked(
-        &mut self,
-        step: Step,
-        shared: &SharedWorker,
-        meter: &mut Meter,
-    ) -> Result<()> {
-        shared.with(|worker| self.repeat(step, worker, meter))
     }
 
     fn end(&mut self, worker: &mut Worker) -> Result<()> {

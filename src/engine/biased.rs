@@ -1,0 +1,216 @@
+//! A lock that costs its owner two stores and a load, and that another thread can take while the
+//! owner is away.
+//!
+//! Each side sets its own flag and then reads the other's, as in Dekker's algorithm. The visitor pays
+//! for both fences, with `membarrier`. It never waits, so the owner waits only for a visit in progress.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::{Cell, UnsafeCell},
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+    sync::{
+        Arc, Weak,
+        atomic::{
+            AtomicBool, AtomicU8,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+            compiler_fence, fence,
+        },
+    },
+};
+
+use crossbeam_utils::Backoff;
+
+use crate::shm::fence::Fences;
+
+const VISITING: u8 = 1;
+/// Always set where the kernel has no heavy fence, so that the owner runs a full one.
+const UNFENCED: u8 = 2;
+
+struct Shared<T> {
+    inside: AtomicBool,
+    visitor: AtomicU8,
+    fences: Fences,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the flags give the value to one thread at a time.
+unsafe impl<T: Send> Sync for Shared<T> {}
+
+/// Not `Sync`, so only one thread at a time is the owner.
+pub(super) struct Owner<T>(Arc<Shared<T>>, PhantomData<Cell<()>>);
+
+/// Another thread's way in.
+pub(crate) struct Visitor<T>(Weak<Shared<T>>);
+
+pub(crate) struct Guard<'a, T>(&'a Shared<T>, PhantomData<&'a mut T>);
+
+impl<T> Owner<T> {
+    pub(super) fn new(value: T, fences: Fences) -> Self {
+        let (inside, value) = (AtomicBool::new(false), UnsafeCell::new(value));
+        let visitor = AtomicU8::new(if fences.has_heavy() { 0 } else { UNFENCED });
+        Self(Arc::new(Shared { inside, visitor, fences, value }), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&mut self) -> Guard<'_, T> {
+        let shared = &*self.0;
+        shared.enter();
+        Guard(shared, PhantomData)
+    }
+
+    #[inline(always)]
+    pub(super) fn try_lock(&mut self) -> Option<Guard<'_, T>> {
+        let shared = &*self.0;
+        let is_alone = shared.announce();
+        Some(Guard(shared, PhantomData)).filter(|_| is_alone)
+    }
+
+    #[inline(always)]
+    pub(super) fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
+        // Relaxed: only the owner writes it. It is set in a nested call, and after a `leak`.
+        let was_inside = self.0.inside.load(Relaxed);
+        self.0.enter();
+        // SAFETY: no visitor is inside, and `&self` rules out a guard.
+        let result = read(unsafe { &*self.0.value.get() });
+        // Release: pairs with the load in `visit`.
+        self.0.inside.store(was_inside, Release);
+        result
+    }
+
+    #[cfg_attr(not(test), expect(dead_code, reason = "no thread of the library's visits yet"))]
+    pub(super) fn visitor(&self) -> Visitor<T> {
+        Visitor(Arc::downgrade(&self.0))
+    }
+}
+
+impl<T> Shared<T> {
+    #[inline(always)]
+    fn enter(&self) {
+        if !self.announce() {
+            self.await_visitor();
+        }
+    }
+
+    /// Sets the owner's flag, and says whether that was enough.
+    #[inline(always)]
+    fn announce(&self) -> bool {
+        // Relaxed: the fence orders it before the load. That pairs with the heavy fence in `visit`.
+        self.inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        // Acquire: pairs with the release that ends a visit.
+        self.visitor.load(Acquire) == 0
+    }
+
+    #[cold]
+    fn await_visitor(&self) {
+        // Pairs with the full fence in `visit`.
+        fence(SeqCst);
+        let backoff = Backoff::new();
+        // Acquire: as in `announce`.
+        while self.visitor.load(Acquire) & VISITING != 0 {
+            backoff.snooze();
+        }
+    }
+}
+
+impl<T> Visitor<T> {
+    /// Runs `work` on the value, unless its owner or another visitor has it, or it is gone.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no thread of the library's visits yet"))]
+    pub(crate) fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        struct Visit<'a>(&'a AtomicU8);
+        impl Drop for Visit<'_> {
+            fn drop(&mut self) {
+                // Release: pairs with the loads in `announce`, and with the next visitor's update.
+                self.0.fetch_and(!VISITING, Release);
+            }
+        }
+        let shared = self.0.upgrade()?;
+        // Acquire: pairs with the release that ends a visit.
+        let before = shared.visitor.fetch_or(VISITING, Acquire);
+        let _visit = (before & VISITING == 0).then(|| Visit(&shared.visitor))?;
+        // One of these pairs with the owner's fence in `announce` or `await_visitor`.
+        fence(SeqCst);
+        (before & UNFENCED != 0 || shared.fences.heavy()).then_some(())?;
+        // Acquire: pairs with the release as the owner leaves.
+        (!shared.inside.load(Acquire)).then_some(())?;
+        // SAFETY: the owner is outside, and will see our flag before it comes in.
+        Some(work(unsafe { &mut *shared.value.get() }))
+    }
+}
+
+impl<'a, T> Guard<'a, T> {
+    /// Keeps visitors out until the owner's next guard is dropped.
+    #[inline(always)]
+    pub(crate) fn leak(self) -> &'a mut T {
+        // SAFETY: as in `deref`. The flag stays set, and the owner stays borrowed.
+        unsafe { &mut *std::mem::ManuallyDrop::new(self).0.value.get() }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: no visitor is inside, and the guard borrows the owner mutably.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // Release: pairs with the load in `visit`.
+        self.0.inside.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{hint::black_box, thread};
+
+    use super::*;
+
+    #[test]
+    fn a_visitor_gets_in_only_while_the_owner_is_away() {
+        let mut owner = Owner::new(0, Fences::register());
+        let visitor = owner.visitor();
+        let visit = || visitor.visit(|value| *value);
+        assert_eq!((visitor.visit(|_| visit()), owner.read(|_| visit())), (Some(None), None));
+        *owner.lock().leak() = 7;
+        assert_eq!((owner.read(|&value| value), visit()), (7, None));
+        drop(owner.lock());
+        assert_eq!(visit(), Some(7));
+        drop(owner);
+        assert_eq!(visit(), None);
+    }
+
+    #[test]
+    fn no_update_is_lost_with_the_heavy_fence_or_without() {
+        const VISITS: u64 = 2000;
+        let add = |count: &mut u64| *count = black_box(*count) + 1;
+        for fences in [Fences::register(), Fences::FULL] {
+            let mut owner = Owner::new(0, fences);
+            let visitor = owner.visitor();
+            let visits = thread::spawn(move || {
+                (0..VISITS).for_each(|_| while visitor.visit(add).is_none() {});
+            });
+            let mut own = 0;
+            while !visits.is_finished() {
+                add(&mut owner.lock());
+                own += 1;
+                (0..own % 64).for_each(|_| std::hint::spin_loop());
+            }
+            assert_eq!(*owner.lock(), own + VISITS);
+        }
+    }
+}

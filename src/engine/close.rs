@@ -1,0 +1,108 @@
+//! The end of a connection, and of the engine.
+
+use std::time::Duration;
+
+use crossbeam_utils::Backoff;
+
+use super::{
+    parts::Engine,
+    poll::Interest,
+    requests::{Role, State},
+};
+use crate::{error::Loss, protocol::PeerId, shm::lane::CloseReason};
+
+/// How long a closing worker waits for room for the frames that no caller waits for.
+const LINGER: Duration = Duration::from_secs(1);
+const INTEREST: Interest<'_> = Interest { handlers: false, watch: None };
+
+impl Engine {
+    /// Ends a connection, and every operation that needs it. The peer is told the `reason`.
+    #[cold]
+    pub(super) fn close(&mut self, peer: PeerId, loss: Loss, reason: CloseReason) {
+        let base = &mut self.base;
+        if base.peers.loss(peer).is_some() {
+            return;
+        }
+        if loss != Loss::Closed {
+            base.log.info(format_args!("peer {} {loss}", peer.0));
+        }
+        base.peers.lose(peer, loss);
+        // First, since the protocol is about to hand the sends' buffers back.
+        base.transport.leave(peer, reason);
+        base.protocol.lose(peer, &mut base.requests);
+        self.take_notices();
+        self.rma.lose(&mut self.base, peer);
+        self.rendezvous.lose(&mut self.base, peer);
+    }
+
+    /// Ends every operation, and returns once no peer can touch their buffers.
+    #[cold]
+    pub(crate) fn shut_down(&mut self) {
+        self.active.close();
+        let is_unwinding = std::thread::panicking();
+        if !is_unwinding {
+            self.linger_while(|engine| engine.owes_replies() || engine.rma.has_staged_puts());
+            self.send_last_answers();
+        }
+        let reason = if is_unwinding { CloseReason::Panicked } else { CloseReason::Closed };
+        for peer in self.base.peers.ids() {
+            if !self.base.transport.is_remote(peer) {
+                self.close(peer, Loss::Closed, reason);
+            }
+        }
+        // A frame outlives its sender in a ring, but not in a network. So this waits until each remote
+        // peer has taken all that was sent.
+        self.base.transport.close_remotes(reason);
+        while !self.base.in_handler && self.base.transport.is_closing() {
+            self.sleep(Duration::MAX, INTEREST);
+            self.attend();
+        }
+        self.base.peers.ids().for_each(|peer| self.close(peer, Loss::Closed, reason));
+
+        let unfinished =
+            |engine: &Self| Vec::from_iter(engine.base.requests.all_pending().map(|(id, _)| id));
+        unfinished(self).into_iter().for_each(|id| self.cancel(id));
+        self.await_transfers();
+        // A panic may have left a request that neither the protocol nor a part knows of.
+        for id in unfinished(self) {
+            self.base.requests.end(id.op(), State::Cancelled);
+        }
+        self.base.transport.leave_callers(reason);
+    }
+
+    /// A sender that never hears that its message was received would take it for lost. So answers
+    /// that wait for room get some time, unless the worker is being dropped with sends unfinished.
+    fn send_last_answers(&mut self) {
+        self.flush();
+        let is_send = |role| matches!(role, Role::Send(_) | Role::Access(_));
+        if !self.base.requests.all_pending().any(|(_, request)| is_send(request.role)) {
+            self.linger_while(|engine| !engine.base.protocol.backlogged().is_empty());
+        }
+    }
+
+    fn linger_while(&mut self, is_owing: impl Fn(&Self) -> bool) {
+        let mut wait = self.begin_wait(Some(LINGER));
+        while is_owing(self) && !self.has_expired(&wait) {
+            self.step(&mut wait, None);
+        }
+    }
+
+    /// Waits for the helpers that hold chunks, and for the HCAs.
+    fn await_transfers(&mut self) {
+        let backoff = Backoff::new();
+        while self.rendezvous.has_work() || self.rma.has_transfers() {
+            if self.end_transfers() | self.rendezvous.advance(&mut self.base) {
+                // That may have been the last, and then nothing would end a sleep.
+                continue;
+            }
+            if self.base.in_handler {
+                self.base.transport.tick();
+            }
+            if backoff.is_completed() && !self.base.in_handler {
+                self.sleep(Duration::MAX, INTEREST);
+            } else {
+                backoff.snooze();
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Handing active messages to the front end, which runs their handlers with the engine free.
+
+use super::{
+    active::{ActiveEvent, Placed},
+    parts::Engine,
+};
+use crate::{
+    error::{Error, Result},
+    protocol::{Nack, PeerId},
+};
+
+impl Engine {
+    /// Whether the last poll may have found active messages.
+    #[inline(always)]
+    pub(crate) fn has_active(&self) -> bool {
+        self.active.has_turns() && !self.base.in_handler
+    }
+
+    /// The next thing to do for them, up to one round's worth. Until the caller has answered it, the
+    /// engine refuses to block.
+    #[inline(always)]
+    pub(crate) fn next_active(&mut self) -> Option<ActiveEvent> {
+        self.has_active().then_some(())?;
+        let event = self.active.next(&mut self.base);
+        self.follow_up();
+        self.base.events += u64::from(event.is_some());
+        self.base.in_handler = event.is_some();
+        event
+    }
+
+    /// Answers an event that had a message.
+    #[inline(always)]
+    pub(crate) fn end_active(&mut self, source: PeerId, id: u16, handled: Result<(), Nack>) {
+        self.base.in_handler = false;
+        if let Err(nack) = handled {
+            self.active.refuse(&mut self.base, source, id, nack);
+            self.follow_up();
+        }
+    }
+
+    /// Answers [`ActiveEvent::NeedsRoom`].
+    pub(crate) fn land_active(&mut self, room: Placed) {
+        self.base.in_handler = false;
+        self.active.land(&mut self.base, room);
+        self.follow_up();
+    }
+
+    /// Whether any reply has yet to be sent.
+    pub(crate) fn owes_replies(&self) -> bool {
+        self.active.owes_replies(&self.base)
+    }
+
+    /// Whether [`take_error`](Self::take_error) has one.
+    #[inline]
+    pub(crate) fn has_error(&self, peer: PeerId) -> bool {
+        self.active.nacks.contains_key(&peer)
+            || (self.loss(peer).is_some() && !self.active.has_unhandled(peer))
+    }
+
+    /// That the peer has dropped an active message, once; or that it has failed, after its last
+    /// messages have been handled.
+    pub(crate) fn take_error(&mut self, peer: PeerId) -> Result<()> {
+        if let Some((id, nack)) = self.active.nacks.remove(&peer) {
+            return Err(Error::Unhandled { endpoint: self.endpoint(peer), id, cause: nack.into() });
+        }
+        if self.active.has_unhandled(peer) { Ok(()) } else { self.check(peer) }
+    }
+}

@@ -1,0 +1,142 @@
+//! The engine, which is its parts put together.
+
+use std::sync::{Arc, atomic::AtomicBool};
+
+use super::{active::Active, base::Base, refusal::Refusal, rendezvous::Rendezvous, rma::Rma};
+use crate::{
+    address::Address,
+    config::Config,
+    error::{Error, Loss, Result},
+    protocol::{Arrival, PeerId},
+    route::Planner,
+    shm::alarm::{Timer, Wakeup},
+    status::{Endpoint, Status},
+    transport::Transport,
+};
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    pub(super) base: Base,
+    pub(super) rendezvous: Rendezvous,
+    pub(super) active: Active,
+    pub(super) rma: Rma,
+    /// The message that the last poll has left in its lane for a [`Wait`](super::Wait).
+    pub(super) found: Option<Arrival>,
+    /// Counts the operations since the last poll that needed none. One is due when it is full.
+    pub(super) unpolled: u8,
+    /// A tick or an event has been put off until the running handler has returned.
+    pub(super) tick_owed: bool,
+    pub(super) alarms: Alarms,
+}
+
+/// What ends a sleep besides the peers. Each descriptor is made when it is first needed.
+#[derive(Debug, Default)]
+pub(super) struct Alarms {
+    pub(super) wakeup: Option<Arc<Wakeup>>,
+    pub(super) timer: Option<Timer>,
+    /// [`Engine::news`] at the end of the last `arm`.
+    pub(super) news: u64,
+    /// There has been news since the last arming.
+    pub(super) lively: bool,
+    /// How many more calls of `arm` skip the busy-poll.
+    pub(super) skips: u32,
+    /// How many were skipped after the last busy-poll that found nothing.
+    pub(super) backoff: u32,
+}
+
+impl Engine {
+    /// `warned` says whether any worker of the context has warned of a denied mover.
+    pub(crate) fn new(
+        transport: Transport,
+        config: &Config,
+        planner: Planner,
+        warned: Arc<AtomicBool>,
+    ) -> Self {
+        Self {
+            base: Base::new(transport, config, planner, warned),
+            rendezvous: Rendezvous::new(config),
+            active: Active::default(),
+            rma: Rma::new(config),
+            found: None,
+            unpolled: 0,
+            tick_owed: false,
+            alarms: Alarms::default(),
+        }
+    }
+
+    /// Tells this worker's endpoints and requests from those of the process's others.
+    #[inline(always)]
+    pub(crate) fn id(&self) -> u32 {
+        self.base.id
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.base.transport.address()
+    }
+
+    /// Tells the routes how many ranks share this machine, before any link is opened.
+    pub(crate) fn expect_local_ranks(&mut self, ranks: usize) {
+        self.base.planner.expect_local_ranks(ranks);
+    }
+
+    pub(crate) fn connect(&mut self, address: &Address) -> Endpoint {
+        let peer = self.base.transport.resolve(address);
+        self.base.admit(peer);
+        self.endpoint(peer)
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer(&self, endpoint: Endpoint) -> Result<PeerId, Refusal> {
+        let peer = PeerId(endpoint.number);
+        let ours = endpoint.owner == self.id() && self.base.protocol.knows(peer);
+        if ours { Ok(peer) } else { Err(Refusal::ForeignEndpoint) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn endpoint(&self, peer: PeerId) -> Endpoint {
+        Endpoint { owner: self.id(), number: peer.0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn status(&self, message: Arrival) -> Status {
+        status_for(self.id(), message)
+    }
+
+    /// What errors and reports call the peer.
+    pub(crate) fn set_name(&mut self, peer: PeerId, name: Arc<str>) {
+        self.base.peers.names.insert(peer, name);
+    }
+
+    #[inline]
+    pub(crate) fn loss(&self, peer: PeerId) -> Option<&Loss> {
+        self.base.peers.loss(peer)
+    }
+
+    /// The peer's failure, if it is known to have failed.
+    #[inline]
+    pub(crate) fn check(&self, peer: PeerId) -> Result<()> {
+        self.loss(peer).map_or(Ok(()), |_| Err(self.lost(peer)))
+    }
+
+    #[cold]
+    pub(super) fn lost(&self, peer: PeerId) -> Error {
+        self.lost_by(peer, self.loss(peer).cloned().unwrap_or(Loss::Closed))
+    }
+
+    pub(crate) fn lost_by(&self, peer: PeerId, cause: Loss) -> Error {
+        let name = self.base.peers.names.get(&peer).cloned();
+        Error::Peer { endpoint: self.endpoint(peer), name, cause }
+    }
+
+    /// A handler's message is at the front of a lane, so no wait could read past it.
+    #[inline(always)]
+    pub(crate) fn may_block(&self) -> Result<(), Refusal> {
+        if self.base.in_handler { Err(Refusal::InHandler) } else { Ok(()) }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn status_for(owner: u32, Arrival { source, label, len }: Arrival) -> Status {
+    let source = Endpoint { owner, number: source.0 };
+    Status { source, tag: label.tag, context: label.context as u32, data: label.data, len }
+}

@@ -1,0 +1,423 @@
+//! Posting and cancelling messages. None of it blocks.
+//!
+//! A send goes straight into its lane if it can. A receive takes the oldest stored message that it
+//! accepts, or else the one at the front of the lane. What cannot end now gets a request.
+
+use super::{
+    active::Outbound,
+    base::Base,
+    deferred::Kept,
+    memory::Memory,
+    parts::Engine,
+    refusal::Refusal,
+    requests::{RequestId, Role},
+};
+use crate::protocol::{
+    Arrival, Channel, EAGER_CEILING, Host, Label, Outcome, Pattern, PeerId, Receive, Serial,
+};
+
+/// How far an operation got when it was posted.
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub(crate) enum Posted {
+    /// It has succeeded, and needs no request.
+    Done(Arrival),
+    /// Its request may have ended too.
+    Pending(RequestId),
+}
+
+/// What a send's caller is told of it.
+#[inline(always)]
+fn sent(label: Label, len: usize) -> Arrival {
+    Arrival { source: PeerId::OWN, label, len }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        to: PeerId,
+        label: Label,
+        synchronous: bool,
+        memory: Memory,
+    ) -> Result<Posted, Refusal> {
+        self.prepare_send();
+        if !synchronous && let Some(posted) = self.send_line(to, label, memory) {
+            return Ok(posted);
+        }
+        let request =
+            self.send_any(to, (label.context, label.tag), label.data, synchronous, memory)?;
+        Ok(request.map_or(Posted::Done(sent(label, memory.len())), Posted::Pending))
+    }
+
+    /// What [`send`](Self::send) tries after [`prepare_send`](Self::prepare_send), which is all that a message of
+    /// one line takes. After `None` nothing has been sent.
+    #[inline(always)]
+    pub(crate) fn send_line(&mut self, to: PeerId, label: Label, memory: Memory) -> Option<Posted> {
+        self.base.inject_line(to, label, memory).then_some(Posted::Done(sent(label, memory.len())))
+    }
+
+    /// `None` if the message has left. The label comes in registers, and no [`Posted`] goes back, so that
+    /// the caller need not keep either in memory.
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        to: PeerId,
+        (context, tag): (u64, u64),
+        data: u64,
+        synchronous: bool,
+        memory: Memory,
+    ) -> Result<Option<RequestId>, Refusal> {
+        let label = Label { context, tag, data };
+        if !synchronous && self.base.inject(to, label, memory) {
+            return Ok(None);
+        }
+        self.queue(to, memory.len(), move |engine| {
+            engine.base.queue_send(to, label, synchronous, memory)
+        })
+        .map(Some)
+    }
+
+    /// Like [`send`](Self::send), but the memory is free at once: a request keeps a copy.
+    #[inline(always)]
+    pub(crate) fn send_copy(
+        &mut self,
+        to: PeerId,
+        label: Label,
+        synchronous: bool,
+        memory: Memory,
+    ) -> Result<RequestId, Refusal> {
+        self.queue(to, memory.len(), move |engine| {
+            engine.base.queue_copy(to, label, synchronous, (memory, &[]))
+        })
+    }
+
+    /// Writes a message straight into the lane, or says false and does nothing.
+    #[inline(always)]
+    pub(crate) fn inject(&mut self, to: PeerId, label: Label, memory: Memory) -> bool {
+        self.prepare_send();
+        self.base.inject_line(to, label, memory) || self.base.inject(to, label, memory)
+    }
+
+    /// The same, with `write` making the message in the lane. It is called only on success. Nothing else
+    /// in it can unwind, so it leaves [`prepare_send`](Self::prepare_send) to its caller.
+    #[inline(always)]
+    pub(crate) fn inject_with(
+        &mut self,
+        to: PeerId,
+        label: Label,
+        len: usize,
+        write: impl FnMut(&mut [u8]),
+    ) -> bool {
+        self.base.inject_with(to, label, len, write)
+    }
+
+    /// Whether a message that could not be injected will be, once its peer has made progress. One that
+    /// lacks credit needs a receive instead.
+    pub(crate) fn waits_for_lane(&mut self, peer: PeerId, len: usize) -> bool {
+        self.dial(peer);
+        self.seek_credit(peer, len);
+        self.base.protocol.waits_for_lane(peer, len)
+    }
+
+    /// Starts `send`, which copies its message, unless the last such to this peer has yet to leave.
+    /// The end of that one is news, so a caller that is refused may sleep.
+    #[inline(never)]
+    pub(crate) fn send_one_copy(
+        &mut self,
+        to: PeerId,
+        send: impl FnOnce(&mut Self) -> Result<RequestId, Refusal>,
+    ) -> Result<Option<RequestId>, Refusal> {
+        let last = self.base.peers.copied_sends.get(&to).copied();
+        if let Some(last) = last.filter(|&last| self.is_pending(last)) {
+            self.poll_without_handlers();
+            (!self.is_pending(last)).then_some(()).ok_or(Refusal::WouldBlock)?;
+        }
+        let id = send(self)?;
+        self.base.peers.copied_sends.insert(to, id);
+        Ok(self.detach_if_pending(id))
+    }
+
+    /// The header is copied.
+    #[inline(always)]
+    pub(crate) fn send_active(
+        &mut self,
+        to: PeerId,
+        id: u16,
+        header: &[u8],
+        payload: Memory,
+    ) -> Result<Posted, Refusal> {
+        if self.inject_active(to, id, header, payload) {
+            return Ok(Posted::Done(sent(
+                Label { context: id.into(), ..Label::default() },
+                payload.len(),
+            )));
+        }
+        self.queue_active(to, id, header, payload, false).map(Posted::Pending)
+    }
+
+    #[inline(always)]
+    pub(crate) fn inject_active(
+        &mut self,
+        to: PeerId,
+        id: u16,
+        header: &[u8],
+        payload: Memory,
+    ) -> bool {
+        self.prepare_send();
+        Outbound { to, channel: Channel::Request, id, header, payload }.inject(&mut self.base)
+    }
+
+    /// With `copy`, the payload is free at once.
+    #[inline(never)]
+    pub(crate) fn queue_active(
+        &mut self,
+        to: PeerId,
+        id: u16,
+        header: &[u8],
+        payload: Memory,
+        copy: bool,
+    ) -> Result<RequestId, Refusal> {
+        let message = Outbound { to, channel: Channel::Request, id, header, payload };
+        let request = self.queue(to, header.len().saturating_add(payload.len()), |engine| {
+            engine.active.queue(&mut engine.base, message, copy)
+        })?;
+        // The caller is told the payload's length, and nothing of how it travelled.
+        self.base.describe(
+            request,
+            sent(Label { context: id.into(), ..Label::default() }, payload.len()),
+        );
+        Ok(request)
+    }
+
+    /// Answers an active message. The payload is copied, unless `owner` keeps it.
+    #[inline]
+    pub(crate) fn reply(
+        &mut self,
+        to: PeerId,
+        id: u16,
+        header: &[u8],
+        payload: Memory,
+        owner: Option<Kept>,
+    ) -> Result<(), Refusal> {
+        let message = Outbound { to, channel: Channel::Reply, id, header, payload };
+        let result = self.active.reply(&mut self.base, message, owner);
+        self.follow_up();
+        result
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, pattern: Pattern, memory: Memory) -> Result<Posted, Refusal> {
+        if let Some(posted) = self.receive_in_order(pattern, memory) {
+            return Ok(posted);
+        }
+        if let Some(message) = self.receive_line(pattern, memory) {
+            return Ok(Posted::Done(message));
+        }
+        self.receive_any(pattern.source, pattern.context, (pattern.tag, pattern.mask), memory)
+            .map(Posted::Pending)
+    }
+
+    /// The first step of [`receive`](Self::receive): it takes the oldest stored message, or with none
+    /// stored, queues behind the other receives. After `None` nothing has been posted.
+    #[inline(always)]
+    pub(crate) fn receive_in_order(&mut self, pattern: Pattern, memory: Memory) -> Option<Posted> {
+        self.found = None;
+        let base = &mut self.base;
+        if !base.protocol.has_stored() {
+            let is_dialled = pattern.source.is_none_or(|it| base.peers.is_dialled(it));
+            (base.protocol.has_posted() && is_dialled && base.requests.has_free_slot())
+                .then_some(())?;
+            return Some(Posted::Pending(self.post_receive(pattern, memory)));
+        }
+        let message = base.protocol.take_oldest(
+            &mut base.requests,
+            #[inline(always)]
+            |message, bytes| {
+                let fits = pattern.accepts(message) && bytes.len() <= memory.len();
+                if fits {
+                    memory.write(0, bytes);
+                }
+                fits
+            },
+        )?;
+        self.flush_if_backlogged();
+        Some(Posted::Done(message))
+    }
+
+    /// Takes the [`front`](Self::front) message, if it is one line of a ring, and none is stored.
+    #[inline(always)]
+    fn receive_line(&mut self, pattern: Pattern, memory: Memory) -> Option<Arrival> {
+        (!self.base.protocol.has_stored()).then_some(())?;
+        let peer = self.front_peer(&pattern)?;
+        let Base { transport, protocol, requests, .. } = &mut self.base;
+        let ring = transport.ring(peer)?;
+        let (message, bytes) = protocol.plain(peer, ring.peek_line()?)?;
+        (pattern.accepts(&message) && message.len <= memory.len()).then_some(())?;
+        memory.write(0, bytes);
+        ring.pop();
+        protocol.pass(peer, message.len, requests);
+        self.flush_if_backlogged();
+        Some(message)
+    }
+
+    /// For a receive that has to search the stored messages, or may find its own in the lane.
+    #[inline(never)]
+    fn receive_any(
+        &mut self,
+        source: Option<PeerId>,
+        context: u64,
+        (tag, mask): (u64, u64),
+        memory: Memory,
+    ) -> Result<RequestId, Refusal> {
+        let pattern = Pattern { source, context, tag, mask };
+        self.check_room()?;
+        // This dials the source, since only an open link can tell us that it has died.
+        if let Some((serial, _)) = self.probe(&pattern) {
+            return self.receive_stored(serial, memory);
+        }
+        if let Some((message, bytes)) =
+            self.front(&pattern).filter(|(it, _)| it.len <= memory.len())
+        {
+            memory.write(0, bytes);
+            self.base.protocol.pass(message.source, message.len, &mut self.base.requests);
+            self.base.transport.pop(message.source);
+            self.flush_if_backlogged();
+            let id = self.base.requests.start(memory, Role::Receive(message.source));
+            self.base.requests.finish(id.op(), Outcome::Received(message));
+            return Ok(id);
+        }
+        Ok(self.post_receive(pattern, memory))
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, pattern: Pattern, memory: Memory) -> RequestId {
+        let role = pattern.source.map_or(Role::ReceiveAny, Role::Receive);
+        let id = self.base.requests.start(memory, role);
+        let receive = Receive { op: id.op(), capacity: memory.len() };
+        self.base.protocol.post(pattern, receive, &mut self.base.requests);
+        id
+    }
+
+    /// Receives the message that `probe` has found, or that has been claimed.
+    #[inline(never)]
+    pub(crate) fn receive_stored(
+        &mut self,
+        serial: Serial,
+        memory: Memory,
+    ) -> Result<RequestId, Refusal> {
+        self.check_room()?;
+        let source = self.stored(serial)?.source;
+        let id = self.base.requests.start(memory, Role::Receive(source));
+        let receive = Receive { op: id.op(), capacity: memory.len() };
+        self.base.protocol.receive_stored(serial, receive, &mut self.base.requests);
+        self.follow_up();
+        Ok(id)
+    }
+
+    /// The stored message that a receive would get now. It makes no progress.
+    #[inline(always)]
+    pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
+        pattern.source.into_iter().for_each(|peer| self.dial(peer));
+        self.base.protocol.probe(pattern)
+    }
+
+    pub(crate) fn stored(&mut self, serial: Serial) -> Result<Arrival, Refusal> {
+        self.base.protocol.stored(serial).ok_or(Refusal::StaleClaim)
+    }
+
+    /// Keeps a stored message from every receive but one that names it.
+    pub(crate) fn claim(&mut self, serial: Serial) {
+        self.base.protocol.claim(serial);
+    }
+
+    /// Receives a stored message into nothing.
+    pub(crate) fn discard(&mut self, serial: Serial) {
+        self.receive_stored(serial, Memory::EMPTY).into_iter().for_each(|id| self.detach(id));
+    }
+
+    /// Asks for an operation to end early. It still has to end, one way or the other.
+    pub(crate) fn cancel(&mut self, id: RequestId) {
+        let base = &mut self.base;
+        match base.requests.pending(id).map(|request| request.role) {
+            Some(Role::Send(to)) => base.protocol.cancel_send(to, id.op(), &mut base.requests),
+            Some(Role::Access(peer)) => self.rma.cancel(base, peer, id.op()),
+            Some(_) => _ = base.protocol.cancel_receive(id.op(), &mut base.requests),
+            None => {}
+        }
+        self.follow_up();
+    }
+
+    /// The whole short message at the front of its lane, if a new receive with this pattern is the
+    /// first in line for it.
+    #[inline(always)]
+    pub(super) fn front(&mut self, pattern: &Pattern) -> Option<(Arrival, &[u8])> {
+        let peer = self.front_peer(pattern)?;
+        let frame = self.base.transport.peek(peer, false).ok()??;
+        self.base.protocol.plain(peer, frame).filter(|(message, _)| pattern.accepts(message))
+    }
+
+    #[inline(always)]
+    fn front_peer(&mut self, pattern: &Pattern) -> Option<PeerId> {
+        let base = &mut self.base;
+        if base.protocol.has_posted() || base.in_handler {
+            return None;
+        }
+        // A caller that never has to wait would never poll, and so serve no other peer.
+        self.unpolled = self.unpolled.checked_add(1)?;
+        match pattern.source {
+            Some(peer) => Some(peer),
+            None => (base.transport.begin_round() == 1).then(|| base.transport.ready(0)),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn dial(&mut self, peer: PeerId) {
+        if !self.base.peers.is_dialled(peer) {
+            self.dial_first(peer);
+        }
+    }
+
+    #[cold]
+    fn dial_first(&mut self, peer: PeerId) {
+        self.base.peers.set_dialled(peer);
+        self.base.transport.dial(peer);
+        self.handle_events();
+    }
+
+    /// Looks for lost peers, if it is time to.
+    #[inline(always)]
+    pub(crate) fn prepare_send(&mut self) {
+        if self.base.transport.tick_due_in_burst() {
+            self.tick();
+        }
+    }
+
+    /// Has `queue` queue a message of `len` bytes, and writes what the lane takes.
+    #[inline(never)]
+    fn queue(
+        &mut self,
+        to: PeerId,
+        len: usize,
+        queue: impl FnOnce(&mut Self) -> Result<RequestId, Refusal>,
+    ) -> Result<RequestId, Refusal> {
+        self.check_room()?;
+        self.dial(to);
+        self.seek_credit(to, len);
+        let request = queue(self);
+        self.follow_up();
+        request
+    }
+
+    /// A sender that never waits never polls, and its credit may be lying in the lane.
+    fn seek_credit(&mut self, to: PeerId, len: usize) {
+        if len <= EAGER_CEILING && self.base.protocol.lacks_credit(to, len) {
+            self.poll_without_handlers();
+        }
+    }
+
+    #[inline(always)]
+    fn check_room(&self) -> Result<(), Refusal> {
+        if self.base.requests.is_full() { Err(Refusal::TooMany) } else { Ok(()) }
+    }
+}

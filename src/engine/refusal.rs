@@ -1,0 +1,50 @@
+//! Why a call was turned away. Unlike an [`Error`], it fits in a register.
+
+use std::io;
+
+use crate::error::Error;
+
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub(crate) enum Refusal {
+    Forked,
+    ForeignEndpoint,
+    ForeignRequest,
+    StaleClaim,
+    EndedScope,
+    WaitsForItself,
+    NoMemory,
+    LongHeader,
+    TooMany,
+    InHandler,
+    WouldBlock,
+}
+
+impl From<Refusal> for Error {
+    #[cold]
+    fn from(refusal: Refusal) -> Self {
+        Self::Misuse(match refusal {
+            Refusal::Forked => return Self::Forked,
+            Refusal::WouldBlock => return Self::WouldBlock,
+            Refusal::InHandler => {
+                "a handler cannot block; start the operation, and wait for it elsewhere"
+            }
+            Refusal::NoMemory => {
+                return Self::system("keep a copy of a message")(io::ErrorKind::OutOfMemory);
+            }
+            Refusal::LongHeader => {
+                "the header is longer than 8 KiB; move some of it to the payload"
+            }
+            Refusal::TooMany => "the worker has 16,777,216 requests; wait for some, or cancel them",
+            Refusal::ForeignEndpoint => "the endpoint is another worker's; connect with this one",
+            Refusal::ForeignRequest => "the request is another worker's; wait for it with that one",
+            Refusal::StaleClaim => {
+                "the claimed message has been received already, or is another worker's"
+            }
+            Refusal::EndedScope => "the request's scope has ended; wait for it inside the scope",
+            Refusal::WaitsForItself => {
+                "the worker would wait for itself for ever; start the matching operation first"
+            }
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! The name of a request.
+
+use crate::protocol::OpId;
+
+/// Its slot in the lower half, and the slot's stamp in the upper. It is never zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RequestId(u64);
+
+impl RequestId {
+    /// Always stale.
+    pub(crate) const NONE: Self = Self(u64::MAX);
+
+    /// Any number will do. One that names no request is stale.
+    #[inline(always)]
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(bits | 1 << 32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(super) fn op(self) -> OpId {
+        OpId(self.0 as u32)
+    }
+
+    #[inline(always)]
+    pub(super) fn stamp(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub(super) fn new(op: OpId, stamp: u32) -> Self {
+        Self(u64::from(stamp) << 32 | u64::from(op.0))
+    }
+}
+
+impl std::fmt::Debug for RequestId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "slot {}, generation {}", self.op().0, self.stamp())
+    }
+}

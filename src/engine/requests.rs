@@ -1,0 +1,363 @@
+//! The pool of requests: the only place where the engine turns a number into a caller's memory.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc, task::Waker};
+
+pub(crate) use super::request_id::RequestId;
+use super::{
+    deferred::{Deferred, Kept},
+    memory::{Memory, RawSlice},
+};
+use crate::{
+    error::WindowError,
+    protocol::{Arrival, Host, Label, OpId, Outcome, PeerId, Receive},
+};
+
+/// A caller may start no more than this many. The engine's own few still may.
+const MOST_REQUESTS: usize = 1 << 24;
+
+/// The caller's own word, and some bits to go with it. The engine only hands them back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Token {
+    pub(crate) word: u64,
+    pub(crate) flags: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Send(PeerId),
+    Receive(PeerId),
+    ReceiveAny,
+    /// To one of the peer's windows.
+    Access(PeerId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Done,
+    Pending,
+    Truncated,
+    Cancelled,
+    /// The message's source says which peer was lost.
+    Lost,
+    Failed(WindowError),
+}
+
+/// The request goes to the completion queue when it ends.
+const QUEUED: u8 = 1;
+/// Nobody will collect it, so it is freed when it ends.
+const DETACHED: u8 = 2;
+/// It has a waker, or keeps something.
+const HOLDS: u8 = 4;
+
+/// Flat, and filled field by field: copying an enum that has just been put together stalls the core
+/// until all its earlier stores have drained, and those wait for the peer's cache.
+#[derive(Debug)]
+#[repr(C, align(64))]
+pub(super) struct Request {
+    /// Odd while the request exists, and zero while its slot is free.
+    stamp: u32,
+    flags: u8,
+    pub(super) state: State,
+    source: PeerId,
+    context: u32,
+    /// For a free slot, the next free one.
+    tag: u64,
+    data: u64,
+    len: usize,
+    pub(super) role: Role,
+    pub(super) memory: Memory,
+    token: Token,
+    kept: Option<Kept>,
+    waker: Option<Waker>,
+}
+
+const _: () = assert!(size_of::<Request>() == 128);
+
+impl Request {
+    /// `None` unless it is watched.
+    pub(super) fn token(&self) -> Option<Token> {
+        (self.flags & QUEUED != 0).then_some(self.token)
+    }
+
+    /// A send's from the start, and a receive's once it is done.
+    #[inline(always)]
+    pub(super) fn message(&self) -> Arrival {
+        let Self { source, context, tag, data, len, .. } = *self;
+        Arrival { source, label: Label { context: context.into(), tag, data }, len }
+    }
+
+    #[inline(always)]
+    pub(super) fn describe(&mut self, Arrival { source, label, len }: Arrival) {
+        (self.source, self.len) = (source, len);
+        (self.context, self.tag, self.data) = (label.context as u32, label.tag, label.data);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Requests {
+    slots: Vec<Request>,
+    /// The first free slot. The last names the one past the end.
+    free: usize,
+    last_stamp: u32,
+    /// How many have ever ended.
+    ended: u64,
+    /// The watched requests that have ended, oldest first.
+    pub(super) completions: VecDeque<(RequestId, Token)>,
+    /// Left for the caller to wake, once it holds no lock.
+    pub(super) wakers: Vec<Waker>,
+    pub(super) deferred: Arc<Deferred>,
+}
+
+impl Requests {
+    #[inline(always)]
+    pub(super) fn is_full(&self) -> bool {
+        self.free >= MOST_REQUESTS
+    }
+
+    #[inline(always)]
+    pub(super) fn has_free_slot(&self) -> bool {
+        self.free < self.slots.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn start(&mut self, memory: Memory, role: Role) -> RequestId {
+        let (id, request) = self.allocate(State::Pending);
+        (request.memory, request.role) = (memory, role);
+        id
+    }
+
+    /// A request for an operation that has succeeded already. It does not know the memory.
+    #[inline(always)]
+    pub(super) fn start_done(&mut self, message: Arrival) -> RequestId {
+        let (id, request) = self.allocate(State::Done);
+        request.describe(message);
+        id
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, id: RequestId) -> Option<&Request> {
+        self.slots.get(id.op().index()).filter(|it| it.stamp == id.stamp())
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: RequestId) -> Option<&mut Request> {
+        self.slots.get_mut(id.op().index()).filter(|it| it.stamp == id.stamp())
+    }
+
+    /// `None` once the request has ended.
+    #[inline(always)]
+    pub(super) fn pending(&self, id: RequestId) -> Option<&Request> {
+        self.get(id).filter(|request| request.state == State::Pending)
+    }
+
+    /// Whether the request has yet to be collected, and is not detached.
+    #[inline(always)]
+    pub(super) fn holds(&self, id: RequestId) -> bool {
+        self.get(id).is_some_and(|request| request.flags & DETACHED == 0)
+    }
+
+    pub(super) fn all_pending(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+        let all = (0..).map(|op| self.id_of(OpId(op))).take(self.slots.len()).zip(&self.slots);
+        all.filter(|(_, request)| request.state == State::Pending)
+    }
+
+    pub(super) fn id_of(&self, op: OpId) -> RequestId {
+        RequestId::new(op, self.slots[op.index()].stamp)
+    }
+
+    /// Frees a request that has succeeded, and holds nothing.
+    #[inline(always)]
+    pub(super) fn take_done<R>(
+        &mut self,
+        id: RequestId,
+        read: impl FnOnce(Arrival) -> R,
+    ) -> Option<R> {
+        let free = self.free;
+        let request =
+            self.get_mut(id).filter(|it| it.state == State::Done && it.flags <= QUEUED)?;
+        let result = read(request.message());
+        (request.stamp, request.tag) = (0, free as u64);
+        self.free = id.op().index();
+        Some(result)
+    }
+
+    /// Frees a request that has ended in any way, and says how. `None` if there is no such request.
+    pub(super) fn take(&mut self, id: RequestId) -> Option<(State, Arrival, usize)> {
+        let request = self.get_mut(id).filter(|it| it.state != State::Pending)?;
+        let ending = (request.state, request.message(), request.memory.len());
+        let (kept, _waker) = (request.kept.take(), request.waker.take());
+        (request.state, request.flags) = (State::Done, 0);
+        self.take_done(id, drop);
+        kept.into_iter().for_each(|kept| self.deferred.free(kept));
+        Some(ending)
+    }
+
+    /// Has the request go to the completion queue when it ends, which may be now.
+    #[inline(always)]
+    pub(super) fn watch(&mut self, id: RequestId, token: Token) {
+        match self.get_mut(id).filter(|it| it.state == State::Pending) {
+            Some(request) => (request.token, request.flags) = (token, request.flags | QUEUED),
+            None => self.completions.push_back((id, token)),
+        }
+    }
+
+    pub(super) fn set_waker(&mut self, id: RequestId, waker: Waker) {
+        match self.get_mut(id).filter(|it| it.state == State::Pending) {
+            Some(request) => (request.waker, request.flags) = (Some(waker), request.flags | HOLDS),
+            None => self.wakers.push(waker),
+        }
+    }
+
+    /// Keeps `kept` until the request is freed.
+    pub(super) fn keep(&mut self, id: RequestId, kept: Kept) {
+        let Some(request) = self.get_mut(id) else { return self.deferred.free(kept) };
+        request.flags |= HOLDS;
+        request.kept = Some(match request.kept.take() {
+            Some(earlier) => Box::new((earlier, kept)),
+            None => kept,
+        });
+    }
+
+    pub(super) fn take_kept(&mut self, id: RequestId) -> Option<Kept> {
+        self.get_mut(id)?.kept.take()
+    }
+
+    /// Has the request freed when it ends, which may be now.
+    pub(super) fn detach(&mut self, id: RequestId) {
+        if self.take(id).is_none() {
+            self.get_mut(id).into_iter().for_each(|request| request.flags |= DETACHED);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn ended(&self) -> u64 {
+        self.ended
+    }
+
+    /// The memory of an operation that the protocol or a transfer still holds.
+    #[inline(always)]
+    pub(super) fn memory(&self, op: OpId) -> &Memory {
+        let request = &self.slots[op.index()];
+        assert!(request.state == State::Pending);
+        &request.memory
+    }
+
+    /// The same, for one that is known to be contiguous.
+    pub(super) fn slice(&self, op: OpId) -> &RawSlice {
+        self.memory(op).contiguous().expect("only the lane carries packed memory")
+    }
+
+    pub(super) fn bytes(&self, op: OpId, range: Range<usize>) -> &[u8] {
+        &self.slice(op).bytes()[range]
+    }
+
+    /// Ends an operation.
+    #[inline(always)]
+    pub(super) fn end(&mut self, op: OpId, state: State) {
+        let request = &mut self.slots[op.index()];
+        debug_assert_eq!(request.state, State::Pending);
+        request.state = state;
+        self.ended += 1;
+        if request.flags != 0 {
+            self.announce(op);
+        }
+    }
+
+    /// For memory that is packed, or too short.
+    #[cold]
+    fn deliver_unusually(&mut self, op: OpId, payload: &[u8]) {
+        let (message, capacity) = (self.slots[op.index()].message(), self.memory(op).len());
+        self.write(op, 0, &payload[..capacity.min(payload.len())]);
+        self.finish(op, Outcome::Received(message));
+    }
+
+    #[inline(never)]
+    fn announce(&mut self, op: OpId) {
+        let (id, request) = (self.id_of(op), &mut self.slots[op.index()]);
+        if request.flags & QUEUED != 0 {
+            self.completions.push_back((id, request.token));
+        }
+        if request.flags != QUEUED {
+            self.wakers.extend(request.waker.take());
+            if request.flags & DETACHED != 0 {
+                self.take(id);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn allocate(&mut self, state: State) -> (RequestId, &mut Request) {
+        if !self.has_free_slot() {
+            self.add_slot();
+        }
+        let at = self.free;
+        self.last_stamp = self.last_stamp.wrapping_add(2);
+        let request = &mut self.slots[at];
+        self.free = request.tag as usize;
+        (request.stamp, request.state, request.flags) = (self.last_stamp, state, 0);
+        (RequestId::new(OpId(at as u32), request.stamp), request)
+    }
+
+    #[cold]
+    fn add_slot(&mut self) {
+        self.last_stamp |= 1;
+        self.slots.push(Request {
+            stamp: 0,
+            state: State::Done,
+            flags: 0,
+            source: PeerId::OWN,
+            context: 0,
+            tag: self.slots.len() as u64 + 1,
+            data: 0,
+            len: 0,
+            role: Role::ReceiveAny,
+            memory: Memory::EMPTY,
+            token: Token::default(),
+            kept: None,
+            waker: None,
+        });
+    }
+}
+
+impl Host for Requests {
+    #[inline(always)]
+    fn deliver(&mut self, Receive { op, .. }: Receive, message: Arrival, payload: &[u8]) {
+        let request = &mut self.slots[op.index()];
+        request.describe(message);
+        match request.memory {
+            Memory::Contiguous(room) if payload.len() <= room.len() => {
+                debug_assert_eq!(request.state, State::Pending);
+                request.memory.write(0, payload);
+                request.state = State::Done;
+                self.ended += 1;
+                if request.flags != 0 {
+                    self.announce(op);
+                }
+            }
+            _ => self.deliver_unusually(op, payload),
+        }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, op: OpId, offset: usize, bytes: &[u8]) {
+        self.memory(op).write(offset, bytes);
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, op: OpId, outcome: Outcome) {
+        let request = &mut self.slots[op.index()];
+        let state = match outcome {
+            Outcome::Received(message) => {
+                request.describe(message);
+                if message.len > request.memory.len() { State::Truncated } else { State::Done }
+            }
+            Outcome::Sent => State::Done,
+            Outcome::Cancelled => State::Cancelled,
+            Outcome::Lost(peer) => {
+                request.source = peer;
+                State::Lost
+            }
+        };
+        self.end(op, state);
+    }
+}

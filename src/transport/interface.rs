@@ -1,0 +1,213 @@
+//! What a transport provides, by the kind of work.
+
+use std::{any::Any, fmt::Debug, io, ops::Range, time::Duration};
+
+use crate::{
+    address::Address,
+    error::Loss,
+    mover::Mover,
+    numa::Site,
+    protocol::{PeerId, Region, Snapshot, Terms, wire::Head},
+    shm::{claim::ClaimWord, copy::Stores, lane::CloseReason, poller::Poller, ring::Corrupt},
+};
+
+/// A change in a peer's connection.
+#[derive(Debug)]
+pub(crate) enum Event {
+    /// Its lane is ready. It may be a peer that dialled us, and so is new.
+    Opened(PeerId, Terms, Site),
+    /// Its lane will get no new frames, but may still hold some.
+    Lost(PeerId, Loss),
+}
+
+impl From<Corrupt> for Loss {
+    fn from(_: Corrupt) -> Self {
+        Self::Corrupt("its ring was overwritten")
+    }
+}
+
+/// Lanes of one kind. Each carries frames to one peer, in order and exactly once.
+///
+/// For a peer that it has no open lane to, `send_with` says false and `peek` finds nothing.
+pub(crate) trait Lanes: Any + Send + Debug {
+    /// Starts to open the lane, unless that has been done. The outcome is an [`Event`].
+    fn dial(&mut self, peer: PeerId);
+    /// Stops reading the lane, takes back our offers, and tells the peer.
+    fn leave(&mut self, peer: PeerId, reason: CloseReason);
+    fn next_event(&mut self) -> Option<Event>;
+
+    /// Writes a frame, with `write` making its payload in place. False if the lane is full.
+    fn send_with(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        len: usize,
+        write: &mut dyn FnMut(&mut [u8]),
+    ) -> bool;
+
+    /// Starts a round, and lists the lanes that may hold frames. Each round starts with another.
+    fn poll(&mut self) -> &[PeerId];
+    fn peek(&mut self, peer: PeerId) -> Result<Option<&[u8]>, Corrupt>;
+    /// Removes the frame that `peek` found. Its bytes in `range` stay valid while frames are sent,
+    /// until the next call that reads a lane, or gives one up.
+    fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8];
+
+    /// Arranges for any frame, or room in the `blocked` lanes, to end the node's next sleep. The
+    /// caller polls once more before it sleeps.
+    fn prepare_sleep(&mut self, blocked: &[PeerId]);
+}
+
+/// Lanes to the peers that shared memory does not reach. They sleep on the node's poller.
+pub(crate) trait RemoteLanes: Lanes {
+    /// Adds what a peer needs to reach this worker by these lanes.
+    fn advertise(&self, address: &mut Address);
+    /// Notes a peer's address. It opens nothing.
+    fn introduce(&mut self, peer: PeerId, address: &Address);
+    /// Whether the peer's lane is one of these.
+    fn carries(&self, peer: PeerId) -> bool;
+
+    /// Whether there is work for a tick, which otherwise comes every few milliseconds.
+    fn is_due(&self) -> bool;
+    /// Answers connection requests, and runs timers. `resolve` numbers a new peer.
+    fn tick(&mut self, resolve: &mut dyn FnMut(&Address) -> PeerId);
+    /// How long the worker may sleep before the next timer.
+    fn longest_sleep(&self) -> Duration;
+
+    /// Stops reading, and ends each lane. The caller ticks for as long as it `is_closing`.
+    fn close(&mut self, reason: CloseReason);
+    /// Whether some peer has yet to get what was sent to it, and is still worth waiting for.
+    fn is_closing(&mut self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    FromPeer,
+    ToPeer,
+}
+
+/// Part of a message, between a buffer of ours and one of a peer's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Chunk {
+    pub(crate) mover: Mover,
+    /// The start of each whole buffer.
+    pub(crate) ours: *mut u8,
+    pub(crate) theirs: Region,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+    pub(crate) stores: Stores,
+}
+
+/// Why a mover did not move a chunk.
+#[derive(Debug)]
+pub(crate) enum MoveError {
+    /// It will not work with this peer.
+    Denied(io::Error),
+    /// This buffer is out of its reach, or the peer is going away.
+    Failed,
+}
+
+/// Copies between the processes of one node, past the lanes.
+pub(crate) trait Bulk {
+    /// Whether the peer's lane is open, and in shared memory.
+    fn is_near(&self, peer: PeerId) -> bool;
+    /// Whether a peer that we have left is certain never to touch our memory again.
+    fn is_silent(&self, peer: PeerId) -> bool;
+    /// Frees all that is held of a peer that we have left.
+    fn forget(&mut self, peer: PeerId);
+
+    /// Where a buffer of ours lies in the shared heap, if it does.
+    fn heap_offset(&self, address: usize, len: usize) -> Option<u64>;
+    /// Copies a chunk of a message.
+    ///
+    /// # Safety
+    /// Our buffer is valid for the chunk.
+    unsafe fn copy(&mut self, peer: PeerId, chunk: Chunk, to: Direction) -> Result<(), MoveError>;
+    /// The claim word in `slot` for a message that goes this way, until the peer is forgotten.
+    fn claim(&self, peer: PeerId, slot: u32, message: Direction) -> Option<ClaimWord<'_>>;
+    /// Makes sure that the peer looks at its claim words again.
+    fn notify(&mut self, peer: PeerId);
+    /// Lends `read` the bytes that the peer has offered from its heap, and then says whether the offer
+    /// still stood. After an error, `read` has not been called.
+    fn view(
+        &mut self,
+        peer: PeerId,
+        offset: u64,
+        len: usize,
+        read: &dyn Fn(*const [u8]),
+    ) -> Result<bool, MoveError>;
+
+    /// Comes before each access to a window. Time may pass here, and nowhere in the access.
+    #[inline(always)]
+    fn approach(&mut self, _: PeerId, _: Mover, _: usize, _: Direction) -> Result<(), MoveError> {
+        Ok(())
+    }
+    /// The start of the peer's heap, of which `len` bytes stay mapped until the next call, other than
+    /// [`cross`](Self::cross).
+    fn peer_heap(&mut self, peer: PeerId, len: usize) -> Result<*mut u8, MoveError>;
+    /// Copies a chunk of a window by CMA.
+    ///
+    /// # Safety
+    /// Our buffer is valid for the chunk, and we hold a pass for the peer's.
+    unsafe fn cross(&mut self, peer: PeerId, chunk: Chunk, to: Direction) -> Result<(), MoveError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(peer, chunk, to) }
+    }
+}
+
+/// How long a blocking call has had nothing to do.
+#[derive(Debug, Default)]
+pub(crate) struct Idleness {
+    pub(crate) rounds: u32,
+    pub(crate) since: Option<Duration>,
+}
+
+/// What a blocking call should do after a [`Reactor::pause`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    Poll,
+    /// Long enough has passed that a tick may be due.
+    Attend,
+    Sleep,
+}
+
+/// The clock, and the ways to wait.
+pub(crate) trait Reactor {
+    fn now(&self) -> Duration;
+    /// Whether it is time to look for events. Cheap enough to ask for every message.
+    fn tick_due(&mut self) -> bool;
+    /// The same for a sender, which in a burst may put the question off for a few messages.
+    fn tick_due_in_burst(&mut self) -> bool {
+        self.tick_due()
+    }
+    fn tick(&mut self);
+
+    /// Lets a moment pass in a blocking call.
+    fn pause(&mut self, idleness: &mut Idleness) -> Next;
+    /// Sleeps until there is news, the caller's `timeout` passes, or a remote lane's `timer` does.
+    fn sleep(&mut self, timeout: Duration, timer: Duration);
+    /// In place of `sleep`, for a caller that waits by itself until the poller is readable, and has
+    /// emptied it with a `tick`. Says how long it may, at most `longest`. `None` if there is news.
+    fn arm(&mut self, _longest: Duration) -> Option<Duration> {
+        None
+    }
+    /// What `sleep` waits on, if that is a descriptor.
+    fn poller(&self) -> Option<&Poller> {
+        None
+    }
+
+    /// Whether the node wants its worker to end, after a tick or a sleep.
+    fn is_stopped(&self) -> bool {
+        false
+    }
+    /// Tells it what was unfinished. It then unwinds the caller, or reports every peer lost.
+    fn stop(&mut self, _: Snapshot) {}
+}
+
+/// The machine that a worker runs on, and its lanes to the other workers there.
+pub(crate) trait Node: Lanes + Bulk + Reactor {
+    fn address(&self) -> Address;
+    /// The peer at `address`, which need not exist. It costs a table entry and nothing else.
+    fn resolve(&mut self, address: &Address) -> PeerId;
+    /// Leaves the peers that have been answered, but are not yet known by an [`Event`].
+    fn leave_callers(&mut self, _: CloseReason) {}
+}

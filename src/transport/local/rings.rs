@@ -1,0 +1,363 @@
+//! The open pairs of rings, and which of them are worth looking at.
+//!
+//! A quiet lane costs nothing: its sender rings the doorbell. A lane that rings often is polled
+//! instead, until it goes idle or the worker sleeps. A worker that sleeps between messages therefore
+//! never polls, and never needs the heavy fence, which interrupts the whole job's cores.
+
+use super::RING_BYTES;
+use crate::{
+    protocol::{PeerId, wire::Head},
+    shm::{
+        copy::copy_slice,
+        doorbell::{self, Doorbell},
+        fence::Fences,
+        lane::CloseReason,
+        link::Link,
+        ring::{Consumer, Corrupt, Producer, PushError},
+    },
+};
+
+/// A lane that rings this often between two sleeps or reviews is polled.
+const RINGS_TO_POLL: u32 = 8;
+const MOST_POLLED: usize = 64;
+/// Until it has carried this many bytes, a ring keeps to a short lap, and takes few pages.
+const LIGHT_USE: usize = 16 << 10;
+const LIGHT_LAP: usize = 20 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Attention {
+    /// Not in the ready list.
+    Quiet,
+    /// In the list, until it is found empty.
+    Rung,
+    /// Found empty, and about to leave the list.
+    Drained,
+    Polled,
+}
+
+#[derive(Debug)]
+pub(crate) struct Connection {
+    link: Link,
+    attention: Attention,
+    /// How often it has rung, and in which period.
+    rings: (u32, u64),
+    /// The inbound ring's position at the last review.
+    reviewed: u64,
+    /// What is left of [`LIGHT_USE`].
+    light: usize,
+    /// We have left, and hold the link only until the peer lets go of our buffers.
+    left: bool,
+    /// The peer has left, or died.
+    silent: bool,
+}
+
+impl Connection {
+    /// Writes a frame of one line, if that takes no call.
+    #[inline(always)]
+    pub(crate) fn send_line(&mut self, head: &[u8], payload: &[u8]) -> bool {
+        let lane = &mut self.link.lane;
+        let sent = self.light == 0 && lane.outbound.push_line(head, payload);
+        if sent {
+            lane.notify();
+        }
+        sent
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(&mut self, head: &Head, payload: &[u8]) -> bool {
+        match *head {
+            Head::Long(long) => self.push(payload.len(), |ring| ring.push_aligned(&long, payload)),
+            Head::Short(_) => self.send_with(
+                head,
+                payload.len(),
+                #[inline(always)]
+                |room| copy_slice(payload, room),
+            ),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_with(
+        &mut self,
+        head: &Head,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let head = head.bytes();
+        self.push(
+            len,
+            #[inline(always)]
+            |ring| {
+                ring.push_with(
+                    head.len() + len,
+                    #[inline(always)]
+                    |frame| {
+                        let (start, payload) = frame.split_at_mut(head.len());
+                        write(payload);
+                        start.copy_from_slice(head);
+                    },
+                )
+            },
+        )
+    }
+
+    /// Writes a frame of `payload` bytes with `push`.
+    #[inline(always)]
+    fn push(
+        &mut self,
+        payload: usize,
+        push: impl FnOnce(&mut Producer) -> Result<(), PushError>,
+    ) -> bool {
+        let is_light = self.light != 0;
+        let sent = self.link.lane.send(push);
+        if is_light {
+            self.count_light_use(if sent { payload.max(1) } else { 0 });
+        }
+        sent
+    }
+
+    #[cold]
+    fn count_light_use(&mut self, bytes: usize) {
+        self.light = self.light.saturating_sub(bytes);
+        if self.light == 0 {
+            self.link.lane.outbound.set_lap(RING_BYTES);
+        }
+    }
+}
+
+/// The reading end of a connection that we have not left.
+pub(crate) struct Reader<'a> {
+    connection: &'a mut Connection,
+    stale: &'a mut bool,
+}
+
+impl<'a> Reader<'a> {
+    #[inline(always)]
+    pub(crate) fn ring(self) -> &'a mut Consumer {
+        &mut self.connection.link.lane.inbound
+    }
+
+    /// With `to_answer`, it warms the way back as soon as it has a frame.
+    #[inline(always)]
+    pub(crate) fn peek(self, to_answer: bool) -> Result<Option<&'a [u8]>, Corrupt> {
+        let Connection { link, attention, .. } = self.connection;
+        let frame = link.lane.look(|outbound| {
+            if to_answer {
+                outbound.warm()
+            }
+        })?;
+        if frame.is_none() && *attention == Attention::Rung {
+            (*attention, *self.stale) = (Attention::Drained, true);
+        }
+        Ok(frame)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Rings {
+    connections: Vec<Option<Box<Connection>>>,
+    ready: Vec<PeerId>,
+    /// Some lanes in `ready` no longer belong there.
+    stale: bool,
+    doorbell: Doorbell,
+    fences: Fences,
+    /// Counts sleeps and reviews.
+    period: u64,
+    /// The doorbell has been answered since `prepare_sleep`.
+    answered: bool,
+}
+
+impl Rings {
+    pub(super) fn new(doorbell: Doorbell, fences: Fences) -> Self {
+        Self {
+            connections: Vec::new(),
+            ready: Vec::new(),
+            stale: false,
+            doorbell,
+            fences,
+            period: 0,
+            answered: false,
+        }
+    }
+
+    pub(super) fn open(&mut self, peer: PeerId, mut link: Link) {
+        link.lane.outbound.set_lap(LIGHT_LAP);
+        self.connections.resize_with(self.connections.len().max(peer.index() + 1), || None);
+        self.connections[peer.index()] = Some(Box::new(Connection {
+            link,
+            // It may have rung before we knew it.
+            attention: Attention::Rung,
+            rings: (0, 0),
+            reviewed: 0,
+            light: LIGHT_USE,
+            left: false,
+            silent: false,
+        }));
+        self.ready.push(peer);
+    }
+
+    pub(super) fn leave(&mut self, peer: PeerId, reason: CloseReason) {
+        if let Some(connection) = self.get_mut(peer) {
+            connection.link.lane.leave(reason);
+            connection.link.socket().finish();
+            connection.left = true;
+            self.stale = true;
+        }
+    }
+
+    pub(super) fn note_silence(&mut self, peer: PeerId) {
+        if let Some(connection) = self.get_mut(peer) {
+            connection.link.unwatch();
+            connection.silent = true;
+        }
+    }
+
+    pub(super) fn is_silent(&self, peer: PeerId) -> bool {
+        self.get(peer).is_none_or(|connection| connection.silent)
+    }
+
+    pub(super) fn forget(&mut self, peer: PeerId) {
+        self.connections.get_mut(peer.index()).and_then(Option::take);
+        self.stale = true;
+    }
+
+    pub(super) fn link(&self, peer: PeerId) -> Option<&Link> {
+        self.get(peer).map(|connection| &connection.link)
+    }
+
+    #[inline(always)]
+    pub(crate) fn link_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.get_mut(peer).map(|connection| &mut connection.link)
+    }
+
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> &[PeerId] {
+        if self.stale || self.ready.len() > 1 || self.doorbell.has_rung() {
+            self.update_ready();
+        }
+        &self.ready
+    }
+
+    #[inline(always)]
+    pub(crate) fn reader(&mut self, peer: PeerId) -> Option<Reader<'_>> {
+        let connection = self.connections.get_mut(peer.index())?.as_deref_mut()?;
+        (!connection.left).then_some(Reader { connection, stale: &mut self.stale })
+    }
+
+    #[inline(always)]
+    pub(crate) fn ready(&self, at: usize) -> PeerId {
+        self.ready[at]
+    }
+
+    /// Stops polling the lanes that have had no frame since the last call.
+    pub(super) fn stop_polling_idle(&mut self) {
+        self.stop_polling(false, |connection| {
+            let position = connection.link.lane.inbound.position();
+            std::mem::replace(&mut connection.reviewed, position) == position
+        });
+    }
+
+    /// False if the kernel would not make sure of a wake-up.
+    pub(super) fn prepare_sleep(&mut self, blocked: &[PeerId]) -> bool {
+        self.answered = false;
+        blocked
+            .iter()
+            .filter_map(|&peer| self.link(peer))
+            .for_each(|link| link.lane.ask_for_room());
+        self.stop_polling(!blocked.is_empty(), |_| true)
+    }
+
+    /// Runs `wait`, unless the doorbell has rung since `prepare_sleep`. Even a ring that has been
+    /// answered counts: it may have used up a request for room, and brought too little.
+    pub(super) fn sleep(&self, wait: impl FnOnce()) {
+        if !self.answered {
+            self.doorbell.sleep_unless_rung(wait);
+        }
+    }
+
+    /// The same for a caller that waits by itself. True if it may; the next round ends the sleep.
+    pub(super) fn fall_asleep(&self) -> bool {
+        !self.answered && self.doorbell.fall_asleep()
+    }
+
+    /// Leaves the chosen lanes to the doorbell, with one heavy fence for them all.
+    fn stop_polling(
+        &mut self,
+        need_fence: bool,
+        mut chosen: impl FnMut(&mut Connection) -> bool,
+    ) -> bool {
+        self.period += 1;
+        let mut stopping = self.ready.clone();
+        stopping.retain(|&peer| {
+            let connection = self.get_mut(peer).filter(|c| c.attention == Attention::Polled);
+            connection.is_some_and(|connection| {
+                let stop = chosen(connection);
+                if stop {
+                    connection.link.lane.set_polled(false);
+                }
+                stop
+            })
+        });
+        // Without the fence a sender may have seen the old flag, so those lanes stay polled.
+        if (need_fence || !stopping.is_empty()) && !self.fences.heavy() {
+            return false;
+        }
+        for peer in stopping {
+            if let Some(connection) = self.get_mut(peer) {
+                connection.attention = Attention::Rung;
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn update_ready(&mut self) {
+        let Self { connections, ready, fences, period, .. } = self;
+        if std::mem::take(&mut self.stale) {
+            ready.retain(|peer| {
+                let Some(connection) = &mut connections[peer.index()] else { return false };
+                if connection.left || connection.attention == Attention::Drained {
+                    connection.attention = Attention::Quiet;
+                }
+                connection.attention != Attention::Quiet
+            });
+        }
+        if !ready.is_empty() {
+            ready.rotate_left(1);
+        }
+        if !self.doorbell.has_rung() {
+            return;
+        }
+        self.answered = true;
+        self.doorbell.answer(|bit| {
+            for number in (bit..connections.len()).step_by(doorbell::BITS) {
+                let Some(connection) = connections[number].as_mut().filter(|c| !c.left) else {
+                    continue;
+                };
+                if connection.attention == Attention::Quiet {
+                    connection.attention = Attention::Rung;
+                    ready.push(PeerId(number as u32));
+                }
+                let (rings, counted_in) = connection.rings;
+                connection.rings =
+                    (if counted_in == *period { rings.saturating_add(1) } else { 1 }, *period);
+                if connection.rings.0 >= RINGS_TO_POLL
+                    && ready.len() <= MOST_POLLED
+                    && fences.has_heavy()
+                {
+                    connection.attention = Attention::Polled;
+                    connection.link.lane.set_polled(true);
+                }
+            }
+        });
+    }
+
+    fn get(&self, peer: PeerId) -> Option<&Connection> {
+        self.connections.get(peer.index())?.as_deref()
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, peer: PeerId) -> Option<&mut Connection> {
+        self.connections.get_mut(peer.index())?.as_deref_mut()
+    }
+}

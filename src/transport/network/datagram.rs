@@ -1,0 +1,141 @@
+//! The control messages, sent over UD, that connect and halt RC queue pairs.
+
+use crate::{address::Address, codec::take, shm::lane::CloseReason};
+
+const VERSION: u8 = 1;
+const ADDRESS_REQUEST: u8 = 0x80;
+const ADDRESS_REPLY: u8 = 0x81;
+const HALT: u8 = 0x82;
+const HALTED: u8 = 0x83;
+const LONGEST_REASON: usize = 250;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Datagram {
+    pub(crate) from: Address,
+    pub(crate) to: u64,
+    pub(crate) body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Body {
+    Connect(Connect),
+    /// The sender has only our brief address, and asks for the full one.
+    AddressRequest,
+    /// It needs no payload: every datagram holds its sender's full address.
+    AddressReply,
+    /// The sender has disconnected from us. The text names the fault on its side, if any.
+    Reject(CloseReason, String),
+    /// Asks us to move this queue pair of ours to the error state, so that writes that are still on
+    /// their way to it are dropped.
+    Halt(QpId),
+    /// The answer to `Halt`: this queue pair of the sender's accepts no more packets.
+    Halted(QpId),
+}
+
+/// Identifies a queue pair by its owner's rail index and epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct QpId {
+    pub(crate) rail: u8,
+    pub(crate) epoch: u32,
+}
+
+/// The connection state of the sender's end of a link. Both ends resend it until both are open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Connect {
+    /// Counts the sender's queue pairs on this link, from 1.
+    pub(crate) epoch: u32,
+    pub(crate) queue_pair: u32,
+    /// The epoch of the receiver's queue pair that the sender is bound to, or zero.
+    pub(crate) bound_to: u32,
+    /// The sender knows that the receiver is bound to it, and needs no answer.
+    pub(crate) open: bool,
+    /// The sender wants a link on every rail, and not just one for the lane.
+    pub(crate) all: bool,
+}
+
+impl Datagram {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let from = self.from.to_bytes();
+        let mut bytes = vec![VERSION];
+        bytes.extend(self.to.to_le_bytes());
+        bytes.extend((from.len() as u16).to_le_bytes());
+        bytes.extend(from);
+        match &self.body {
+            Body::Connect(connect) => {
+                bytes.extend([0, connect.open.into(), connect.all.into()]);
+                let words = [connect.epoch, connect.queue_pair, connect.bound_to];
+                bytes.extend(words.into_iter().flat_map(u32::to_le_bytes));
+            }
+            Body::AddressRequest => bytes.push(ADDRESS_REQUEST),
+            Body::AddressReply => bytes.push(ADDRESS_REPLY),
+            body @ (Body::Halt(end) | Body::Halted(end)) => {
+                bytes.extend([if matches!(body, Body::Halt(_)) { HALT } else { HALTED }, end.rail]);
+                bytes.extend(end.epoch.to_le_bytes());
+            }
+            Body::Reject(reason, why) => {
+                bytes.push(*reason as u8);
+                bytes.extend(why.bytes().take(LONGEST_REASON));
+            }
+        }
+        bytes
+    }
+
+    pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let bytes = &mut bytes;
+        (take(bytes)? == [VERSION]).then_some(())?;
+        let (to, len) = (u64::from_le_bytes(take(bytes)?), u16::from_le_bytes(take(bytes)?));
+        let from = Address::from_bytes(bytes.split_off(..len.into())?).ok()?;
+        let body = match take(bytes)? {
+            [0] => {
+                let [open, all] = take(bytes)?.map(|flag| flag != 0);
+                let mut word = || take(bytes).map(u32::from_le_bytes);
+                let (epoch, queue_pair, bound_to) =
+                    (word().filter(|&it| it != 0)?, word()?, word()?);
+                Body::Connect(Connect { epoch, queue_pair, bound_to, open, all })
+            }
+            [ADDRESS_REQUEST] => Body::AddressRequest,
+            [ADDRESS_REPLY] => Body::AddressReply,
+            [code @ (HALT | HALTED)] => {
+                let [rail] = take(bytes)?;
+                let end = QpId { rail, epoch: u32::from_le_bytes(take(bytes)?) };
+                if code == HALT { Body::Halt(end) } else { Body::Halted(end) }
+            }
+            [code] => Body::Reject(
+                CloseReason::from_repr(code.into())?,
+                String::from_utf8_lossy(bytes).replace(char::is_control, " "),
+            ),
+        };
+        Some(Self { from, to, body })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rdma::{
+        nic::{LONGEST_DATAGRAM, MOST_RAILS},
+        rail::{Gid, RailAddress, most_gids},
+    };
+
+    #[test]
+    fn the_longest_datagram_of_any_number_of_rails_fits_the_least_mtu() {
+        for rails in 1..=MOST_RAILS {
+            let gids = vec![Gid { address: 1.into(), prefix: 64 }; most_gids(rails)];
+            let rail = RailAddress {
+                gids,
+                lid: 1,
+                datagrams: 2,
+                mtu: 3,
+                reads: 4,
+                farness: 5,
+                global: true,
+            };
+            let from = Address { worker: 1, host: 2, rails: vec![rail; rails] };
+            let body = Body::Reject(CloseReason::Panicked, "x".repeat(LONGEST_REASON));
+            let datagram = Datagram { from, to: 3, body };
+            let bytes = datagram.encode();
+            assert!(bytes.len() <= LONGEST_DATAGRAM);
+            assert_eq!(Datagram::decode(&bytes), Some(datagram));
+        }
+    }
+}

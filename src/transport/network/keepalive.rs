@@ -1,0 +1,223 @@
+//! Timers and link failures: keepalive probes, reconnecting, and declaring a peer lost.
+//!
+//! A peer counts as alive while a link to it is open. That needs only its HCA, which acknowledges
+//! our probes or sends RNR NAKs, however busy its worker is.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use super::{
+    Network,
+    datagram::{Body, QpId},
+    pairs::Posted,
+    peer::{Link, PeerStatus, Phase},
+};
+use crate::{
+    error::Loss,
+    protocol::PeerId,
+    rdma::nic::{Fault, RETRY_SPAN, Work},
+};
+
+/// A first `Connect` goes to the other rails too once the nearest has been silent for this long.
+const FAN_OUT: Duration = Duration::from_millis(250);
+/// A longer gap between two ticks means that we were not polling, so it extends the deadlines.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
+/// A link that stays open this long has its earlier failures forgotten.
+const STABLE_AFTER: Duration = RETRY_SPAN.saturating_mul(3);
+/// While another link works, one that keeps failing backs off up to this long.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(64);
+
+impl Network {
+    pub(super) fn note_time(&mut self) {
+        let now = self.pairs.nic.now();
+        let absence =
+            (now - std::mem::replace(&mut self.last_tick, now)).saturating_sub(LONGEST_GAP);
+        if !absence.is_zero() {
+            for peer in self.peers.active() {
+                self.peers[peer].deadline.iter_mut().for_each(|deadline| *deadline += absence);
+            }
+        }
+    }
+
+    pub(super) fn run_timers(&mut self) {
+        self.timer = Duration::MAX;
+        while let Some(pair) = self.pairs.destroy_next(self.last_tick) {
+            // Its number may be used again, so nothing of it may be left in the completion queue.
+            self.poll_all();
+            self.on_done(pair, u64::MAX, Err(Fault::Link("its queue pair was destroyed")));
+            self.pairs.forget(pair);
+        }
+        self.peers.active().into_iter().for_each(|peer| self.run_peer_timers(peer));
+        self.wake_at(self.pairs.next_destruction());
+        if self.closing.is_some() {
+            self.wake_at(self.last_tick + FAN_OUT);
+        }
+    }
+
+    pub(super) fn run_peer_timers(&mut self, peer: PeerId) {
+        let now = self.last_tick;
+        let state = &self.peers[peer];
+        let reached = state.first_open().is_some();
+        match state.deadline.filter(|_| !reached && state.is_active()) {
+            Some(deadline) if now >= deadline => return self.give_up(peer),
+            Some(deadline) => self.wake_at(deadline),
+            None => {}
+        }
+        if self.peers[peer].address.is_brief() {
+            return self.request_address(peer);
+        }
+        for at in 0..self.peers[peer].links.len() {
+            self.request_halt(peer, at);
+            let state = &self.peers[peer];
+            let link = &state.links[at];
+            let searching = !reached && state.deadline.is_some();
+            let due = match link.phase {
+                _ if !state.is_active() => return,
+                Phase::Open(_) => continue,
+                Phase::Down if state.wants_all => link.next_attempt,
+                Phase::Down if !searching => continue,
+                Phase::Down if at != 0 => link.next_attempt.max(state.last_heard + FAN_OUT),
+                _ => link.next_attempt,
+            };
+            if now < due {
+                self.wake_at(due);
+            } else if self.ensure_pair(peer, at).is_some() {
+                self.send_connect(peer, at);
+            } else {
+                self.wake_at(self.peers[peer].links[at].next_attempt);
+            }
+        }
+        if reached && self.peers[peer].remote {
+            if now >= self.peers[peer].next_probe {
+                (0..self.peers[peer].links.len()).for_each(|at| self.check_stuck(peer, at));
+                self.probe_all(peer);
+                self.check_gap(peer);
+                // Aligned to a common period, so that many peers cost one wake-up.
+                let period = (self.timeout / 8).as_millis() as u64;
+                self.peers[peer].next_probe =
+                    Duration::from_millis((now.as_millis() as u64 / period + 1) * period);
+            }
+            self.wake_at(self.peers[peer].next_probe);
+        }
+    }
+
+    /// Posts a signalled empty write on an open link, unless a completion is due anyway.
+    pub(super) fn probe(&mut self, peer: PeerId, at: usize) {
+        let pair = self.peers[peer].links[at].open_pair();
+        let Some(pair) = pair.filter(|&pair| self.pairs.has_no_signalled(pair)) else { return };
+        // SAFETY: a probe has no bytes.
+        if let Err(error) = unsafe { self.pairs.post(pair, Posted::Probe, Work::Probe) } {
+            self.fail_link(peer, at, &error.to_string());
+        }
+    }
+
+    fn probe_all(&mut self, peer: PeerId) {
+        (0..self.peers[peer].links.len()).for_each(|at| self.probe(peer, at));
+    }
+
+    /// After a link outage, a software queue pair may neither complete a request nor fail it.
+    fn check_stuck(&mut self, peer: PeerId, at: usize) {
+        let link = &self.peers[peer].links[at];
+        let is_software = self.pairs.nic.rails()[usize::from(link.path.rail)].software;
+        let Some(pair) = link.open_pair().filter(|_| is_software) else { return };
+        if self.pairs.stalled_for(pair, self.last_tick) < STABLE_AFTER {
+            return;
+        }
+        // The peer may only be too busy to take frames, and then it could not reconnect. But if all
+        // its other links have failed, it has more likely died.
+        let links = &self.peers[peer].links;
+        let failed = links.iter().filter(|link| link.last_fault.is_some()).count();
+        if self.pairs.holds_frames(pair) && (failed == 0 || failed < links.len() - 1) {
+            let theirs = QpId { rail: link.path.their_rail, epoch: link.their_epoch };
+            self.send_control(peer, Body::Halt(theirs));
+        } else {
+            self.fail_link(peer, at, "its queue pair has stopped working");
+        }
+    }
+
+    /// A frame that others have overtaken is in a completion queue, and so turns up at the next poll.
+    /// If a device has lost it, that is an error and not a hang.
+    fn check_gap(&mut self, peer: PeerId) {
+        if self.peers[peer].inbound.is_stuck() {
+            self.lose(peer, Loss::Refused("a device lost a frame that it had acknowledged".into()));
+        }
+    }
+
+    /// Replaces a link's queue pair. Its frames are resent at once, and its chunks as they are
+    /// flushed.
+    #[cold]
+    pub(super) fn fail_link(&mut self, peer: PeerId, at: usize, why: &str) {
+        self.note_time();
+        let (now, timeout) = (self.last_tick, self.timeout_for(peer));
+        let link = &self.peers[peer].links[at];
+        let was_open = link.open_pair().is_some();
+        let was_working = link.pair().is_some_and(|pair| self.pairs.is_working(pair));
+        let was_stable = was_open && now >= link.since + STABLE_AFTER;
+        self.take_down(peer, at);
+
+        let state = &mut self.peers[peer];
+        let has_another = state.first_open().is_some();
+        let link = &mut state.links[at];
+        link.failure_streak = if was_stable { 1 } else { link.failure_streak + 1 };
+        let backoff =
+            Duration::from_millis(10) * ((1 << (2 * (link.failure_streak - 1)).min(16)) - 1);
+        link.next_attempt =
+            now + backoff.min(if has_another { LONGEST_BACKOFF } else { timeout / 8 });
+        link.last_fault = Some(why.into());
+        if was_open {
+            link.counters.failures += 1;
+            self.log
+                .info(format_args!("rail {} has lost peer {}: {why}", link.counters.name, peer.0));
+        }
+        state.wants_all = true;
+        state.deadline.take_if(|_| was_stable);
+        // The queue pair has been trying for some time already.
+        let left = timeout.saturating_sub(now.saturating_sub(state.last_heard)).max(timeout / 2);
+        if now >= *state.deadline.get_or_insert(now + left) && was_working {
+            // Links open but carry nothing, as when long packets are dropped.
+            return self.give_up(peer);
+        }
+        self.wake_at(now);
+        self.due = true;
+        self.probe_all(peer);
+    }
+
+    pub(super) fn take_down(&mut self, peer: PeerId, at: usize) {
+        let state = &mut self.peers[peer];
+        state.outbound.lose_link(at);
+        let link = &mut state.links[at];
+        let pair = link.pair();
+        if link.is_bound() {
+            link.in_doubt.epoch = Some(link.their_epoch);
+        }
+        (link.phase, link.attempts) = (Phase::Down, 0);
+        if let Some(pair) = pair {
+            let end = self.pairs.halt(pair);
+            self.wake_at(end);
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self, peer: PeerId) {
+        let describe = |link: &Link| {
+            let (from, to) = (link.path.from.to_canonical(), link.path.to.to_canonical());
+            let fault = link.last_fault.as_deref().unwrap_or("no answer");
+            format!("{} from {from} to {to} ({fault})", link.counters.name)
+        };
+        let state = &self.peers[peer];
+        let causes = if state.status == PeerStatus::Connecting {
+            "Its worker has gone or made no call, or the network is down"
+        } else {
+            "Its process has died, or the network is down"
+        };
+        let contacts = state.address.rails.iter().filter(|_| state.links.is_empty());
+        let tried =
+            state.links.iter().map(describe).chain(contacts.map(|it| format!("{it} (no answer)")));
+        let why = format!(
+            "no rail has reached it for {}: {}. {causes}; NEARWIRE_RDMA_TIMEOUT sets how long to wait",
+            humantime::format_duration(self.timeout_for(peer)),
+            Vec::from_iter(tried).join(", "),
+        );
+        self.lose(peer, Loss::Unreachable(why.into()));
+    }
+}
