@@ -36,6 +36,15 @@ const WINDOW: usize = 24;
 const WARM_WINDOWS: usize = 1000;
 const COUNTED_WINDOWS: usize = 4000;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Posted,
+    /// Messages arrive before their receives.
+    Early,
+    /// The same, and the receiver makes progress until it has taken them out of the ring.
+    Stored,
+}
+
 type Buffers = [[u8; 24]; WINDOW];
 
 fn main() -> Result<()> {
@@ -43,7 +52,9 @@ fn main() -> Result<()> {
     match Vec::from_iter(words.iter().map(String::as_str))[..] {
         [ref only @ .., "--bench"] => compare(only),
         ["send" | "recv"] => blocking(),
-        [order @ ("posted" | "early")] => non_blocking(order == "early"),
+        ["posted"] => non_blocking(Order::Posted),
+        ["early"] => non_blocking(Order::Early),
+        ["stored"] => non_blocking(Order::Stored),
         // `cargo test --all-targets` runs benchmarks too.
         _ => Ok(()),
     }
@@ -174,14 +185,14 @@ fn counted_recv(worker: &mut Worker, from: Endpoint) -> Result<()> {
     Ok(worker.recv((from, 7), black_box(&mut [0; 8][..])).map(drop)?)
 }
 
-fn non_blocking(early: bool) -> Result<()> {
+fn non_blocking(order: Order) -> Result<()> {
     // These outlive the workers, as a raw request that fails midway needs.
     let sent: Buffers = std::array::from_fn(|at| [at as u8 + 1; 24]);
     let mut received = Buffers::default();
     let mut pair = Pair::new()?;
-    windows(&mut pair, &sent, &mut received, early, WARM_WINDOWS)?;
+    windows(&mut pair, &sent, &mut received, order, WARM_WINDOWS)?;
     received = Buffers::default();
-    counted_windows(&mut pair, &sent, &mut received, early)?;
+    counted_windows(&mut pair, &sent, &mut received, order)?;
     ensure!(sent == received, "the bytes that arrived are not those sent");
     println!("{} messages", COUNTED_WINDOWS * WINDOW);
     Ok(())
@@ -192,19 +203,19 @@ fn counted_windows(
     pair: &mut Pair,
     sent: &Buffers,
     received: &mut Buffers,
-    early: bool,
+    order: Order,
 ) -> Result<()> {
-    windows(pair, sent, received, early, COUNTED_WINDOWS)
+    windows(pair, sent, received, order, COUNTED_WINDOWS)
 }
 
-/// The logic of `windows` in `tags.c`. If `early`, messages arrive before their receives.
+/// The logic of `windows` in `tags.c`.
 #[allow(unsafe_code)]
 #[inline(always)]
 fn windows(
     Pair { sender, receiver, to, .. }: &mut Pair,
     sent: &Buffers,
     received: &mut Buffers,
-    early: bool,
+    order: Order,
     count: usize,
 ) -> Result<()> {
     // A runtime's lengths are not constants.
@@ -217,7 +228,7 @@ fn windows(
     };
     let (mut sends, mut receives) = (Vec::with_capacity(WINDOW), Vec::with_capacity(WINDOW));
     for first in (0..).step_by(WINDOW).take(count) {
-        if !early {
+        if order == Order::Posted {
             post(receiver, first, &mut receives);
         }
         for (bytes, tag) in sent.iter().zip(first..) {
@@ -225,8 +236,11 @@ fn windows(
             sends.push(unsafe { sender.start_send_raw(*to, tag, &raw const bytes[..len]) });
         }
         sender.progress();
+        if order == Order::Stored {
+            receiver.progress();
+        }
         while receiver.progress() {}
-        if early {
+        if order != Order::Posted {
             post(receiver, first, &mut receives);
         }
         for send in sends.drain(..) {

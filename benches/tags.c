@@ -1,11 +1,12 @@
 /* Short tagged messages as a runtime uses them: non-blocking calls, any source, and a new tag for
  * each message. It is built for nearwire, or with -DUCX for UCX, and only the first part differs.
  *
- *   usage: tags posted|early                      one thread plays both workers, for callgrind
+ *   usage: tags posted|early|stored               one thread plays both workers, for callgrind
  *          tags CPU CPU posted|early MESSAGES     two processes; prints the seconds per message
  *
  * With `posted` the receives come first. With `early` the messages do, and the receiver makes
- * progress before it posts their receives. */
+ * progress before it posts their receives. With `stored` it does so once more, after which nearwire too
+ * has taken them out of the ring. */
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
@@ -134,10 +135,12 @@ INLINE bool collect(Side *side, Request request, bool block) {
 
 /* One thread, and messages of 24 bytes. instructions.rs has the same logic in Rust. */
 
+typedef enum { POSTED, EARLY, STORED } Order;
 enum { WINDOW = 24, WARM_WINDOWS = 1000, COUNTED_WINDOWS = 4000 };
 static uint64_t sent[WINDOW][3], received[WINDOW][3];
 
-INLINE void windows(Side *sender, Side *receiver, bool early, int count) {
+INLINE void windows(Side *sender, Side *receiver, Order order, int count) {
+    bool early = order != POSTED;
     Request sends[WINDOW], receives[WINDOW];
     for (uint64_t tag = 0; count--; tag += WINDOW) {
         for (int at = 0; !early && at < WINDOW; at++)
@@ -145,6 +148,7 @@ INLINE void windows(Side *sender, Side *receiver, bool early, int count) {
         for (int at = 0; at < WINDOW; at++)
             start_send(sender, tag + at, sent[at], sizeof sent[at], &sends[at]);
         progress(sender);
+        if (order == STORED) progress(receiver);
         while (progress(receiver)) {}
         for (int at = 0; early && at < WINDOW; at++)
             start_recv(receiver, tag + at, received[at], sizeof received[at], &receives[at]);
@@ -153,11 +157,11 @@ INLINE void windows(Side *sender, Side *receiver, bool early, int count) {
     }
 }
 
-__attribute__((noinline)) static void counted_windows(Side *sender, Side *receiver, bool early) {
-    windows(sender, receiver, early, COUNTED_WINDOWS);
+__attribute__((noinline)) static void counted_windows(Side *sender, Side *receiver, Order order) {
+    windows(sender, receiver, order, COUNTED_WINDOWS);
 }
 
-static void alone(bool early) {
+static void alone(Order order) {
     Side sender, receiver;
     size_t sender_len, receiver_len;
     const void *from = open_side(&sender, &sender_len), *to = open_side(&receiver, &receiver_len);
@@ -168,9 +172,9 @@ static void alone(bool early) {
     while (!collect(&receiver, receive, false)) progress(&sender), progress(&receiver);
     while (!collect(&sender, send, false)) progress(&sender), progress(&receiver);
 
-    windows(&sender, &receiver, early, WARM_WINDOWS);
+    windows(&sender, &receiver, order, WARM_WINDOWS);
     for (int at = 0; at < WINDOW; at++) memset(sent[at], at + 1, sizeof sent[at]);
-    counted_windows(&sender, &receiver, early);
+    counted_windows(&sender, &receiver, order);
     require(memcmp(sent, received, sizeof sent) == 0, "find the bytes that were sent");
     printf("%d messages\n", COUNTED_WINDOWS * WINDOW);
     close_side(&sender), close_side(&receiver);
@@ -287,8 +291,9 @@ static void pair(char **cpu_names, bool early, long messages) {
 int main(int count, char **args) {
     const char *order = count == 2 ? args[1] : count == 5 ? args[3] : "";
     bool early = strcmp(order, "early") == 0;
-    require(early || strcmp(order, "posted") == 0, "start; the source has the usage");
-    if (count == 2) alone(early);
+    bool stored = count == 2 && strcmp(order, "stored") == 0;
+    require(early || stored || strcmp(order, "posted") == 0, "start; the source has the usage");
+    if (count == 2) alone(stored ? STORED : early ? EARLY : POSTED);
     else pair(&args[1], early, atol(args[4]));
     return 0;
 }

@@ -87,7 +87,7 @@ impl<A: Alarm> Lane<A> {
     pub(crate) fn notify(&self) {
         // Pairs with the heavy fence after `set_polled(false)`, which orders the relaxed flag.
         self.fences.light();
-        if self.outbound.segment().word(POLLED).load(Relaxed) == 0 {
+        if self.outbound.header::<POLLED>().load(Relaxed) == 0 {
             self.doorbell.ring();
         }
     }

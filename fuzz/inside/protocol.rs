@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Input;
 use crate::protocol::{
     Fetch, Frames, Host, Label, Notice, OpId, Outcome, Outgoing, Pattern, PeerId, Protocol,
-    Receive, Region, Serial, Sink, Terms, Verdict, wire::Header,
+    Receive, Region, Serial, Sink, Source, Terms, Verdict, wire::Header,
 };
 
 const HOSTILE: PeerId = PeerId(1);
@@ -90,7 +90,7 @@ impl Sink for Table {
 
 struct One<'a>(Option<&'a [u8]>);
 
-impl Frames for One<'_> {
+impl Frames for &mut One<'_> {
     fn peek(&mut self) -> Option<&[u8]> {
         self.0
     }
@@ -199,7 +199,10 @@ impl Victim {
         let Self { protocol, table, .. } = self;
         table.in_frame = true;
         let mut lane = One(Some(&frame));
-        protocol.on_plain_frames(HOSTILE, &mut lane, (1, 1 << 20), !in_place, table);
+        protocol.deliver_run(HOSTILE, || &mut lane, (1, 1 << 20), table);
+        if !in_place {
+            protocol.store_run(HOSTILE, || &mut lane, (1, 1 << 20));
+        }
         let verdict = lane.0.map(|frame| protocol.on_frame(HOSTILE, frame, |_| in_place, table));
         let violated = match verdict.unwrap_or(Ok(Verdict::Consumed)) {
             Ok(Verdict::Consumed | Verdict::OneSided) => false,
@@ -257,7 +260,7 @@ impl Victim {
 }
 
 fn pattern(input: &mut Input<'_>) -> Pattern {
-    let source = [None, Some(HOSTILE), Some(BYSTANDER)][input.below(3)];
+    let source = [Source::ANY, HOSTILE.into(), BYSTANDER.into()][input.below(3)];
     let mask = [0, 1, u64::MAX][input.below(3)];
     Pattern { source, context: input.below(2) as u64, tag: input.word() & mask, mask }
 }

@@ -5,14 +5,20 @@ use std::{
     io,
     ops::Range,
     os::fd::BorrowedFd,
+    slice,
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
 use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
-use crate::shm::{LINE, copy::prefetch, segment::Segment};
+use crate::shm::{
+    LINE,
+    copy::{prefetch, prefetch_for_write},
+    segment::{Segment, Word},
+};
 
 /// How many lines of a long frame are asked for as soon as it is seen.
 const EARLY_LINES: usize = 8;
+const AHEAD: usize = 64 * LINE;
 
 /// Room is handed back once this much has been read.
 fn batch(capacity: usize) -> usize {
@@ -29,18 +35,71 @@ pub struct Corrupt;
 #[derive(Debug)]
 pub struct Consumer {
     segment: Segment,
-    capacity: usize,
+    /// Where the frames end. This and the other places are offsets in the segment.
+    end: usize,
     max_frame: usize,
-    /// Bytes read since the ring was made. The next frame is here, modulo the capacity.
-    read: u64,
-    /// The lines before this have had their first word zeroed.
-    zeroed: u64,
-    /// When `read` gets here, a batch is handed back.
-    release_at: u64,
+    /// The bytes of the laps before this one.
+    laps: u64,
+    /// Where the next frame is.
+    read: usize,
+    /// The lines of this lap before this have had their first word zeroed.
+    zeroed: usize,
+    /// When `read` gets here, a batch is handed back. It is never past the end.
+    release_at: usize,
     /// Where the frame after that one is, once that one has been seen. Until then, `read`.
-    next: u64,
-    /// How far unfinished frames have been prefetched.
+    next: usize,
+    /// The position up to which unfinished frames have been prefetched.
     prefetched: u64,
+    /// How far ahead of a short frame to prefetch. The lines will be zeroed, so they are fetched for writing.
+    ahead: usize,
+    /// The ring has been found empty since room was last handed back.
+    caught_up: bool,
+}
+
+/// A run of short frames. It makes no call, so a loop over it keeps its place in registers.
+pub(crate) struct Lines<'a> {
+    ring: &'a mut Consumer,
+    /// The lines from `at` to `end` are within the ring.
+    start: *const u8,
+    at: *const u8,
+    end: *const u8,
+    /// The line after `at`, once a frame has been seen there. Until then, `at`.
+    next: *const u8,
+    ahead: usize,
+}
+
+impl Lines<'_> {
+    #[inline(always)]
+    pub(crate) fn peek(&mut self) -> Option<&[u8]> {
+        (self.at < self.end).then_some(())?;
+        // SAFETY: it starts a line within the ring, whose first word is atomic while it may be written.
+        let len = (read_mark(unsafe { &*self.at.cast() }) ^ WHOLE) as usize;
+        (len <= LINE - MARK).then_some(())?;
+        self.next = self.at.wrapping_add(LINE);
+        prefetch_for_write(self.at.wrapping_add(self.ahead));
+        // SAFETY: as in `Consumer::frame`.
+        Some(unsafe { slice::from_raw_parts(self.at.add(MARK), len) })
+    }
+
+    /// Drops the frame that [`peek`](Self::peek) returned, if it returned one.
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) {
+        self.at = self.next;
+    }
+}
+
+impl Drop for Lines<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ring.read += self.at.addr() - self.start.addr();
+        self.ring.next = self.ring.read;
+    }
+}
+
+#[inline(always)]
+fn read_mark(mark: &Word) -> u64 {
+    // Acquire: pairs with the release in the producer's `set_whole`.
+    mark.load(Acquire)
 }
 
 impl Consumer {
@@ -59,13 +118,16 @@ impl Consumer {
         let capacity = segment.len() - FRAMES;
         Ok(Self {
             segment,
-            capacity,
+            end: FRAMES + capacity,
             max_frame: max_frame(capacity),
-            read: 0,
-            zeroed: 0,
-            release_at: batch(capacity) as u64,
-            next: 0,
+            laps: 0,
+            read: FRAMES,
+            zeroed: FRAMES,
+            release_at: FRAMES + batch(capacity),
+            next: FRAMES,
             prefetched: 0,
+            ahead: 0,
+            caught_up: true,
         })
     }
 
@@ -82,63 +144,57 @@ impl Consumer {
         self.read = self.next;
     }
 
-    /// The next frame, if it is one line long, and no room is due to be handed back first. It makes no
-    /// call, so a loop over frames keeps its registers.
+    /// The frames that come next, for as long as each is one line long, and no room is due to be handed back.
     #[inline(always)]
-    pub(crate) fn peek_line(&mut self) -> Option<&[u8]> {
-        let read = Some(self.read).filter(|&read| read < self.release_at)?;
-        let (offset, mark) = self.mark();
-        let len = (mark ^ WHOLE) as usize;
-        (len <= LINE - MARK).then_some(())?;
-        self.next = read + LINE as u64;
-        // SAFETY: as in `frame`, since the ring is a whole number of lines.
-        Some(unsafe { self.segment.bytes(FRAMES + offset + MARK, len) })
+    pub(crate) fn lines(&mut self) -> Lines<'_> {
+        let base = self.segment.at(0, 0).cast_const();
+        let (at, end) = (base.wrapping_add(self.read), base.wrapping_add(self.release_at));
+        Lines { start: at, at, next: at, end, ahead: self.ahead, ring: self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn owes_room(&self) -> bool {
+        self.read >= self.release_at
     }
 
     /// [`peek`](Self::peek), which also calls `released` after handing room back.
     #[inline(always)]
     pub(crate) fn look(&mut self, released: impl Fn(&Segment)) -> Result<Option<&[u8]>, Corrupt> {
-        if self.read >= self.release_at {
+        if self.owes_room() {
             self.release(0);
             released(&self.segment);
         }
         loop {
-            let (offset, mark) = self.mark();
-            if let Some(len) = self.length(mark, WHOLE, offset) {
-                return Ok(Some(self.frame(offset, len)));
+            // SAFETY: it starts a line, and is before `release_at`.
+            let mark = read_mark(unsafe { self.segment.word_unchecked(self.read) });
+            if let Some(len) = self.length(mark, WHOLE) {
+                return Ok(Some(self.frame(len)));
             }
             if mark == 0 {
+                (self.ahead, self.caught_up) = (0, true);
                 // With nothing else to do, so that a batch of it never delays a frame.
                 if self.zeroed != self.read {
                     self.zero();
                 }
                 return Ok(None);
             }
-            if !self.follow(mark, offset)? {
+            if !self.follow(mark)? {
                 return Ok(None);
             }
             released(&self.segment);
         }
     }
 
-    /// Where the next frame is, and its mark.
+    /// The whole frame whose `len` has been found in the next mark.
     #[inline(always)]
-    fn mark(&self) -> (usize, u64) {
-        let offset = self.offset(self.read);
-        // SAFETY: positions are multiples of a line, and the offset is within the ring.
-        let word = unsafe { self.segment.word_unchecked(FRAMES + offset) };
-        // Acquire: pairs with the release in `Producer::publish`.
-        (offset, word.load(Acquire))
-    }
-
-    /// The whole frame whose `len` has been found in the mark at `offset`.
-    #[inline(always)]
-    fn frame(&mut self, offset: usize, len: usize) -> &[u8] {
-        self.next = self.read + footprint(len) as u64;
+    fn frame(&mut self, len: usize) -> &[u8] {
+        self.next = self.read + footprint(len);
         // SAFETY: the frame is inside the ring and published. The producer writes there
         // again only after `release`, which needs `&mut self`.
-        let frame = unsafe { self.segment.bytes(FRAMES + offset + MARK, len) };
-        if len > LINE - MARK {
+        let frame = unsafe { self.segment.bytes(self.read + MARK, len) };
+        if len <= LINE - MARK {
+            prefetch_for_write(frame.as_ptr().wrapping_add(self.ahead));
+        } else {
             // The rest is on its way while the caller reads the head.
             frame[LINE - MARK..]
                 .chunks(LINE)
@@ -148,45 +204,46 @@ impl Consumer {
         frame
     }
 
-    /// The length in a mark of this `kind`, if a frame at `offset` can be so long.
+    /// The length in a mark of this `kind`, if the next frame can be so long.
     #[inline(always)]
-    fn length(&self, mark: u64, kind: u64, offset: usize) -> Option<usize> {
+    fn length(&self, mark: u64, kind: u64) -> Option<usize> {
         let len = (mark ^ kind) as usize;
-        (len <= self.max_frame && offset + MARK + len <= self.capacity).then_some(len)
+        (len <= self.max_frame && self.read + MARK + len <= self.end).then_some(len)
     }
 
     /// Acts on a mark that is not a whole frame's. True if it was a wrap, which hands room back.
     #[cold]
-    fn follow(&mut self, mark: u64, offset: usize) -> Result<bool, Corrupt> {
-        if mark == WRAP && offset != 0 {
-            self.read += LINE as u64;
-            self.release(self.capacity - offset - LINE);
+    fn follow(&mut self, mark: u64) -> Result<bool, Corrupt> {
+        if mark == WRAP && self.read != FRAMES {
+            self.read += LINE;
+            self.release(self.end - self.read);
             return Ok(true);
         }
-        let ready = self.length(mark, PARTIAL, offset).ok_or(Corrupt)?;
-        let body = self.segment.at(FRAMES + offset, ready).wrapping_add(LINE);
-        for at in (self.prefetched.saturating_sub(self.read) as usize..ready).step_by(LINE) {
+        let ready = self.length(mark, PARTIAL).ok_or(Corrupt)?;
+        let body = self.segment.at(self.read, ready).wrapping_add(LINE);
+        for at in (self.prefetched.saturating_sub(self.position()) as usize..ready).step_by(LINE) {
             prefetch(body.wrapping_add(at));
         }
-        self.prefetched = self.read + ready as u64;
+        self.prefetched = self.position() + ready as u64;
         Ok(false)
     }
 
     /// Pops the frame that [`look`](Self::look) found, and lends its bytes in `range` until the next call.
     #[inline(always)]
     pub(crate) fn take(&mut self, range: Range<usize>) -> &[u8] {
-        let at = FRAMES + self.offset(self.read) + MARK;
+        let at = self.read + MARK;
         assert!(
-            range.start <= range.end && range.end < (self.next - self.read) as usize - (MARK - 1)
+            range.start <= range.end
+                && range.end < (self.next - self.read).saturating_sub(MARK - 1)
         );
         self.pop();
         // SAFETY: as in `look`; the range is within the frame's lines, and `pop` releases nothing.
         unsafe { self.segment.bytes(at + range.start, range.len()) }
     }
 
-    /// Changes with every frame that is popped.
+    /// The bytes read since the ring was made.
     pub(crate) fn position(&self) -> u64 {
-        self.read
+        self.laps + (self.read - FRAMES) as u64
     }
 
     pub(crate) fn segment(&self) -> &Segment {
@@ -196,30 +253,28 @@ impl Consumer {
     /// Hands back what has been read, and `skipped` bytes after it that the producer left unused.
     #[cold]
     fn release(&mut self, skipped: usize) {
+        // Close behind the producer, that would take away the lines that it is about to write.
+        if !std::mem::take(&mut self.caught_up) {
+            self.ahead = AHEAD;
+        }
         self.zero();
-        self.read += skipped as u64;
+        self.read += skipped;
+        let (capacity, position) = (self.end - FRAMES, self.position());
+        if self.read == self.end {
+            (self.laps, self.read) = (position, FRAMES);
+        }
         (self.next, self.zeroed) = (self.read, self.read);
-        // A batch never goes round the end, so that its lines are in one piece.
-        self.release_at =
-            self.read + batch(self.capacity).min(self.capacity - self.offset(self.read)) as u64;
+        self.release_at = self.end.min(self.read + batch(capacity));
         // Release: pairs with the acquire in `Producer::make_room`.
-        self.segment.word(RELEASED).store(self.read, Release);
+        self.segment.word(RELEASED).store(position, Release);
     }
 
     #[inline(never)]
     fn zero(&mut self) {
-        let start = FRAMES + self.offset(self.zeroed);
-        let end = FRAMES
-            + self.capacity.min(self.offset(self.zeroed) + (self.read - self.zeroed) as usize);
-        for at in (start..end).step_by(LINE) {
+        for at in (self.zeroed..self.read).step_by(LINE) {
             // SAFETY: it starts a line within the ring. Relaxed: published by the next release.
             unsafe { self.segment.word_unchecked(at) }.store(0, Relaxed);
         }
         self.zeroed = self.read;
-    }
-
-    #[inline(always)]
-    fn offset(&self, position: u64) -> usize {
-        position as usize & (self.capacity - 1)
     }
 }

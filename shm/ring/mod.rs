@@ -31,6 +31,7 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
+pub(crate) use consumer::Lines;
 pub use consumer::{Consumer, Corrupt};
 pub use producer::{Producer, PushError};
 

@@ -11,7 +11,7 @@ use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_fr
 use crate::shm::{
     LINE,
     copy::{copy_slice, prefetch_for_write},
-    segment::Segment,
+    segment::{Segment, Word},
 };
 
 /// A long frame is announced after every so many bytes, so that the consumer can fetch its lines
@@ -45,6 +45,8 @@ pub struct Producer {
     limit: u64,
     /// The same, without a wrap either.
     end: u64,
+    /// Before this, a line and those ahead of it are free. Zero until the whole ring is in use.
+    line_end: u64,
     /// How much of the ring is in use.
     lap: usize,
     /// How many lines to warm for the next frame, which is likely to be as long as the last.
@@ -72,6 +74,7 @@ impl Producer {
             written: 0,
             limit: capacity as u64,
             end: 0,
+            line_end: 0,
             lap: capacity,
             expected_lines: 1,
         })
@@ -106,28 +109,33 @@ impl Producer {
         Ok(())
     }
 
-    /// Writes a frame, if it is one line long, and that is known to be free.
+    /// Writes a frame, if it is one line long, the whole ring is in use, and there is known to be room.
     #[inline(always)]
     pub(crate) fn push_line(&mut self, head: &[u8], body: &[u8]) -> bool {
         let (at, len) = (FRAMES + self.offset(), head.len() + body.len());
-        let fits = len <= LINE - MARK && self.has_room(1);
-        if fits {
-            // SAFETY: as in `push_with`, with `has_room` for `reserve`.
-            unsafe {
-                self.segment.fill(
-                    at + MARK,
-                    len,
-                    #[inline(always)]
-                    |frame| {
-                        let (start, rest) = frame.split_at_mut(head.len());
-                        copy_slice(body, rest);
-                        start.copy_from_slice(head);
-                    },
-                )
-            };
-            self.publish(at, len);
+        if len > LINE - MARK || self.written >= self.line_end {
+            return false;
         }
-        fits
+        (self.written, self.expected_lines) = (self.written + LINE as u64, 1);
+        // SAFETY: as in `push_with` and `publish`, with `line_end` for `reserve`.
+        let mark = unsafe { self.segment.word_unchecked(at) };
+        let ahead = self.segment.at(0, 0).wrapping_add(at + LINE + AHEAD);
+        // SAFETY: as above.
+        unsafe {
+            self.segment.fill(
+                at + MARK,
+                len,
+                #[inline(always)]
+                |frame| {
+                    let (start, rest) = frame.split_at_mut(head.len());
+                    copy_slice(body, rest);
+                    start.copy_from_slice(head);
+                },
+            );
+        }
+        set_whole(mark, len);
+        prefetch_for_write(ahead);
+        true
     }
 
     /// Writes a frame whose `head` fills the rest of the mark's line, so that `body` is aligned.
@@ -158,7 +166,7 @@ impl Producer {
 
     /// Uses only the first `bytes` of the ring, so that its other pages are never touched.
     pub(crate) fn set_lap(&mut self, bytes: usize) {
-        (self.lap, self.end) = (bytes.min(self.capacity), 0);
+        (self.lap, self.end, self.line_end) = (bytes.min(self.capacity), 0, 0);
     }
 
     /// Starts to fetch the next frame's first lines, which the consumer holds. That
@@ -170,6 +178,14 @@ impl Producer {
         for line in 1..self.expected_lines {
             prefetch_for_write(start.wrapping_add(line * LINE));
         }
+    }
+
+    /// A word of the header page.
+    #[inline(always)]
+    pub(crate) fn header<const AT: usize>(&self) -> &Word {
+        const { assert!(AT < FRAMES && AT.is_multiple_of(LINE)) };
+        // SAFETY: every ring has that page.
+        unsafe { self.segment.word_unchecked(AT) }
     }
 
     pub(crate) fn segment(&self) -> &Segment {
@@ -215,6 +231,9 @@ impl Producer {
             self.written += (self.capacity - offset) as u64;
         }
         self.end = self.limit.min(self.written - self.offset() as u64 + self.lap as u64);
+        if self.lap == self.capacity {
+            self.line_end = self.end.saturating_sub(AHEAD as u64);
+        }
         self.check_room(size)
     }
 
@@ -225,9 +244,7 @@ impl Producer {
     #[inline(always)]
     fn publish(&mut self, at: usize, len: usize) {
         // SAFETY: `at` is from `reserve`, and so starts a line within the ring.
-        let mark = unsafe { self.segment.word_unchecked(at) };
-        // Release: pairs with the acquire in `Consumer::look`, and publishes the frame's bytes.
-        mark.store(WHOLE | len as u64, Release);
+        set_whole(unsafe { self.segment.word_unchecked(at) }, len);
         self.written += footprint(len) as u64;
         self.expected_lines = (footprint(len) / LINE).min(WARM_LINES);
         // In a stream of short frames, each store would otherwise wait for its own line.
@@ -241,6 +258,12 @@ impl Producer {
     pub(crate) fn offset(&self) -> usize {
         self.written as usize & (self.capacity - 1)
     }
+}
+
+#[inline(always)]
+fn set_whole(mark: &Word, len: usize) {
+    // Release: pairs with the acquire in the consumer's `read_mark`, and publishes the frame's bytes.
+    mark.store(WHOLE | len as u64, Release);
 }
 
 /// Wipes a frame that a panic left half written. A shorter frame may take its place, and then its

@@ -2,7 +2,7 @@
 
 use crate::{
     engine::{Engine, Memory, Posted, Refusal},
-    protocol::{Arrival, Label, Pattern, Serial},
+    protocol::{Arrival, Label, Pattern, Serial, Source},
     status::{Endpoint, Status},
 };
 
@@ -128,7 +128,7 @@ impl Filter {
     #[inline(always)]
     pub(crate) fn pattern(self, engine: &Engine) -> Result<Pattern, Refusal> {
         let Self { source, context, tag, mask, .. } = self;
-        let source = source.map(|source| engine.peer(source)).transpose()?;
+        let source = source.map_or(Ok(Source::ANY), |it| engine.peer(it).map(Source::from))?;
         Ok(Pattern { source, context: context.into(), tag, mask })
     }
 }

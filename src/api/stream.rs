@@ -124,7 +124,7 @@ impl Stream<'_> {
     }
 
     fn pattern(&self) -> Pattern {
-        Pattern { source: Some(self.peer), context: CONTEXT, tag: 0, mask: 0 }
+        Pattern { source: self.peer.into(), context: CONTEXT, tag: 0, mask: 0 }
     }
 
     fn send(&mut self, piece: &[u8]) -> Result<()> {

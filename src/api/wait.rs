@@ -14,11 +14,15 @@ impl Worker {
     /// Does a bounded amount of work without blocking, and says whether there was any.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        let Ok((busy, has_active)) = self.core.run(|engine| (engine.poll(), engine.has_active()))
-        else {
-            return false;
-        };
-        (has_active && self.run_handlers()) | busy
+        self.try_progress().unwrap_or(false)
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_progress(&mut self) -> Result<bool, Refusal> {
+        let poll =
+            |engine: &mut Engine| (engine.poll(!self.handlers.is_empty()), engine.has_active());
+        let (busy, has_active) = self.core.run(poll)?;
+        Ok((has_active && self.run_handlers()) | busy)
     }
 
     /// Makes progress until `done` says true, or the timeout passes. Returns its last answer. In a
@@ -128,7 +132,7 @@ impl Worker {
             if let Some(found) = self.core.run(|engine| engine.find(pattern))? {
                 return Ok(found);
             }
-            self.core.run(|engine| engine.check_source(pattern.source))??;
+            self.core.run(|engine| engine.check_source(pattern.source.peer()))??;
             self.step(&mut wait, Some(pattern))?;
         }
     }

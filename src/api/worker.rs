@@ -99,7 +99,7 @@ impl Worker {
         let peer = self.peer(endpoint)?;
         self.drive(|engine| {
             engine.dial(peer);
-            engine.poll()
+            engine.poll(true)
         })?;
         self.core.lock().take_error(peer)
     }

@@ -79,8 +79,10 @@ pub(super) fn span(start: *const c_void, len: usize) -> Outcome<*mut [u8]> {
 /// One comparison passes every length that memory can have, at every address that it can.
 #[inline(always)]
 pub(super) fn usual_span(start: *const c_void, len: usize) -> Option<*mut [u8]> {
-    ((start.addr().wrapping_sub(1) | len) <= isize::MAX as usize)
-        .then_some(ptr::slice_from_raw_parts_mut(start.cast_mut().cast(), len))
+    ((start.addr().wrapping_sub(1) | len) <= isize::MAX as usize).then_some(())?;
+    // SAFETY: null less one is above the limit.
+    let start = unsafe { NonNull::new_unchecked(start.cast_mut().cast()) };
+    Some(ptr::slice_from_raw_parts_mut(start.as_ptr(), len))
 }
 
 #[cold]

@@ -43,7 +43,7 @@ where
                 #[inline(always)]
                 |engine| post(engine).map(|it| engine.request_for(it)),
             )?;
-            *number = id.to_bits() ^ (*worker).key;
+            *number = id.to_bits();
             Ok(())
         },
     )
@@ -58,7 +58,6 @@ where
 pub(super) unsafe fn start_or(
     worker: *mut nw_worker,
     request: *mut nw_request,
-    is_plain: bool,
     step: impl FnOnce(&mut Engine) -> Option<Posted>,
     otherwise: impl FnOnce() -> nw_error,
 ) -> nw_error {
@@ -66,8 +65,7 @@ pub(super) unsafe fn start_or(
     let started = catch(
         #[inline(always)]
         || unsafe {
-            let (number, host) = (NonNull::new(request).filter(|_| is_plain)?, host(worker).ok()?);
-            number.write(0);
+            let (number, host) = (NonNull::new(request)?, host(worker).ok()?);
             let id = host.core.try_enter(
                 #[inline(always)]
                 |engine| {
@@ -77,11 +75,15 @@ pub(super) unsafe fn start_or(
                     )
                 },
             )?;
-            number.write(id.to_bits() ^ (*worker).key);
+            number.write(id.to_bits());
             Some(nw_error::NW_OK)
         },
     );
-    started.unwrap_or_else(Some).unwrap_or_else(otherwise)
+    // SAFETY: as above.
+    started
+        .inspect_err(|_| unsafe { offer(request, 0_u64) })
+        .unwrap_or_else(Some)
+        .unwrap_or_else(otherwise)
 }
 
 /// The worker, and a request of its that has yet to be waited for.
@@ -94,7 +96,7 @@ unsafe fn find<'a>(
     request: nw_request,
 ) -> Outcome<(&'a mut Worker, RequestId)> {
     // SAFETY: the caller's promise.
-    let (host, id) = unsafe { (enter(worker)?, RequestId::from_bits(request ^ (*worker).key)) };
+    let (host, id) = (unsafe { enter(worker) }?, RequestId::from_bits(request));
     if host.core.lock().holds(id) { Ok((host, id)) } else { Err(STALE) }
 }
 
@@ -123,10 +125,8 @@ pub unsafe extern "C" fn nw_wait(
     // SAFETY: the header's terms.
     unsafe {
         // Collecting a request that has succeeded cannot fail or unwind.
-        let id = |worker: &nw_worker| RequestId::from_bits(request ^ worker.key);
-        let take = |host: &mut Worker| {
-            host.core.try_lock()?.take_done(id(&*worker), |it| offer(status, it))
-        };
+        let id = RequestId::from_bits(request);
+        let take = |host: &mut Worker| host.core.try_lock()?.take_done(id, |it| offer(status, it));
         match host(worker).ok().and_then(take) {
             Some(()) => nw_error::NW_OK,
             None => wait(worker, request, timeout_ns, status),

@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, ptr};
 
 use super::{
     arguments::{
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Envelope, Filter,
     engine::{Engine, Memory},
-    protocol::{Serial, wire::SHORT_PAYLOAD},
+    protocol::{Pattern, Serial, wire::SHORT_PAYLOAD},
 };
 
 /// The send ends only once a receive has matched it.
@@ -153,17 +153,19 @@ pub unsafe extern "C" fn nw_start_send(
     }
     // SAFETY: as above.
     unsafe {
+        if !options.is_null() || len > SHORT_PAYLOAD {
+            return any(worker, to, tag, bytes, len, options, request);
+        }
         start_or(
             worker,
             request,
-            options.is_null() && len <= SHORT_PAYLOAD,
             #[inline(always)]
             |engine| {
                 let memory = Memory::new(usual_span(bytes, len)?);
                 engine.prepare_send();
                 engine.send_line(engine.peer(endpoint(to)).ok()?, Envelope::new(tag).label, memory)
             },
-            || any(worker, to, tag, bytes, len, options, request),
+            || any(worker, to, tag, bytes, len, ptr::null(), request),
         )
     }
 }
@@ -222,16 +224,24 @@ pub unsafe extern "C" fn nw_start_recv(
     }
     // SAFETY: as above.
     unsafe {
+        if !options.is_null() {
+            return any(worker, from, tag, buffer, capacity, options, request);
+        }
         start_or(
             worker,
             request,
-            options.is_null(),
             #[inline(always)]
             |engine| {
-                let pattern = Filter { source: source(from), ..tag.into() }.pattern(engine).ok()?;
-                engine.receive_in_order(pattern, Memory::new(usual_span(buffer, capacity)?))
+                let memory = Memory::new(usual_span(buffer, capacity)?);
+                let pattern = Filter::from(tag).pattern(engine).ok()?;
+                // Each kind of source has its own copy, which need not ask again which it is.
+                let Some(from) = source(from) else {
+                    return engine.receive_in_order(pattern, memory);
+                };
+                let source = engine.peer(from).ok()?.into();
+                engine.receive_in_order(Pattern { source, ..pattern }, memory)
             },
-            || any(worker, from, tag, buffer, capacity, options, request),
+            || any(worker, from, tag, buffer, capacity, ptr::null(), request),
         )
     }
 }

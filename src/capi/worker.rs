@@ -20,7 +20,7 @@ pub struct nw_worker {
     /// While a callback runs, this is the reference that its caller has lent it.
     worker: Cell<*mut Worker>,
     in_callback: Cell<bool>,
-    /// Mixed into the numbers of requests and claims, so that another worker's are stale here. It has
+    /// Mixed into the numbers of claims, so that another worker's are stale here. It has
     /// bits only in their stamps, and not the lowest, so none becomes zero.
     pub(super) key: u64,
     address: Vec<u8>,
@@ -167,7 +167,7 @@ pub unsafe extern "C" fn nw_check(worker: *mut nw_worker, peer: nw_endpoint) -> 
 pub unsafe extern "C" fn nw_progress(worker: *mut nw_worker, busy: *mut bool) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe {
-        offer(busy, enter(worker)?.progress());
+        offer(busy, host(worker)?.try_progress()?);
         Ok(())
     })
 }

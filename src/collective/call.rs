@@ -329,7 +329,7 @@ impl<'c> Call<'c> {
 
     #[inline]
     fn pattern(&self, from: usize, tag: u32) -> Pattern {
-        Pattern { source: Some(self.group.peer(from)), ..pattern(self.group.id, tag) }
+        Pattern { source: self.group.peer(from).into(), ..pattern(self.group.id, tag) }
     }
 }
 
@@ -356,5 +356,5 @@ pub(super) fn label(group: u64, tag: u32, data: u64) -> Label {
 #[inline]
 pub(super) fn pattern(group: u64, tag: u32) -> Pattern {
     let Label { context, tag, .. } = label(group, tag, 0);
-    Pattern { source: None, context, tag, mask: u64::MAX }
+    Pattern { context, tag, mask: u64::MAX, ..Pattern::default() }
 }

@@ -59,16 +59,17 @@ impl Base {
         warned: Arc<AtomicBool>,
     ) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        // Relaxed: the number guards nothing.
+        let id = NEXT_ID.fetch_add(1, Relaxed);
         Self {
             transport,
             protocol: Protocol::new(config.eager_limit),
-            requests: Requests::default(),
+            requests: Requests::new(id),
             peers: Peers::default(),
             planner,
             movers: config.movers,
             log: config.log,
-            // Relaxed: the number guards nothing.
-            id: NEXT_ID.fetch_add(1, Relaxed),
+            id,
             events: 0,
             in_handler: false,
             warned,
@@ -146,7 +147,7 @@ impl Base {
         let is_packed_now = to == PeerId::OWN && memory.contiguous().is_none();
         let packed =
             is_packed_now.then(|| memory.to_vec(&[]).ok_or(Refusal::NoMemory)).transpose()?;
-        let (id, len) = (self.requests.start(memory, Role::Send(to)), memory.len());
+        let (id, len) = (self.requests.start(memory, Role::Send, to), memory.len());
         self.describe(id, Arrival { source: PeerId::OWN, label, len });
         let region = memory.contiguous().map_or(Region::PACKED, |&it| self.region_for(to, it));
         let send = Outgoing { op: id.op(), label, len, region, synchronous };

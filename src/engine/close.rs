@@ -74,7 +74,7 @@ impl Engine {
     /// that wait for room get some time, unless the worker is being dropped with sends unfinished.
     fn send_last_answers(&mut self) {
         self.flush();
-        let is_send = |role| matches!(role, Role::Send(_) | Role::Access(_));
+        let is_send = |role| matches!(role, Role::Send | Role::Access);
         if !self.base.requests.all_pending().any(|(_, request)| is_send(request.role)) {
             self.linger_while(|engine| !engine.base.protocol.backlogged().is_empty());
         }

@@ -58,7 +58,7 @@ impl Engine {
     pub(crate) fn collect(&mut self, id: RequestId) -> Result<Status> {
         let (state, message, capacity) = self.base.requests.take(id).ok_or(Refusal::EndedScope)?;
         match state {
-            State::Done => Ok(self.status(message)),
+            State::Done | State::DoneKeeping => Ok(self.status(message)),
             State::Truncated => Err(Error::Truncated { status: self.status(message), capacity }),
             State::Failed(error) => Err(error.into()),
             State::Lost => Err(self.lost(message.source)),
@@ -121,13 +121,13 @@ impl Engine {
     pub(super) fn adopt(&mut self, id: RequestId, buffer: Kept) {
         self.keep(id, buffer);
         let role = self.base.requests.pending(id).map(|request| request.role);
-        if let Some(Role::Receive(_) | Role::ReceiveAny) = role {
+        if role == Some(Role::Receive) {
             self.base.protocol.cancel_receive(id.op(), &mut self.base.requests);
         }
         self.detach(id);
     }
 
     pub(crate) fn is_sending(&self) -> bool {
-        self.base.requests.all_pending().any(|(_, request)| matches!(request.role, Role::Send(_)))
+        self.base.requests.all_pending().any(|(_, request)| request.role == Role::Send)
     }
 }

@@ -1,7 +1,7 @@
 //! Handing active messages to the front end, which runs their handlers with the engine free.
 
 use super::{
-    active::{ActiveEvent, Placed},
+    active::{ActiveEvent, InLane, Placed},
     parts::Engine,
 };
 use crate::{
@@ -16,13 +16,24 @@ impl Engine {
         self.active.has_turns() && !self.base.in_handler
     }
 
-    /// The next thing to do for them, up to one round's worth. Until the caller has answered it, the
+    /// The next thing to do for those that were stored, once those in lanes have been handled.
+    pub(crate) fn next_queued_active(&mut self) -> Option<ActiveEvent> {
+        let event = self.active.next_queued(&mut self.base);
+        self.follow_up();
+        self.begin_active(event)
+    }
+
+    /// The next of those in their lanes, up to one round's worth. Until the caller has answered it, the
     /// engine refuses to block.
     #[inline(always)]
-    pub(crate) fn next_active(&mut self) -> Option<ActiveEvent> {
-        self.has_active().then_some(())?;
-        let event = self.active.next(&mut self.base);
-        self.follow_up();
+    pub(crate) fn next_active_in_lane(&mut self) -> Option<InLane> {
+        let message = self.active.next_in_lane(&mut self.base);
+        self.flush_if_backlogged();
+        self.begin_active(message)
+    }
+
+    #[inline(always)]
+    fn begin_active<E>(&mut self, event: Option<E>) -> Option<E> {
         self.base.events += u64::from(event.is_some());
         self.base.in_handler = event.is_some();
         event

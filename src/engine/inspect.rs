@@ -73,8 +73,8 @@ impl Engine {
     pub(crate) fn snapshot(&self, watch: Option<&Pattern>) -> Snapshot {
         let (mut sends, mut receives) = (Vec::new(), 0);
         for (_, request) in self.base.requests.all_pending() {
-            match request.role {
-                Role::Send(to) => sends.push((to, request.message())),
+            match (request.role, request.peer.peer()) {
+                (Role::Send, Some(to)) => sends.push((to, request.message())),
                 _ => receives += 1,
             }
         }

@@ -86,9 +86,7 @@ impl Engine {
         if self.unpolled == u8::MAX {
             self.poll_without_handlers();
         }
-        if self.base.transport.tick_due_in_burst() {
-            self.tick();
-        }
+        self.prepare_send();
     }
 
     #[inline(never)]

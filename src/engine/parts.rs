@@ -24,6 +24,10 @@ pub(crate) struct Engine {
     pub(super) found: Option<Arrival>,
     /// Counts the operations since the last poll that needed none. One is due when it is full.
     pub(super) unpolled: u8,
+    /// A receive has ended at once since the last poll or probe.
+    pub(super) keeps_up: bool,
+    /// How many more sends need not ask whether a tick is due.
+    pub(super) unattended_sends: u8,
     /// A tick or an event has been put off until the running handler has returned.
     pub(super) tick_owed: bool,
     pub(super) alarms: Alarms,
@@ -59,6 +63,8 @@ impl Engine {
             rma: Rma::new(config),
             found: None,
             unpolled: 0,
+            keeps_up: false,
+            unattended_sends: 0,
             tick_owed: false,
             alarms: Alarms::default(),
         }

@@ -15,7 +15,7 @@ use crate::{
         wire::{Header, SHORT_PAYLOAD},
     },
     route::Way,
-    shm::{lane::CloseReason, ring::Consumer},
+    shm::{lane::CloseReason, ring::Lines},
     transport::{Event, Transport},
 };
 
@@ -34,10 +34,19 @@ pub(super) struct Interest<'a> {
 const NO_INTEREST: Interest<'_> = Interest { handlers: false, watch: None };
 
 impl Engine {
-    /// Says whether anything happened. The caller then asks for [`next_active`](Self::next_active).
+    /// Says whether anything happened. The caller then asks whether it [`has_active`](Self::has_active).
+    ///
+    /// If its receives are finding their messages without help, and nothing could need what lies behind
+    /// those, the lanes are left as they are for once. A message is then copied once instead of twice.
     #[inline]
-    pub(crate) fn poll(&mut self) -> bool {
-        self.attend() | self.round(Interest { handlers: true, watch: None })
+    pub(crate) fn poll(&mut self, has_handlers: bool) -> bool {
+        let attended = self.attend();
+        if std::mem::take(&mut self.keeps_up)
+            && !(has_handlers || self.base.requests.any_pending() || self.rma.is_in_use())
+        {
+            return attended | self.flush_if_backlogged();
+        }
+        attended | self.round_inline(Interest { handlers: true, watch: None })
     }
 
     /// For a caller that is only starting an operation, and may hold a lock that a handler needs.
@@ -58,6 +67,7 @@ impl Engine {
         if self.tick_owed {
             return false;
         }
+        self.unattended_sends = 0;
         self.base.transport.tick();
         self.stop_if_asked(None);
         self.handle_events() | self.flush()
@@ -65,10 +75,16 @@ impl Engine {
 
     #[inline(never)]
     pub(super) fn round(&mut self, interest: Interest<'_>) -> bool {
+        self.round_inline(interest)
+    }
+
+    /// For the loops from which a message's answer is only a few returns away.
+    #[inline(always)]
+    pub(super) fn round_inline(&mut self, interest: Interest<'_>) -> bool {
         if self.base.in_handler {
             return self.flush();
         }
-        (self.found, self.unpolled) = (None, 0);
+        (self.found, self.unpolled, self.keeps_up) = (None, 0, false);
         self.active.clear_turns();
         // Once the caller has something to collect, its next receive is probably on its way, and a
         // message that waits for that in the lane is copied once instead of twice. Chunks to copy are
@@ -77,7 +93,7 @@ impl Engine {
             if self.rendezvous.is_copying() { u64::MAX } else { self.base.requests.ended() };
         let mut busy = false;
         for at in 0..self.base.transport.begin_round() {
-            busy |= self.drain(self.base.transport.ready(at), interest, Some(ended));
+            busy |= self.serve(self.base.transport.ready(at), interest, ended);
             if self.found.is_some() {
                 break;
             }
@@ -85,21 +101,43 @@ impl Engine {
         if self.rendezvous.has_work() || self.rma.has_work() || self.active.has_backlog() {
             busy |= self.advance_parts(interest.handlers);
         }
-        if !self.base.protocol.backlogged().is_empty() {
-            busy |= self.flush();
-        }
+        busy |= self.flush_if_backlogged();
         self.base.events += u64::from(busy);
         busy
     }
 
+    /// Gives a lane its turn. The first message in a while is likely to be answered, and the line for the
+    /// answer stays ours for only some tens of nanoseconds, so no loop is set up for that message.
+    #[inline(always)]
+    fn serve(&mut self, peer: PeerId, interest: Interest<'_>, ended: u64) -> bool {
+        let Base { transport, protocol, requests, .. } = &mut self.base;
+        let frame = match transport.peek(peer, true) {
+            Ok(Some(frame)) => frame,
+            Ok(None) => return false,
+            Err(corrupt) => return self.reject(peer, corrupt.into()),
+        };
+        if let Some((message, payload)) = protocol.plain(peer, frame) {
+            if protocol.deliver_in_order(message, payload, requests) {
+                transport.pop(peer);
+                // A look at the next line would delay the answer too.
+                if !protocol.has_posted() {
+                    return true;
+                }
+            } else if interest.handlers && self.active.add_lane_turn(&message) {
+                return true;
+            }
+        }
+        self.drain(peer, interest, Some(ended));
+        true
+    }
+
     /// Hands a lane's frames to the protocol, up to one round's worth. It stores unexpected messages
     /// only while the count of requests that have ended is `stop_after`, if there is one.
-    #[inline(always)]
+    #[inline(never)]
     fn drain(&mut self, peer: PeerId, interest: Interest<'_>, stop_after: Option<u64>) -> bool {
         let mut left = (ROUND_FRAMES, ROUND_BYTES);
         while left.0 != 0 && left.1 != 0 {
-            // The first message in a while is likely to be answered.
-            let plain = match self.base.transport.peek(peer, left.0 == ROUND_FRAMES) {
+            let plain = match self.base.transport.peek(peer, false) {
                 Ok(Some(frame)) => Header::decode_plain(frame)
                     .filter(|(label, _)| !label.is_active())
                     .map(|(_, it)| it.len()),
@@ -110,30 +148,44 @@ impl Engine {
             let may_store = stop_after.is_none_or(|it| it == ended);
             let mut taken = (0, 0);
             if let Some(len) = plain {
-                let may_store = may_store && interest.watch.is_none();
-                let Base { transport, protocol, requests, .. } = &mut self.base;
-                taken = match transport.ring(peer).filter(|_| len <= SHORT_PAYLOAD) {
-                    Some(ring) => protocol.on_plain_frames(peer, ring, left, may_store, requests),
-                    None => protocol.on_plain_frames(
-                        peer,
-                        &mut (transport, peer),
-                        left,
-                        may_store,
-                        requests,
-                    ),
-                };
+                taken = self.take_run(peer, len, left, may_store && interest.watch.is_none());
             }
             if taken.0 == 0 {
                 let Some(frame) = self.take_frame(peer, interest, may_store) else { return true };
                 taken = frame;
             }
             left = (left.0.saturating_sub(taken.0), left.1.saturating_sub(taken.1));
-            // A look at the next line would delay the reply to the message just received.
             if self.base.requests.ended() != ended && !self.base.protocol.has_posted() {
                 break;
             }
         }
         left.0 != ROUND_FRAMES
+    }
+
+    /// Takes a run of plain messages, of which the first has `len` bytes.
+    #[inline(always)]
+    fn take_run(
+        &mut self,
+        peer: PeerId,
+        len: usize,
+        most: (usize, usize),
+        may_store: bool,
+    ) -> (usize, usize) {
+        let Base { transport, protocol, requests, .. } = &mut self.base;
+        let (is_short, mut taken) = (len <= SHORT_PAYLOAD, (0, 0));
+        if protocol.has_posted() {
+            taken = match transport.ring(peer).filter(|_| is_short) {
+                Some(ring) => protocol.deliver_run(peer, move || ring.lines(), most, requests),
+                None => protocol.deliver_run(peer, || (&mut *transport, peer), most, requests),
+            };
+        }
+        if taken.0 != 0 || !may_store {
+            return taken;
+        }
+        match transport.ring(peer).filter(|_| is_short) {
+            Some(ring) => protocol.store_run(peer, move || ring.lines(), most),
+            None => protocol.store_run(peer, || (transport, peer), most),
+        }
     }
 
     /// Takes one frame of any kind, and says what it counts as. `None` ends the lane's turn.
@@ -147,7 +199,8 @@ impl Engine {
         let base = &mut self.base;
         let frame = base.transport.peek(peer, false).ok()??;
         let len = frame.len();
-        if interest.handlers && self.active.add_lane_turn(peer, frame, &base.protocol) {
+        let plain = base.protocol.plain(peer, frame).filter(|_| interest.handlers);
+        if plain.is_some_and(|(message, _)| self.active.add_lane_turn(&message)) {
             return None;
         }
         let is_watched = |message: &Arrival| interest.watch.is_some_and(|it| it.accepts(message));
@@ -277,10 +330,8 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn flush_if_backlogged(&mut self) {
-        if !self.base.protocol.backlogged().is_empty() {
-            self.flush();
-        }
+    pub(super) fn flush_if_backlogged(&mut self) -> bool {
+        !self.base.protocol.backlogged().is_empty() && self.flush()
     }
 
     /// Writes the frames that have been waiting. Says whether any went.
@@ -310,10 +361,10 @@ impl Engine {
     }
 }
 
-impl Frames for Consumer {
+impl Frames for Lines<'_> {
     #[inline(always)]
     fn peek(&mut self) -> Option<&[u8]> {
-        self.peek_line()
+        Lines::peek(self)
     }
 
     #[inline(always)]

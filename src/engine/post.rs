@@ -13,7 +13,7 @@ use super::{
     requests::{RequestId, Role},
 };
 use crate::protocol::{
-    Arrival, Channel, EAGER_CEILING, Host, Label, Outcome, Pattern, PeerId, Receive, Serial,
+    Arrival, Channel, EAGER_CEILING, Label, Pattern, PeerId, Receive, Serial, Source,
 };
 
 /// How far an operation got when it was posted.
@@ -30,6 +30,16 @@ pub(crate) enum Posted {
 #[inline(always)]
 fn sent(label: Label, len: usize) -> Arrival {
     Arrival { source: PeerId::OWN, label, len }
+}
+
+/// Copies a message to a receive that accepts all of it, and says whether this one does.
+#[inline(always)]
+fn fill(pattern: &Pattern, memory: Memory, message: &Arrival, bytes: &[u8]) -> bool {
+    if !pattern.accepts(message) || bytes.len() > memory.len() {
+        return false;
+    }
+    memory.write(0, bytes);
+    true
 }
 
 impl Engine {
@@ -211,61 +221,54 @@ impl Engine {
         if let Some(posted) = self.receive_in_order(pattern, memory) {
             return Ok(posted);
         }
-        if let Some(message) = self.receive_line(pattern, memory) {
-            return Ok(Posted::Done(message));
-        }
         self.receive_any(pattern.source, pattern.context, (pattern.tag, pattern.mask), memory)
             .map(Posted::Pending)
     }
 
-    /// The first step of [`receive`](Self::receive): it takes the oldest stored message, or with none
-    /// stored, queues behind the other receives. After `None` nothing has been posted.
+    /// The first step of [`receive`](Self::receive): it takes the oldest stored message. With none stored,
+    /// it takes the front of the lane, or is posted. After `None` nothing has been posted.
     #[inline(always)]
     pub(crate) fn receive_in_order(&mut self, pattern: Pattern, memory: Memory) -> Option<Posted> {
         self.found = None;
-        let base = &mut self.base;
-        if !base.protocol.has_stored() {
-            let is_dialled = pattern.source.is_none_or(|it| base.peers.is_dialled(it));
-            (base.protocol.has_posted() && is_dialled && base.requests.has_free_slot())
-                .then_some(())?;
+        let Base { protocol, requests, .. } = &mut self.base;
+        (!protocol.has_listed()).then_some(())?;
+        let message = if protocol.has_recent() {
+            protocol.take_recent(
+                requests,
+                #[inline(always)]
+                |message, bytes| fill(&pattern, memory, message, bytes),
+            )?
+        } else if let Some(message) = self.receive_line(pattern, memory) {
+            message
+        } else {
+            let is_dialled = pattern.source.peer().is_none_or(|it| self.base.peers.is_dialled(it));
+            (is_dialled && self.base.requests.has_free_slot()).then_some(())?;
             return Some(Posted::Pending(self.post_receive(pattern, memory)));
-        }
-        let message = base.protocol.take_oldest(
-            &mut base.requests,
-            #[inline(always)]
-            |message, bytes| {
-                let fits = pattern.accepts(message) && bytes.len() <= memory.len();
-                if fits {
-                    memory.write(0, bytes);
-                }
-                fits
-            },
-        )?;
+        };
+        self.keeps_up = true;
         self.flush_if_backlogged();
         Some(Posted::Done(message))
     }
 
-    /// Takes the [`front`](Self::front) message, if it is one line of a ring, and none is stored.
+    /// Takes the [`front`](Self::front) message, if it is one line of a ring.
     #[inline(always)]
     fn receive_line(&mut self, pattern: Pattern, memory: Memory) -> Option<Arrival> {
-        (!self.base.protocol.has_stored()).then_some(())?;
         let peer = self.front_peer(&pattern)?;
         let Base { transport, protocol, requests, .. } = &mut self.base;
-        let ring = transport.ring(peer)?;
-        let (message, bytes) = protocol.plain(peer, ring.peek_line()?)?;
-        (pattern.accepts(&message) && message.len <= memory.len()).then_some(())?;
-        memory.write(0, bytes);
-        ring.pop();
+        let mut lines = transport.ring(peer)?.lines();
+        let (message, bytes) = protocol.plain(peer, lines.peek()?)?;
+        fill(&pattern, memory, &message, bytes).then_some(())?;
+        lines.pop();
+        drop(lines);
         protocol.pass(peer, message.len, requests);
-        self.flush_if_backlogged();
         Some(message)
     }
 
-    /// For a receive that has to search the stored messages, or may find its own in the lane.
+    /// For a receive that has to search the stored messages, dial, or grow the pool.
     #[inline(never)]
     fn receive_any(
         &mut self,
-        source: Option<PeerId>,
+        source: Source,
         context: u64,
         (tag, mask): (u64, u64),
         memory: Memory,
@@ -276,24 +279,12 @@ impl Engine {
         if let Some((serial, _)) = self.probe(&pattern) {
             return self.receive_stored(serial, memory);
         }
-        if let Some((message, bytes)) =
-            self.front(&pattern).filter(|(it, _)| it.len <= memory.len())
-        {
-            memory.write(0, bytes);
-            self.base.protocol.pass(message.source, message.len, &mut self.base.requests);
-            self.base.transport.pop(message.source);
-            self.flush_if_backlogged();
-            let id = self.base.requests.start(memory, Role::Receive(message.source));
-            self.base.requests.finish(id.op(), Outcome::Received(message));
-            return Ok(id);
-        }
         Ok(self.post_receive(pattern, memory))
     }
 
     #[inline(always)]
     fn post_receive(&mut self, pattern: Pattern, memory: Memory) -> RequestId {
-        let role = pattern.source.map_or(Role::ReceiveAny, Role::Receive);
-        let id = self.base.requests.start(memory, role);
+        let id = self.base.requests.start(memory, Role::Receive, pattern.source);
         let receive = Receive { op: id.op(), capacity: memory.len() };
         self.base.protocol.post(pattern, receive, &mut self.base.requests);
         id
@@ -308,7 +299,7 @@ impl Engine {
     ) -> Result<RequestId, Refusal> {
         self.check_room()?;
         let source = self.stored(serial)?.source;
-        let id = self.base.requests.start(memory, Role::Receive(source));
+        let id = self.base.requests.start(memory, Role::Receive, source);
         let receive = Receive { op: id.op(), capacity: memory.len() };
         self.base.protocol.receive_stored(serial, receive, &mut self.base.requests);
         self.follow_up();
@@ -318,7 +309,8 @@ impl Engine {
     /// The stored message that a receive would get now. It makes no progress.
     #[inline(always)]
     pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
-        pattern.source.into_iter().for_each(|peer| self.dial(peer));
+        self.keeps_up = false;
+        pattern.source.peer().into_iter().for_each(|peer| self.dial(peer));
         self.base.protocol.probe(pattern)
     }
 
@@ -339,9 +331,11 @@ impl Engine {
     /// Asks for an operation to end early. It still has to end, one way or the other.
     pub(crate) fn cancel(&mut self, id: RequestId) {
         let base = &mut self.base;
-        match base.requests.pending(id).map(|request| request.role) {
-            Some(Role::Send(to)) => base.protocol.cancel_send(to, id.op(), &mut base.requests),
-            Some(Role::Access(peer)) => self.rma.cancel(base, peer, id.op()),
+        match base.requests.pending(id).map(|request| (request.role, request.peer.peer())) {
+            Some((Role::Send, Some(to))) => {
+                base.protocol.cancel_send(to, id.op(), &mut base.requests)
+            }
+            Some((Role::Access, Some(peer))) => self.rma.cancel(base, peer, id.op()),
             Some(_) => _ = base.protocol.cancel_receive(id.op(), &mut base.requests),
             None => {}
         }
@@ -365,10 +359,7 @@ impl Engine {
         }
         // A caller that never has to wait would never poll, and so serve no other peer.
         self.unpolled = self.unpolled.checked_add(1)?;
-        match pattern.source {
-            Some(peer) => Some(peer),
-            None => (base.transport.begin_round() == 1).then(|| base.transport.ready(0)),
-        }
+        pattern.source.peer().or_else(|| base.transport.only_busy_peer())
     }
 
     #[inline(always)]
@@ -388,7 +379,18 @@ impl Engine {
     /// Looks for lost peers, if it is time to.
     #[inline(always)]
     pub(crate) fn prepare_send(&mut self) {
-        if self.base.transport.tick_due_in_burst() {
+        let is_due;
+        (self.unattended_sends, is_due) = self.unattended_sends.overflowing_sub(1);
+        if is_due {
+            self.attend_for_send();
+        }
+    }
+
+    #[cold]
+    fn attend_for_send(&mut self) {
+        let is_due;
+        (is_due, self.unattended_sends) = self.base.transport.tick_due_for_send();
+        if is_due {
             self.tick();
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::protocol::OpId;
 
-/// Its slot in the lower half, and the slot's stamp in the upper. It is never zero.
+/// Its slot in the lower half, and a stamp in the upper. That is odd, so it is never zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RequestId(u64);
 
@@ -13,7 +13,7 @@ impl RequestId {
     /// Any number will do. One that names no request is stale.
     #[inline(always)]
     pub(crate) fn from_bits(bits: u64) -> Self {
-        Self(bits | 1 << 32)
+        Self(bits)
     }
 
     #[inline(always)]
@@ -25,20 +25,10 @@ impl RequestId {
     pub(super) fn op(self) -> OpId {
         OpId(self.0 as u32)
     }
-
-    #[inline(always)]
-    pub(super) fn stamp(self) -> u32 {
-        (self.0 >> 32) as u32
-    }
-
-    #[inline(always)]
-    pub(super) fn new(op: OpId, stamp: u32) -> Self {
-        Self(u64::from(stamp) << 32 | u64::from(op.0))
-    }
 }
 
 impl std::fmt::Debug for RequestId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "slot {}, generation {}", self.op().0, self.stamp())
+        write!(f, "slot {}, generation {}", self.op().0, self.0 >> 32)
     }
 }

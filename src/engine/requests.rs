@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     error::WindowError,
-    protocol::{Arrival, Host, Label, OpId, Outcome, PeerId, Receive},
+    protocol::{Arrival, Host, Label, OpId, Outcome, PeerId, Receive, Source},
 };
 
 /// A caller may start no more than this many. The engine's own few still may.
@@ -24,16 +24,17 @@ pub(crate) struct Token {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
-    Send(PeerId),
-    Receive(PeerId),
-    ReceiveAny,
+    Send,
+    Receive,
     /// To one of the peer's windows.
-    Access(PeerId),
+    Access,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Done,
+    /// The same, but it may keep something that must be freed with it.
+    DoneKeeping,
     Pending,
     Truncated,
     Cancelled,
@@ -54,17 +55,17 @@ const HOLDS: u8 = 4;
 #[derive(Debug)]
 #[repr(C, align(64))]
 pub(super) struct Request {
-    /// Odd while the request exists, and zero while its slot is free.
-    stamp: u32,
+    /// A free slot has the next free one's number instead, which no name of this slot can equal.
+    id: RequestId,
     flags: u8,
     pub(super) state: State,
+    pub(super) role: Role,
+    pub(super) peer: Source,
     source: PeerId,
     context: u32,
-    /// For a free slot, the next free one.
     tag: u64,
     data: u64,
     len: usize,
-    pub(super) role: Role,
     pub(super) memory: Memory,
     token: Token,
     kept: Option<Kept>,
@@ -77,6 +78,12 @@ impl Request {
     /// `None` unless it is watched.
     pub(super) fn token(&self) -> Option<Token> {
         (self.flags & QUEUED != 0).then_some(self.token)
+    }
+
+    fn note_kept(&mut self) {
+        if self.state == State::Done {
+            self.state = State::DoneKeeping;
+        }
     }
 
     /// A send's from the start, and a receive's once it is done.
@@ -98,8 +105,10 @@ pub(super) struct Requests {
     slots: Vec<Request>,
     /// The first free slot. The last names the one past the end.
     free: usize,
-    last_stamp: u32,
-    /// How many have ever ended.
+    /// In the upper half.
+    last_stamp: u64,
+    /// How many have ever been pending, and how many of those have ended.
+    started: u32,
     ended: u64,
     /// The watched requests that have ended, oldest first.
     pub(super) completions: VecDeque<(RequestId, Token)>,
@@ -109,6 +118,12 @@ pub(super) struct Requests {
 }
 
 impl Requests {
+    /// Each worker's stamps start far from the others', so that their requests are stale here.
+    pub(super) fn new(worker: u32) -> Self {
+        let last_stamp = u64::from(worker.wrapping_mul(0x9e37_79b9) | 1) << 32;
+        Self { last_stamp, ..Self::default() }
+    }
+
     #[inline(always)]
     pub(super) fn is_full(&self) -> bool {
         self.free >= MOST_REQUESTS
@@ -120,9 +135,15 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub(super) fn start(&mut self, memory: Memory, role: Role) -> RequestId {
+    pub(super) fn start(
+        &mut self,
+        memory: Memory,
+        role: Role,
+        peer: impl Into<Source>,
+    ) -> RequestId {
+        self.started = self.started.wrapping_add(1);
         let (id, request) = self.allocate(State::Pending);
-        (request.memory, request.role) = (memory, role);
+        (request.memory, request.role, request.peer) = (memory, role, peer.into());
         id
     }
 
@@ -136,12 +157,12 @@ impl Requests {
 
     #[inline(always)]
     pub(super) fn get(&self, id: RequestId) -> Option<&Request> {
-        self.slots.get(id.op().index()).filter(|it| it.stamp == id.stamp())
+        self.slots.get(id.op().index()).filter(|it| it.id == id)
     }
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, id: RequestId) -> Option<&mut Request> {
-        self.slots.get_mut(id.op().index()).filter(|it| it.stamp == id.stamp())
+        self.slots.get_mut(id.op().index()).filter(|it| it.id == id)
     }
 
     /// `None` once the request has ended.
@@ -157,12 +178,11 @@ impl Requests {
     }
 
     pub(super) fn all_pending(&self) -> impl Iterator<Item = (RequestId, &Request)> {
-        let all = (0..).map(|op| self.id_of(OpId(op))).take(self.slots.len()).zip(&self.slots);
-        all.filter(|(_, request)| request.state == State::Pending)
+        self.slots.iter().filter(|it| it.state == State::Pending).map(|it| (it.id, it))
     }
 
     pub(super) fn id_of(&self, op: OpId) -> RequestId {
-        RequestId::new(op, self.slots[op.index()].stamp)
+        self.slots[op.index()].id
     }
 
     /// Frees a request that has succeeded, and holds nothing.
@@ -173,10 +193,9 @@ impl Requests {
         read: impl FnOnce(Arrival) -> R,
     ) -> Option<R> {
         let free = self.free;
-        let request =
-            self.get_mut(id).filter(|it| it.state == State::Done && it.flags <= QUEUED)?;
+        let request = self.get_mut(id).filter(|it| it.state == State::Done)?;
         let result = read(request.message());
-        (request.stamp, request.tag) = (0, free as u64);
+        request.id = RequestId::from_bits(free as u64);
         self.free = id.op().index();
         Some(result)
     }
@@ -186,7 +205,7 @@ impl Requests {
         let request = self.get_mut(id).filter(|it| it.state != State::Pending)?;
         let ending = (request.state, request.message(), request.memory.len());
         let (kept, _waker) = (request.kept.take(), request.waker.take());
-        (request.state, request.flags) = (State::Done, 0);
+        request.state = State::Done;
         self.take_done(id, drop);
         kept.into_iter().for_each(|kept| self.deferred.free(kept));
         Some(ending)
@@ -212,6 +231,7 @@ impl Requests {
     pub(super) fn keep(&mut self, id: RequestId, kept: Kept) {
         let Some(request) = self.get_mut(id) else { return self.deferred.free(kept) };
         request.flags |= HOLDS;
+        request.note_kept();
         request.kept = Some(match request.kept.take() {
             Some(earlier) => Box::new((earlier, kept)),
             None => kept,
@@ -232,6 +252,11 @@ impl Requests {
     #[inline(always)]
     pub(super) fn ended(&self) -> u64 {
         self.ended
+    }
+
+    #[inline(always)]
+    pub(super) fn any_pending(&self) -> bool {
+        self.started != self.ended as u32
     }
 
     /// The memory of an operation that the protocol or a transfer still holds.
@@ -278,6 +303,7 @@ impl Requests {
             self.completions.push_back((id, request.token));
         }
         if request.flags != QUEUED {
+            request.note_kept();
             self.wakers.extend(request.waker.take());
             if request.flags & DETACHED != 0 {
                 self.take(id);
@@ -287,36 +313,36 @@ impl Requests {
 
     #[inline(always)]
     fn allocate(&mut self, state: State) -> (RequestId, &mut Request) {
-        if !self.has_free_slot() {
-            self.add_slot();
-        }
         let at = self.free;
-        self.last_stamp = self.last_stamp.wrapping_add(2);
-        let request = &mut self.slots[at];
-        self.free = request.tag as usize;
-        (request.stamp, request.state, request.flags) = (self.last_stamp, state, 0);
-        (RequestId::new(OpId(at as u32), request.stamp), request)
+        let request =
+            if self.has_free_slot() { &mut self.slots[at] } else { add_slot(&mut self.slots) };
+        self.last_stamp = self.last_stamp.wrapping_add(2 << 32);
+        let id = RequestId::from_bits(self.last_stamp | at as u64);
+        self.free = std::mem::replace(&mut request.id, id).to_bits() as usize;
+        (request.state, request.flags) = (state, 0);
+        (id, request)
     }
+}
 
-    #[cold]
-    fn add_slot(&mut self) {
-        self.last_stamp |= 1;
-        self.slots.push(Request {
-            stamp: 0,
-            state: State::Done,
-            flags: 0,
-            source: PeerId::OWN,
-            context: 0,
-            tag: self.slots.len() as u64 + 1,
-            data: 0,
-            len: 0,
-            role: Role::ReceiveAny,
-            memory: Memory::EMPTY,
-            token: Token::default(),
-            kept: None,
-            waker: None,
-        });
-    }
+#[cold]
+fn add_slot(slots: &mut Vec<Request>) -> &mut Request {
+    slots.push(Request {
+        id: RequestId::from_bits(slots.len() as u64 + 1),
+        state: State::Done,
+        flags: 0,
+        source: PeerId::OWN,
+        context: 0,
+        tag: 0,
+        data: 0,
+        len: 0,
+        role: Role::Receive,
+        peer: Source::ANY,
+        memory: Memory::EMPTY,
+        token: Token::default(),
+        kept: None,
+        waker: None,
+    });
+    slots.last_mut().expect("it has just been pushed")
 }
 
 impl Host for Requests {

@@ -6,11 +6,11 @@ use super::{
     parts::Engine,
     poll::Interest,
     refusal::Refusal,
-    requests::{RequestId, Role},
+    requests::{Request, RequestId, Role},
 };
 use crate::{
     error::Result,
-    protocol::{Host, Outcome, Pattern, PeerId},
+    protocol::{Host, Outcome, Pattern, PeerId, Source},
     transport::{Idleness, Next},
 };
 
@@ -71,7 +71,7 @@ impl Engine {
         let interest = Interest { handlers: true, watch };
         // The clock is read before a wait's rounds, and not between a message and its answer.
         let attended = wait.idleness.rounds == 0 && self.attend();
-        self.round(interest);
+        self.round_inline(interest);
         if std::mem::replace(&mut wait.news, self.news()) != wait.news || attended {
             (wait.idleness, wait.is_drowsy) = (Idleness::default(), false);
         } else if wait.is_drowsy {
@@ -91,17 +91,15 @@ impl Engine {
     /// A request that could only wait for ever is ended instead, or else given up.
     #[inline(always)]
     pub(crate) fn wait_for(&mut self, id: RequestId, wait: &mut Wait) -> Result<bool, Refusal> {
-        while let Some(role) = self.base.requests.pending(id).map(|request| request.role) {
+        while let Some(&Request { role, peer, .. }) = self.base.requests.pending(id) {
             self.may_block()?;
-            if let Role::Send(PeerId::OWN) | Role::Receive(PeerId::OWN) = role {
+            if peer == PeerId::OWN.into() && role != Role::Access {
                 // A claim keeps a synchronous send from being cancelled, but its bytes have been copied.
                 self.cancel(id);
                 self.detach(id);
                 return Err(Refusal::WaitsForItself);
             }
-            if self.base.peers.may_be_deserted()
-                && role == Role::ReceiveAny
-                && self.fail_if_deserted(id)
+            if self.base.peers.may_be_deserted() && peer == Source::ANY && self.fail_if_deserted(id)
             {
                 break;
             }

@@ -46,11 +46,13 @@ pub(super) struct Ledger {
     sender: Allowance,
     /// Freed here, and not yet returned.
     pub(super) owed: usize,
+    /// It is returned once there is this much.
+    batch: usize,
 }
 
 impl Ledger {
     pub(super) fn new(budget: usize) -> Self {
-        Self { sender: Allowance::new(budget), owed: 0 }
+        Self { sender: Allowance::new(budget), owed: 0, batch: budget / 8 }
     }
 
     #[inline]
@@ -68,24 +70,21 @@ impl Ledger {
         self.sender.left
     }
 
-    /// Charges several messages at once, and frees part of the charge.
     #[inline]
-    pub(super) fn settle(&mut self, charge: usize, freed: usize) -> Option<usize> {
+    pub(super) fn charge_run(&mut self, charge: usize) {
         self.sender.left -= charge;
-        self.owed += freed;
-        self.take_batch()
     }
 
     /// Frees a message's charge. Returns the credit to send, once there is enough for a batch.
     #[inline]
     pub(super) fn free(&mut self, len: usize) -> Option<usize> {
-        self.owed += len + OVERHEAD;
-        self.take_batch()
+        self.free_run(1, len)
     }
 
     #[inline]
-    fn take_batch(&mut self) -> Option<usize> {
-        (self.owed >= self.sender.budget / 8).then(|| {
+    pub(super) fn free_run(&mut self, messages: usize, bytes: usize) -> Option<usize> {
+        self.owed += bytes + messages * OVERHEAD;
+        (self.owed >= self.batch).then(|| {
             self.sender.left += self.owed;
             std::mem::take(&mut self.owed)
         })

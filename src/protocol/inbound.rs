@@ -100,75 +100,90 @@ impl Receive {
     }
 }
 
-/// The plain message at the front of the lane, if the frames and the credit that are left cover it.
-#[inline(always)]
-fn next_plain(
-    source: PeerId,
-    lane: &mut impl Frames,
-    (frames, credit): (usize, usize),
-) -> Option<(Arrival, &[u8])> {
-    (frames != 0).then_some(())?;
-    let (label, payload) = Header::decode_plain(lane.peek()?)?;
-    let len = payload.len();
-    (len <= EAGER_FLOOR && len + OVERHEAD <= credit)
-        .then_some((Arrival { source, label, len }, payload))
-}
-
 impl Protocol {
-    /// Takes up to `most` frames from the front of `source`'s lane, for as long as each is a
-    /// [`plain`](Self::plain) tagged message. Unexpected ones are stored if `may_store`, and until one has
-    /// met its receive. Says how many frames and how many bytes it has taken.
+    /// Takes up to `most` frames and bytes from the front of `source`'s lane, for as long as each is a
+    /// [`plain`](Self::plain) message that a receive accepts. Says how many of each it has taken.
     ///
     /// It does what [`on_frame`](Self::on_frame) would, but finds the peer and returns its credit only once.
     #[inline(never)]
-    pub(crate) fn on_plain_frames(
+    pub(crate) fn deliver_run<L: Frames>(
         &mut self,
         source: PeerId,
-        lane: &mut impl Frames,
-        (most, most_bytes): (usize, usize),
-        may_store: bool,
+        lane: impl FnOnce() -> L,
+        most: (usize, usize),
         host: &mut impl Host,
     ) -> (usize, usize) {
-        let inbox = &self.peers[source.index()].inbox;
-        if inbox.assembly.is_some() {
-            return (0, 0);
-        }
-        // The bytes are counted in credit, which has to be checked anyway.
-        let allowed = (most, inbox.ledger.left().min(most_bytes + OVERHEAD * most));
-        let mut left = allowed;
-        while may_store
-            && let Some((message, payload)) = next_plain(source, lane, left)
-            && !(message.label.is_active() || self.posted.has_match(&message))
-        {
-            self.unexpected.push(
-                message,
-                false,
-                #[inline(always)]
-                |content| content.fill(payload),
-            );
-            lane.pop();
-            left = (left.0 - 1, left.1 - (message.len + OVERHEAD));
-        }
-        let (stored, held) = (allowed.0 - left.0, allowed.1 - left.1);
-        // With nothing posted, a look at the next line would only delay the reply to the last message.
-        while !self.posted.is_empty()
-            && let Some((message, payload)) = next_plain(source, lane, left)
-            && let Some(receive) = self.posted.take_match(&message)
-        {
-            host.deliver(receive, message, payload);
-            lane.pop();
-            left = (left.0 - 1, left.1 - (message.len + OVERHEAD));
-        }
-        let (frames, spent) = (allowed.0 - left.0, allowed.1 - left.1);
-        let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
-        counts.unexpected += stored as u64;
-        counts.held_bytes += (held - stored * OVERHEAD) as u64;
-        counts.eager_messages += frames as u64;
-        counts.eager_bytes += (spent - frames * OVERHEAD) as u64;
-        if let Some(credit) = ledger.settle(spent, spent - held) {
+        let (frames, bytes) = self.run(
+            source,
+            lane(),
+            most,
+            #[inline(always)]
+            |protocol, message, payload| {
+                host.deliver(protocol.posted.take_match(&message)?, message, payload);
+                Some(protocol.has_posted())
+            },
+        );
+        if let Some(credit) = self.peers[source.index()].inbox.ledger.free_run(frames, bytes) {
             self.send_control(source, Control::Credit(credit), host);
         }
-        (frames, spent - frames * OVERHEAD)
+        (frames, bytes)
+    }
+
+    /// The same for tagged messages that no receive accepts.
+    #[inline(never)]
+    pub(crate) fn store_run<L: Frames>(
+        &mut self,
+        source: PeerId,
+        lane: impl FnOnce() -> L,
+        most: (usize, usize),
+    ) -> (usize, usize) {
+        let (frames, bytes) = self.run(
+            source,
+            lane(),
+            most,
+            #[inline(always)]
+            |protocol, message, payload| {
+                (!message.label.is_active() && !protocol.posted.has_match(&message))
+                    .then_some(())?;
+                protocol.unexpected.push_plain(message, payload);
+                Some(true)
+            },
+        );
+        let counts = &mut self.peers[source.index()].inbox.counts;
+        counts.unexpected += frames as u64;
+        counts.held_bytes += bytes as u64;
+        (frames, bytes)
+    }
+
+    /// `take` gives `None` to leave a message, and otherwise says whether to look at the next.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        source: PeerId,
+        mut lane: impl Frames,
+        (most, most_bytes): (usize, usize),
+        mut take: impl FnMut(&mut Self, Arrival, &[u8]) -> Option<bool>,
+    ) -> (usize, usize) {
+        let inbox = &self.peers[source.index()].inbox;
+        // The bytes are counted in credit, which has to be checked anyway.
+        let allowed = inbox.ledger.left().min(most_bytes + OVERHEAD * most);
+        let (mut frames, mut credit, mut goes_on) = (most, allowed, inbox.assembly.is_none());
+        while goes_on
+            && frames != 0
+            && let Some((label, payload)) = lane.peek().and_then(Header::decode_plain)
+            && let len @ ..=EAGER_FLOOR = payload.len()
+            && let Some(rest) = credit.checked_sub(len + OVERHEAD)
+            && let Some(more) = take(self, Arrival { source, label, len }, payload)
+        {
+            lane.pop();
+            (frames, credit, goes_on) = (frames - 1, rest, more);
+        }
+        let (frames, charge) = (most - frames, allowed - credit);
+        let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
+        ledger.charge_run(charge);
+        counts.eager_messages += frames as u64;
+        counts.eager_bytes += (charge - frames * OVERHEAD) as u64;
+        (frames, charge - frames * OVERHEAD)
     }
 
     /// Takes one frame from `source`'s lane. A message that no receive accepts is stored, unless
@@ -220,6 +235,21 @@ impl Protocol {
             Header::Control(control) => self.on_control(source, control, host)?,
         }
         Ok(Verdict::Consumed)
+    }
+
+    /// Gives a [`plain`](Self::plain) message to the oldest receive, if that accepts it.
+    #[inline(always)]
+    pub(crate) fn deliver_in_order(
+        &mut self,
+        message: Arrival,
+        payload: &[u8],
+        host: &mut impl Host,
+    ) -> bool {
+        let Some(receive) = self.posted.front_match(&message) else { return false };
+        self.posted.pop();
+        host.deliver(receive, message, payload);
+        self.pass(message.source, message.len, host);
+        true
     }
 
     /// Books a [`plain`](Self::plain) message that is received straight from its lane.
@@ -494,8 +524,7 @@ impl Protocol {
 
     fn store(&mut self, message: Arrival, body: Body) -> Serial {
         let is_active = message.label.is_active();
-        let fill = |content: &mut Content| *content = Content::new(message.len, body);
-        let serial = self.unexpected.push(message, is_active, fill);
+        let serial = self.unexpected.push(message, is_active, Content::new(message.len, body));
         if is_active {
             self.notices.push_back(Notice::Active(serial, message));
         } else {

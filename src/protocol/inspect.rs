@@ -34,7 +34,7 @@ impl Protocol {
 
     /// The messages that no receive has matched or claimed, oldest first.
     pub(crate) fn unmatched(&self) -> Vec<Arrival> {
-        self.unexpected.listed().map(|slot| slot.arrival()).collect()
+        self.unexpected.unmatched().collect()
     }
 
     /// Holds our accounts with `peer` against the frames that we have really sent and read.
@@ -50,11 +50,8 @@ impl Protocol {
         }
 
         let mut held = Flow::default();
-        for slot in self.unexpected.all() {
-            if slot.arrival().source == peer && slot.content.region().is_none() {
-                held.add_message(slot.arrival().len);
-            }
-        }
+        let stored = self.unexpected.eager().filter(|message| message.source == peer);
+        stored.for_each(|message| held.add_message(message.len));
         let queued = state.outbox.control.iter().map(|control| match control {
             Control::Credit(bytes) => *bytes,
             _ => 0,

@@ -47,11 +47,36 @@ pub(crate) struct Arrival {
     pub(crate) len: usize,
 }
 
+/// One peer, or any. An `Option` would be written in halves and read whole, which stalls the core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Source(u32);
+
+impl Source {
+    pub(crate) const ANY: Self = Self(u32::MAX);
+
+    #[inline(always)]
+    pub(crate) fn peer(self) -> Option<PeerId> {
+        (self != Self::ANY).then_some(PeerId(self.0))
+    }
+}
+
+impl Default for Source {
+    fn default() -> Self {
+        Self::ANY
+    }
+}
+
+impl From<PeerId> for Source {
+    #[inline(always)]
+    fn from(peer: PeerId) -> Self {
+        Self(peer.0)
+    }
+}
+
 /// Which messages a receive accepts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Pattern {
-    /// `None` accepts any.
-    pub(crate) source: Option<PeerId>,
+    pub(crate) source: Source,
     pub(crate) context: u64,
     /// Has no bits outside the mask.
     pub(crate) tag: u64,
@@ -63,12 +88,12 @@ impl Pattern {
     pub(crate) fn accepts(&self, message: &Arrival) -> bool {
         message.label.tag & self.mask == self.tag
             && message.label.context == self.context
-            && self.source.is_none_or(|source| source == message.source)
+            && (self.source == Source::ANY || self.source == message.source.into())
     }
 
     #[inline]
     pub(super) fn shape(&self) -> Shape {
-        Shape { mask: self.mask, directed: self.source.is_some() }
+        Shape { mask: self.mask, directed: self.source != Source::ANY }
     }
 }
 
@@ -84,7 +109,7 @@ impl Shape {
     #[inline]
     pub(super) fn pattern_for(self, message: &Arrival) -> Pattern {
         Pattern {
-            source: self.directed.then_some(message.source),
+            source: if self.directed { message.source.into() } else { Source::ANY },
             context: message.label.context,
             tag: message.label.tag & self.mask,
             mask: self.mask,

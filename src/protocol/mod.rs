@@ -26,6 +26,7 @@ mod outbound;
 mod posted;
 mod queued;
 mod receive;
+mod recent;
 pub(crate) mod rma;
 mod stored;
 #[cfg(test)]

@@ -87,12 +87,12 @@ impl Posted {
 
     /// Removes the receives that only `source` could satisfy.
     pub(super) fn take_directed(&mut self, source: PeerId) -> Vec<OpId> {
-        let directed = self.all(|pattern| pattern.source == Some(source)).into_iter();
+        let directed = self.all(|pattern| pattern.source == source.into()).into_iter();
         directed.filter_map(|(_, op)| self.remove(op).then_some(op)).collect()
     }
 
     #[inline(always)]
-    fn pop(&mut self) {
+    pub(super) fn pop(&mut self) {
         self.front += 1;
         if self.front == self.queue.len() {
             self.queue.clear();
@@ -107,7 +107,7 @@ impl Posted {
     }
 
     #[inline(always)]
-    fn front_match(&self, message: &Arrival) -> Option<Receive> {
+    pub(super) fn front_match(&self, message: &Arrival) -> Option<Receive> {
         let (pattern, receive) = self.queue.get(self.front)?;
         (self.shapes.is_empty() && pattern.accepts(message)).then_some(*receive)
     }

@@ -16,15 +16,21 @@ impl Protocol {
     /// Posts a receive for which [`probe`](Self::probe) has found nothing.
     #[inline(always)]
     pub(crate) fn post(&mut self, pattern: Pattern, receive: Receive, host: &mut impl Host) {
-        match pattern.source.filter(|source| self.peers[source.index()].lost) {
+        match pattern.source.peer().filter(|source| self.peers[source.index()].lost) {
             Some(source) => host.finish(receive.op, Outcome::Lost(source)),
             None => self.posted.push(pattern, receive),
         }
     }
 
+    /// Whether any message is stored that [`take_recent`](Self::take_recent) does not reach.
     #[inline(always)]
-    pub(crate) fn has_stored(&self) -> bool {
-        !self.unexpected.is_empty()
+    pub(crate) fn has_listed(&self) -> bool {
+        self.unexpected.has_listed()
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_recent(&self) -> bool {
+        self.unexpected.has_recent()
     }
 
     #[inline(always)]
@@ -73,14 +79,14 @@ impl Protocol {
         self.unexpected.claim(serial);
     }
 
-    /// Receives the oldest stored message, if it is short, and `read` is content with it and its bytes.
+    /// Receives the oldest stored message, if it is short and recent, and `read` is content with it and its bytes.
     #[inline(always)]
-    pub(crate) fn take_oldest(
+    pub(crate) fn take_recent(
         &mut self,
         host: &mut impl Host,
         read: impl FnOnce(&Arrival, &[u8]) -> bool,
     ) -> Option<Arrival> {
-        let message = self.unexpected.take_oldest(read)?;
+        let message = self.unexpected.take_recent(read)?;
         self.release(message, host);
         Some(message)
     }

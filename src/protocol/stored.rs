@@ -1,7 +1,6 @@
 //! A message that has arrived before its receive, and the compact form in which it waits.
 
 use super::message::{Arrival, Label, PeerId, Region, Ticket};
-use crate::shm::copy::copy_slice;
 
 /// A message of up to this length takes no allocation.
 pub(super) const SHORT: usize = 30;
@@ -55,21 +54,12 @@ impl Content {
         }
     }
 
-    /// Makes short content a copy of a whole message.
-    #[inline(always)]
-    pub(super) fn fill(&mut self, bytes: &[u8]) {
-        match self {
-            Self::Short(len, room) if bytes.len() <= SHORT => {
-                *len = bytes.len() as u8;
-                copy_slice(bytes, &mut room[..bytes.len()]);
-            }
-            _ => self.fill_long(bytes),
-        }
-    }
-
-    #[cold]
-    fn fill_long(&mut self, bytes: &[u8]) {
-        *self = Self::Long(bytes.to_vec());
+    /// A copy of a whole message.
+    pub(super) fn copy_of(bytes: &[u8]) -> Self {
+        let mut room = [0; SHORT];
+        let Some(start) = room.get_mut(..bytes.len()) else { return Self::Long(bytes.to_vec()) };
+        start.copy_from_slice(bytes);
+        Self::Short(bytes.len() as u8, room)
     }
 
     pub(super) fn into_body(self) -> Body {

@@ -1,13 +1,14 @@
 //! Messages that wait for a receive. The oldest that it accepts wins.
 //!
-//! Traffic in order matches the front of a linked list. An index is made only when a search would
-//! have to walk far, and lasts until the list is empty.
+//! A short one waits among the `recent`, until a search or a later message makes it join the linked list.
+//! An index is made only when a search would have to walk far, and lasts until the list is empty.
 
 use rustc_hash::FxHashMap;
 
 use super::{
     index::{Index, LONGEST_WALK},
     message::{Arrival, Label, Pattern, PeerId, Shape, Ticket},
+    recent::Recent,
     stored::Content,
 };
 
@@ -28,7 +29,6 @@ pub(crate) struct Serial(pub(crate) u64);
 
 #[derive(Debug)]
 pub(super) struct Slot {
-    /// Out of date in the oldest.
     older: u32,
     /// For a free slot, the next free one.
     newer: u32,
@@ -36,7 +36,6 @@ pub(super) struct Slot {
     stamp: u32,
     source: PeerId,
     label: Label,
-    /// Short while it is free.
     pub(super) content: Content,
 }
 
@@ -57,6 +56,8 @@ impl Slot {
 
 #[derive(Debug)]
 pub(super) struct Unexpected {
+    /// All are newer than the listed ones.
+    recent: Recent,
     slots: Vec<Slot>,
     oldest: u32,
     newest: u32,
@@ -79,59 +80,96 @@ struct Indexes {
 impl Default for Unexpected {
     fn default() -> Self {
         let (oldest, newest, free) = (END, END, END);
-        Self { slots: Vec::new(), oldest, newest, free, claimed: 0, last_stamp: 1, indexes: None }
+        let (recent, slots) = Default::default();
+        Self { recent, slots, oldest, newest, free, claimed: 0, last_stamp: 1, indexes: None }
     }
 }
 
 impl Unexpected {
-    /// Stores a message, whose content `fill` replaces. No search finds one that is `claimed`.
+    /// Stores a whole message that wants no answer.
     #[inline(always)]
-    pub(super) fn push(
+    pub(super) fn push_plain(&mut self, message: Arrival, bytes: &[u8]) {
+        if !self.recent.push(message, bytes) {
+            let Label { context, tag, data } = message.label;
+            self.push_unqueued(message.source, (context, tag), data, bytes);
+        }
+    }
+
+    /// The label comes in registers, so that the caller's loop need not keep it in memory.
+    #[cold]
+    fn push_unqueued(
+        &mut self,
+        source: PeerId,
+        (context, tag): (u64, u64),
+        data: u64,
+        bytes: &[u8],
+    ) {
+        let message = Arrival { source, label: Label { context, tag, data }, len: bytes.len() };
+        self.recent.make_room();
+        if !self.recent.push(message, bytes) {
+            self.push(message, false, Content::copy_of(bytes));
+        }
+    }
+
+    /// Stores any message. No search finds one that is `claimed`.
+    pub(super) fn push(&mut self, message: Arrival, claimed: bool, content: Content) -> Serial {
+        while !claimed && self.list_recent().is_some() {}
+        self.add(message, claimed, content)
+    }
+
+    /// Moves the oldest recent message to the list.
+    fn list_recent(&mut self) -> Option<(Serial, Arrival)> {
+        let (message, content) =
+            self.recent.front().map(|(it, bytes)| (it, Content::copy_of(bytes)))?;
+        self.recent.pop();
+        Some((self.add(message, false, content), message))
+    }
+
+    fn add(
         &mut self,
         Arrival { source, label, .. }: Arrival,
         claimed: bool,
-        fill: impl FnOnce(&mut Content),
+        content: Content,
     ) -> Serial {
-        while self.free as usize >= self.slots.len() {
-            self.add_slot();
-        }
-        let (at, older) = (self.free, if claimed { CLAIMED } else { self.newest });
+        let older = if claimed { CLAIMED } else { self.newest };
         self.last_stamp = self.last_stamp.wrapping_add(2);
+        let slot = Slot { older, newer: END, stamp: self.last_stamp, source, label, content };
+        let at = self.free.min(self.slots.len() as u32);
+        match self.slots.get_mut(at as usize) {
+            Some(free) => self.free = std::mem::replace(free, slot).newer,
+            None => self.slots.push(slot),
+        }
         self.claimed += usize::from(claimed);
-        let slot = &mut self.slots[at as usize];
-        self.free = std::mem::replace(&mut slot.newer, END);
-        (slot.older, slot.stamp, slot.source, slot.label) = (older, self.last_stamp, source, label);
-        fill(&mut slot.content);
         if !claimed {
-            match self.slots.get_mut(older as usize) {
-                Some(older) => older.newer = at,
-                None => self.begin_list(at),
-            }
+            *self.slots.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = at;
             self.newest = at;
-            if let Some(indexes) = &mut self.indexes {
-                indexes.add(&self.slots, at);
-            }
+            self.indexes.iter_mut().for_each(|indexes| indexes.add(&self.slots, at));
         }
         serial(at, self.last_stamp)
     }
 
-    #[cold]
-    fn begin_list(&mut self, at: u32) {
-        self.oldest = at;
+    #[inline(always)]
+    pub(super) fn has_listed(&self) -> bool {
+        self.oldest != END
     }
 
     #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.oldest == END
+    pub(super) fn has_recent(&self) -> bool {
+        !self.recent.is_empty()
     }
 
     #[inline(always)]
     pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Serial> {
-        let oldest = self.slots.get(self.oldest as usize)?;
-        if pattern.accepts(&oldest.header()) {
-            return Some(serial(self.oldest, oldest.stamp));
+        (self.has_listed() || self.has_recent()).then(|| self.find_stored(*pattern))?
+    }
+
+    #[inline(never)]
+    fn find_stored(&mut self, pattern: Pattern) -> Option<Serial> {
+        if let Some(at) = self.search(pattern) {
+            return Some(serial(at, self.slots[at as usize].stamp));
         }
-        self.search(*pattern).map(|at| serial(at, self.slots[at as usize].stamp))
+        let mut recent = std::iter::from_fn(|| self.list_recent());
+        recent.find(|(_, message)| pattern.accepts(message)).map(|(serial, _)| serial)
     }
 
     #[inline(always)]
@@ -146,28 +184,21 @@ impl Unexpected {
         (slot.stamp, slot.newer) = (0, std::mem::replace(&mut self.free, at));
         let message = (slot.arrival(), std::mem::replace(&mut slot.content, Content::EMPTY));
         self.claimed -= 1;
-        self.shrink_if_unused();
+        if self.slots.len() > KEPT_SLOTS && self.oldest == END && self.claimed == 0 {
+            (self.slots, self.free) = (Vec::new(), END);
+        }
         Some(message)
     }
 
-    /// Takes the oldest message, if it is short, and `read` is content with it and its bytes.
+    /// Takes the oldest message, if it is a recent one, and `read` is content with it and its bytes.
     #[inline(always)]
-    pub(super) fn take_oldest(
+    pub(super) fn take_recent(
         &mut self,
         read: impl FnOnce(&Arrival, &[u8]) -> bool,
     ) -> Option<Arrival> {
-        let at = self.oldest;
-        let slot = self.slots.get_mut(at as usize).filter(|_| self.indexes.is_none())?;
-        let Content::Short(len, bytes) = &slot.content else { return None };
-        let bytes = bytes.get(..usize::from(*len))?;
-        let message = Arrival { source: slot.source, label: slot.label, len: bytes.len() };
+        let (message, bytes) = (!self.has_listed()).then(|| self.recent.front())??;
         read(&message, bytes).then_some(())?;
-        self.oldest = std::mem::replace(&mut slot.newer, std::mem::replace(&mut self.free, at));
-        slot.stamp = 0;
-        if self.oldest == END {
-            self.newest = END;
-            self.shrink_if_unused();
-        }
+        self.recent.pop();
         Some(message)
     }
 
@@ -178,8 +209,7 @@ impl Unexpected {
         let (older, newer) = (std::mem::replace(&mut slot.older, CLAIMED), slot.newer);
         if older != CLAIMED {
             self.claimed += 1;
-            let (slots, older) =
-                (&mut self.slots, if serial.0 as u32 == self.oldest { END } else { older });
+            let slots = &mut self.slots;
             *slots.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = newer;
             *slots.get_mut(newer as usize).map_or(&mut self.newest, |it| &mut it.older) = older;
             if self.indexes.is_some() {
@@ -199,16 +229,16 @@ impl Unexpected {
     }
 
     /// The messages that no receive has matched or claimed, oldest first.
-    pub(super) fn listed(&self) -> impl Iterator<Item = &Slot> {
-        list(&self.slots, self.oldest).map(|(_, slot)| slot)
+    pub(super) fn unmatched(&self) -> impl Iterator<Item = Arrival> {
+        list(&self.slots, self.oldest).map(|(_, slot)| slot.arrival()).chain(self.recent.iter())
     }
 
-    /// Those and the claimed ones, in no order.
-    pub(super) fn all(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().filter(|slot| slot.stamp != 0)
+    /// The eager ones, claimed or not, in no order.
+    pub(super) fn eager(&self) -> impl Iterator<Item = Arrival> {
+        let slots = self.slots.iter().filter(|it| it.stamp != 0 && it.content.region().is_none());
+        slots.map(Slot::arrival).chain(self.recent.iter())
     }
 
-    #[inline(never)]
     fn search(&mut self, pattern: Pattern) -> Option<u32> {
         let (slots, shape) = (&self.slots, pattern.shape());
         let accepted = |(at, slot): (u32, &Slot)| pattern.accepts(&slot.header()).then_some(at);
@@ -248,29 +278,9 @@ impl Unexpected {
             by_ticket.remove(&(slot.source, ticket));
         }
     }
-
-    #[cold]
-    fn add_slot(&mut self) {
-        self.free = self.slots.len() as u32;
-        let (source, label, content) = (PeerId::OWN, Label::default(), Content::EMPTY);
-        self.slots.push(Slot { older: END, newer: END, stamp: 0, source, label, content });
-    }
-
-    #[inline(always)]
-    fn shrink_if_unused(&mut self) {
-        if self.slots.len() > KEPT_SLOTS && self.oldest == END && self.claimed == 0 {
-            self.shrink();
-        }
-    }
-
-    #[cold]
-    fn shrink(&mut self) {
-        *self = Self { last_stamp: self.last_stamp, ..Self::default() };
-    }
 }
 
 impl Indexes {
-    #[cold]
     fn add(&mut self, slots: &[Slot], at: u32) {
         for (shape, index) in &mut self.by_shape {
             index.push(at, |at| shape.pattern_for(&slots[at as usize].header()));
@@ -300,7 +310,7 @@ mod tests {
         let mut unexpected = Unexpected::default();
         let serials = Vec::from_iter((0..messages as u64).map(|tag| {
             let label = Label { tag, ..Label::default() };
-            unexpected.push(Arrival { source: PeerId::OWN, label, len: 0 }, false, |_| ())
+            unexpected.push(Arrival { source: PeerId::OWN, label, len: 0 }, false, Content::EMPTY)
         }));
         (unexpected, serials)
     }
@@ -308,11 +318,30 @@ mod tests {
     /// Finds the message with this tag by the `nth` shape, and says whether that has an index.
     fn is_indexed(unexpected: &mut Unexpected, tag: usize, nth: usize) -> bool {
         let mask = u64::MAX >> nth;
-        let pattern = Pattern { source: None, context: 0, tag: tag as u64, mask };
+        let pattern = Pattern { tag: tag as u64, mask, ..Pattern::default() };
         let found = unexpected.find(&pattern).unwrap();
         assert_eq!(unexpected.get(found).unwrap().label.tag, tag as u64);
         let mut shapes = unexpected.indexes.iter().flat_map(|indexes| &indexes.by_shape);
         shapes.any(|(shape, _)| *shape == pattern.shape())
+    }
+
+    #[test]
+    fn a_backlog_of_any_depth_keeps_its_order_and_only_a_deep_one_is_listed() {
+        for (depth, is_deep) in [(1, false), (700, false), (5000, true)] {
+            let (mut unexpected, mut was_listed) = (Unexpected::default(), false);
+            for tag in 0..20_000 {
+                let label = Label { tag, ..Label::default() };
+                unexpected.push_plain(Arrival { source: PeerId::OWN, label, len: 0 }, &[]);
+                let Some(oldest) = tag.checked_sub(depth) else { continue };
+                let message = unexpected.take_recent(|_, _| true).unwrap_or_else(|| {
+                    was_listed = true;
+                    let serial = unexpected.find(&Pattern::default()).unwrap();
+                    unexpected.take(serial).unwrap().0
+                });
+                assert_eq!(message.label.tag, oldest);
+            }
+            assert_eq!(was_listed, is_deep);
+        }
     }
 
     #[test]
@@ -340,7 +369,7 @@ mod tests {
         assert!(rest.iter().all(|&serial| unexpected.take(serial).is_some()));
         let (message, _) = unexpected.take(*last).unwrap();
         assert_eq!(unexpected.slots.capacity(), 0);
-        unexpected.push(message, false, |_| ());
+        unexpected.push(message, false, Content::EMPTY);
         assert!(serials.iter().all(|&serial| unexpected.get(serial).is_none()));
     }
 }

@@ -31,7 +31,8 @@ pub(super) fn describe(rank: usize, state: &str, standing: &Snapshot, run: &Sche
 }
 
 fn accepted(rank: usize, &Pattern { source, context, tag, mask }: &Pattern) -> String {
-    let source = source.map_or("any rank".into(), |peer| format!("rank {}", rank_of(rank, peer)));
+    let source =
+        source.peer().map_or("any rank".into(), |peer| format!("rank {}", rank_of(rank, peer)));
     match Channel::of(context) {
         Some(Channel::Collective) => return format!("part of a collective from {source}"),
         Some(_) => return format!("the stream from {source}"),

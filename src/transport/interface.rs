@@ -175,9 +175,9 @@ pub(crate) trait Reactor {
     fn now(&self) -> Duration;
     /// Whether it is time to look for events. Cheap enough to ask for every message.
     fn tick_due(&mut self) -> bool;
-    /// The same for a sender, which in a burst may put the question off for a few messages.
-    fn tick_due_in_burst(&mut self) -> bool {
-        self.tick_due()
+    /// For a sender that has just asked that: how many of its next sends need not.
+    fn sends_to_skip(&mut self) -> u8 {
+        0
     }
     fn tick(&mut self);
 

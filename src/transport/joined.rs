@@ -162,11 +162,18 @@ impl Transport {
         }
     }
 
-    /// One of those lanes.
+    /// The peer whose ring alone has been worth polling, as of the last round.
+    #[inline(always)]
+    pub(crate) fn only_busy_peer(&self) -> Option<PeerId> {
+        let AnyNode::Local(local) = &self.node else { return None };
+        if let &[peer] = local.rings.ready() { Some(peer) } else { None }
+    }
+
+    /// One of the round's lanes.
     #[inline(always)]
     pub(crate) fn ready(&self, at: usize) -> PeerId {
         match &self.node {
-            AnyNode::Local(local) if self.remotes.is_empty() => local.rings.ready(at),
+            AnyNode::Local(local) if self.remotes.is_empty() => local.rings.ready()[at],
             _ => self.ready[at],
         }
     }
@@ -235,8 +242,8 @@ impl Transport {
     }
 
     #[inline(always)]
-    pub(crate) fn tick_due_in_burst(&mut self) -> bool {
-        on_node!(&mut self.node, node => node.tick_due_in_burst())
+    pub(crate) fn tick_due_for_send(&mut self) -> (bool, u8) {
+        on_node!(&mut self.node, node => (node.tick_due(), node.sends_to_skip()))
     }
 
     #[inline(always)]

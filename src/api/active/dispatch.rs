@@ -1,12 +1,15 @@
 //! Running the user's handlers, with the core free.
 #![allow(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    thread,
+};
 
 use super::ActiveMessage;
 use crate::{
     api::Worker,
-    engine::{ActiveEvent, Landed, Memory, Room},
+    engine::{ActiveEvent, Engine, InLane, Landed, Memory, Room},
     log::abort,
     protocol::{Nack, PeerId},
     status::Endpoint,
@@ -36,19 +39,32 @@ impl Worker {
         self.handlers[usize::from(id)] = handler.map_or(Slot::Empty, |it| Slot::Idle(Box::new(it)));
     }
 
-    /// Works off the active messages that the last poll has found. Says whether there were any.
+    /// Works off the active messages that the last poll has found, for a caller that is not itself in a
+    /// handler. Says whether there were any.
     #[inline(never)]
     pub(in crate::api) fn run_handlers(&mut self) -> bool {
         let mut any = false;
-        while let Ok(Some(event)) = self.core.run(|engine| engine.next_active()) {
+        while let Some(Some(InLane { source, id, bytes, header_len })) = self.core.enter_again(
+            #[inline(always)]
+            |engine| engine.next_active_in_lane(),
+        ) {
+            any = true;
+            // SAFETY: the engine keeps the bytes until it is answered. Meanwhile the worker can be
+            // neither dropped nor left replaced.
+            let (payload, header) = unsafe { &*bytes }.split_at(bytes.len() - header_len);
+            if !self.handle(source, id, (header, payload), None) {
+                return true;
+            }
+        }
+        (self.core.lock().has_active() && self.run_queued()) | any
+    }
+
+    #[inline(never)]
+    fn run_queued(&mut self) -> bool {
+        let mut any = false;
+        while let Ok(Some(event)) = self.core.run(Engine::next_queued_active) {
             any = true;
             match event {
-                ActiveEvent::InLane { source, id, bytes, header_len } => {
-                    // SAFETY: the engine keeps the bytes until it is answered. Meanwhile the worker can be
-                    // neither dropped nor left replaced.
-                    let (payload, header) = unsafe { &*bytes }.split_at(bytes.len() - header_len);
-                    self.handle(source, id, (header, payload), None);
-                }
                 ActiveEvent::Landed { source, id, header, payload } => {
                     self.handle(source, id, (&header, &[]), Some(payload));
                 }
@@ -61,15 +77,24 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn handle(&mut self, source: PeerId, id: u16, bytes: (&[u8], &[u8]), landed: Option<Landed>) {
+    fn handle(
+        &mut self,
+        source: PeerId,
+        id: u16,
+        bytes: (&[u8], &[u8]),
+        landed: Option<Landed>,
+    ) -> bool {
         self.call(
             id,
+            #[inline(always)]
             |worker, handler| {
-                (handler.handle)(&mut ActiveMessage::new(worker, source, bytes, landed));
-                Ok(())
+                let mut message = ActiveMessage::new(worker, source, bytes, landed);
+                // Only the call is inside, so that the message is made where it is used.
+                catch_unwind(AssertUnwindSafe(|| message.lend_to(&mut handler.handle))).map(Ok)
             },
+            #[inline(always)]
             |engine, handled| engine.end_active(source, id, handled),
-        );
+        )
     }
 
     #[inline(never)]
@@ -87,38 +112,49 @@ impl Worker {
             let memory = unsafe { Memory::new(&raw mut *room.get_mut(..len).ok_or(Nack::NoRoom)?) };
             Ok(Some((room, memory)))
         };
+        let place = |worker: &mut Self, handler: &mut Handler| {
+            catch_unwind(AssertUnwindSafe(|| place(worker, handler)))
+        };
         self.call(id, place, |engine, room| engine.land_active(room));
     }
 
-    /// Has `run` use the handler of `id`, and `answer` tell the engine, even after a panic.
+    /// Has `run` use the handler of `id`, and `answer` tell the engine, even after a panic. Says whether
+    /// there may be more to do.
     #[inline(always)]
     fn call<T>(
         &mut self,
         id: u16,
-        run: impl FnOnce(&mut Self, &mut Handler) -> Result<T, Nack>,
-        answer: impl FnOnce(&mut crate::engine::Engine, Result<T, Nack>),
-    ) {
+        run: impl FnOnce(&mut Self, &mut Handler) -> thread::Result<Result<T, Nack>>,
+        answer: impl FnOnce(&mut Engine, Result<T, Nack>),
+    ) -> bool {
+        let answer = |engine: &mut Engine, result| {
+            answer(engine, result);
+            engine.has_active()
+        };
         let (owner, at) = (self.id, usize::from(id));
         let slot = self.handlers.get_mut(at).filter(|slot| matches!(slot, Slot::Idle(_)));
         let Some(Slot::Idle(mut handler)) = slot.map(|slot| std::mem::replace(slot, Slot::Running))
         else {
-            _ = self.core.enter_again(|engine| answer(engine, Err(Nack::NoHandler)));
-            return;
+            return self.core.enter_again(|engine| answer(engine, Err(Nack::NoHandler))).is_some();
         };
-        let (result, panic) = match catch_unwind(AssertUnwindSafe(|| run(self, &mut handler))) {
+        let (result, panic) = match run(self, &mut handler) {
             Ok(result) => (result, None),
             Err(panic) => (Err(Nack::Panicked), Some(panic)),
         };
         if self.id != owner {
             abort("a handler has replaced its worker");
         }
-        _ = self.core.enter_again(|engine| answer(engine, result));
+        let more = self.core.enter_again(
+            #[inline(always)]
+            |engine| answer(engine, result),
+        );
         if let slot @ Slot::Running = &mut self.handlers[at] {
             *slot = Slot::Idle(handler);
         }
         // A second panic would abort.
-        if let Some(panic) = panic.filter(|_| !std::thread::panicking()) {
+        if let Some(panic) = panic.filter(|_| !thread::panicking()) {
             resume_unwind(panic);
         }
+        more == Some(true)
     }
 }

@@ -45,6 +45,13 @@ impl<'a> ActiveMessage<'a> {
         Self { worker: RefCell::new(worker), source, header, lent, landed, not_send: PhantomData }
     }
 
+    /// Runs a handler, and frees the payload unless that has kept it.
+    #[inline(always)]
+    pub(super) fn lend_to(&mut self, handler: &mut Box<impl FnMut(&mut Self) + ?Sized>) {
+        handler(self);
+        self.landed = None;
+    }
+
     /// The worker that runs the handler, for any call that does not block: starting sends to anyone,
     /// receives, puts and gets, [`try_send`](Worker::try_send), cancelling, setting handlers, and so on.
     ///

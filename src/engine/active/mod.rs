@@ -1,7 +1,7 @@
 //! Active messages: which one is to be handled next, and where its bytes are.
 //!
 //! A short one is handled in its lane. One that is long, or has to wait its turn, is stored under the
-//! sender's credit, and goes through a `queue`. Each poll lists `Turn`s, which the caller works off.
+//! sender's credit, and goes through a `queue`. Each poll gives them turns, which the caller works off.
 
 mod queue;
 mod send;
@@ -17,7 +17,10 @@ use super::{
     memory::Memory,
     requests::RequestId,
 };
-use crate::protocol::{ActiveLabel, Arrival, Channel, Nack, Part, PeerId, Protocol, Serial};
+use crate::{
+    protocol::{ActiveLabel, Arrival, Channel, Nack, Part, PeerId, Protocol, Serial},
+    shm::ring::Consumer,
+};
 use queue::{Landing, Queue};
 
 /// A peer's requests wait while this many bytes of replies to it do.
@@ -25,6 +28,8 @@ const MOST_OWED: usize = 3 << 20;
 /// After a message that came alone, this many more are assumed to. A look at the next line would delay
 /// the answer to each.
 const SINGLES: u8 = 15;
+/// What a short message counts as in a turn.
+const LEAST_SPENT: usize = ROUND_BYTES / ROUND_FRAMES;
 
 /// Bytes that stay where they are while their owner moves.
 pub(crate) trait Room: Any + Send + DerefMut<Target = [u8]> {}
@@ -37,15 +42,16 @@ pub(crate) type Landed = (Box<dyn Room>, usize);
 /// The front end's room for a payload, and its bytes. With none, it stays where it is stored.
 pub(crate) type Placed = Result<Option<(Box<dyn Room>, Memory)>, Nack>;
 
-/// Something for the front end to do.
+/// A message whose bytes are valid until it is answered. The header is at their end.
+pub(crate) struct InLane {
+    pub(crate) source: PeerId,
+    pub(crate) id: u16,
+    pub(crate) bytes: *const [u8],
+    pub(crate) header_len: usize,
+}
+
+/// Something for the front end to do for a stored message.
 pub(crate) enum ActiveEvent {
-    /// A message whose bytes are valid until the event is answered. The header is at their end.
-    InLane {
-        source: PeerId,
-        id: u16,
-        bytes: *const [u8],
-        header_len: usize,
-    },
     Landed {
         source: PeerId,
         id: u16,
@@ -60,16 +66,6 @@ pub(crate) enum ActiveEvent {
         len: usize,
         is_stored: bool,
     },
-}
-
-/// One peer's share of a round.
-#[derive(Clone, Copy)]
-struct Turn {
-    peer: PeerId,
-    /// Which of its queues, or else its lane.
-    queue: Option<Channel>,
-    messages: usize,
-    bytes: usize,
 }
 
 /// One peer's unfinished business.
@@ -87,8 +83,11 @@ struct Backlog {
 pub(super) struct Active {
     /// Only the peers that have any.
     backlogs: FxHashMap<PeerId, Backlog>,
-    /// The last goes first.
-    turns: Vec<Turn>,
+    /// The lanes and the queues that have a turn in this round. The last goes first.
+    lanes: Vec<PeerId>,
+    queues: Vec<(PeerId, Channel)>,
+    /// What the current turn has had of [`ROUND_BYTES`].
+    spent: usize,
     /// How many more messages are assumed to have come alone.
     singles: u8,
     /// The worker is shutting down, so no handler runs again.
@@ -124,31 +123,27 @@ impl Active {
 
     #[inline(always)]
     pub(super) fn has_turns(&self) -> bool {
-        !self.turns.is_empty()
+        !self.lanes.is_empty() || !self.queues.is_empty()
     }
 
     #[inline(always)]
     pub(super) fn clear_turns(&mut self) {
-        self.turns.clear();
+        self.lanes.clear();
+        self.queues.clear();
+        self.spent = 0;
     }
 
     pub(super) fn close(&mut self) {
         self.closed = true;
-        self.turns.clear();
+        self.clear_turns();
     }
 
-    /// Gives the lane a turn, if its first frame is a message that may be handled there.
+    /// Gives the lane a turn, if the plain message at its front may be handled there.
     #[inline(always)]
-    pub(super) fn add_lane_turn(
-        &mut self,
-        source: PeerId,
-        frame: &[u8],
-        protocol: &Protocol,
-    ) -> bool {
-        let is_next =
-            protocol.plain(source, frame).is_some_and(|(it, _)| self.in_lane(&it).is_some());
+    pub(super) fn add_lane_turn(&mut self, message: &Arrival) -> bool {
+        let is_next = self.in_lane(message).is_some();
         if is_next {
-            self.turns.push(Turn { peer: source, queue: None, messages: 0, bytes: 0 });
+            self.lanes.push(message.source);
         }
         is_next
     }
@@ -177,7 +172,7 @@ impl Active {
                 let queue = backlog.queue(channel);
                 is_needed |= queue.awaits_body(base, peer) || !queue.is_empty();
                 if handlers && !self.closed && !queue.is_empty() {
-                    self.turns.push(Turn { peer, queue: Some(channel), messages: 0, bytes: 0 });
+                    self.queues.push((peer, channel));
                 }
             }
             is_needed
@@ -186,24 +181,50 @@ impl Active {
     }
 
     #[inline(always)]
-    pub(super) fn next(&mut self, base: &mut Base) -> Option<ActiveEvent> {
-        while let Some(&turn) = self.turns.last() {
-            let event = match turn.queue {
-                _ if turn.messages >= ROUND_FRAMES || turn.bytes >= ROUND_BYTES => None,
-                None => self.next_in_lane(base, turn),
-                Some(channel) => self.next_stored(base, turn.peer, channel),
+    pub(super) fn next_in_lane(&mut self, base: &mut Base) -> Option<InLane> {
+        loop {
+            let source = *self.lanes.last()?;
+            let Some(message) = self.take_in_lane(base, source) else {
+                self.end_lane_turn();
+                continue;
             };
-            if event.is_some() {
-                return event;
+            let is_single = self.spent == 0 && self.singles != 0;
+            self.spent += message.bytes.len().max(LEAST_SPENT);
+            if is_single {
+                // The peer may have taken back the line for the answer since the poll asked for it.
+                base.transport.warm(source);
+                self.singles -= 1;
             }
-            self.turns.pop();
+            if is_single || self.spent >= ROUND_BYTES {
+                self.end_lane_turn();
+            }
+            base.protocol.pass(source, message.bytes.len(), &mut base.requests);
+            return Some(message);
         }
-        None
     }
 
-    /// Answers the [`ActiveEvent::NeedsRoom`] that `next` has just given.
+    #[inline(always)]
+    fn end_lane_turn(&mut self) {
+        self.lanes.pop();
+        self.spent = 0;
+    }
+
+    pub(super) fn next_queued(&mut self, base: &mut Base) -> Option<ActiveEvent> {
+        loop {
+            let (peer, channel) = *self.queues.last()?;
+            if self.spent < ROUND_BYTES
+                && let Some(event) = self.next_stored(base, peer, channel)
+            {
+                return Some(event);
+            }
+            self.queues.pop();
+            self.spent = 0;
+        }
+    }
+
+    /// Answers the [`ActiveEvent::NeedsRoom`] that `next_queued` has just given.
     pub(super) fn land(&mut self, base: &mut Base, room: Placed) {
-        if let Some(&Turn { peer, queue: Some(channel), .. }) = self.turns.last()
+        if let Some(&(peer, channel)) = self.queues.last()
             && let Some(backlog) = self.backlogs.get_mut(&peer)
         {
             backlog.queue(channel).land(base, peer, room);
@@ -244,31 +265,40 @@ impl Active {
         else {
             return None;
         };
-        let is_first = self.backlogs.is_empty()
-            || self.backlogs.get(&message.source).is_none_or(|backlog| backlog.is_clear(channel));
+        let is_first = self.backlogs.is_empty() || self.is_clear(message.source, channel);
         (is_first && !self.closed).then_some((id, header))
     }
 
-    #[inline(always)]
-    fn next_in_lane(&mut self, base: &mut Base, turn: Turn) -> Option<ActiveEvent> {
-        if turn.messages == 1 && self.singles != 0 {
-            self.singles -= 1;
-            return None;
-        }
-        let source = turn.peer;
-        let Some(frame) = base.transport.peek(source, false).ok()? else {
-            self.singles = if turn.messages == 1 { SINGLES } else { 0 };
-            return None;
-        };
-        let ((message, _), end) = (base.protocol.plain(source, frame)?, frame.len());
-        let (id, header_len) = self.in_lane(&message)?;
-        self.charge_turn(end);
-        base.protocol.pass(source, message.len, &mut base.requests);
-        let bytes = base.transport.take(source, end - message.len..end);
-        Some(ActiveEvent::InLane { source, id, bytes, header_len })
+    #[cold]
+    fn is_clear(&self, peer: PeerId, channel: Channel) -> bool {
+        self.backlogs.get(&peer).is_none_or(|backlog| backlog.is_clear(channel))
     }
 
-    #[inline(never)]
+    #[inline(always)]
+    fn take_in_lane(&mut self, base: &mut Base, source: PeerId) -> Option<InLane> {
+        if let Some(mut lines) = base.transport.ring(source).map(Consumer::lines)
+            && let Some(frame) = lines.peek()
+        {
+            let message = self.describe(&base.protocol, source, frame)?;
+            lines.pop();
+            return Some(message);
+        }
+        let Some(frame) = base.transport.peek(source, false).ok()? else {
+            self.singles = if self.spent <= LEAST_SPENT { SINGLES } else { 0 };
+            return None;
+        };
+        let (message, end) = (self.describe(&base.protocol, source, frame)?, frame.len());
+        let bytes = base.transport.take(source, end - message.bytes.len()..end);
+        Some(InLane { bytes, ..message })
+    }
+
+    #[inline(always)]
+    fn describe(&self, protocol: &Protocol, source: PeerId, frame: &[u8]) -> Option<InLane> {
+        let (message, bytes) = protocol.plain(source, frame)?;
+        let (id, header_len) = self.in_lane(&message)?;
+        Some(InLane { source, id, bytes, header_len })
+    }
+
     fn next_stored(
         &mut self,
         base: &mut Base,
@@ -285,7 +315,7 @@ impl Active {
                 label: ActiveLabel { id, part, .. }, len, mut header, room, is_lost, ..
             } = queue.pop(base)?;
             base.events += 1;
-            self.charge_turn(len);
+            self.spent += len.max(LEAST_SPENT);
             match (room, part) {
                 (Ok(room), _) if is_lost => base.requests.deferred.free(Box::new(room)),
                 (Err(_), _) if is_lost => {}
@@ -301,13 +331,6 @@ impl Active {
                     return Some(ActiveEvent::Landed { source, id, header, payload: (room, len) });
                 }
             }
-        }
-    }
-
-    #[inline(always)]
-    fn charge_turn(&mut self, bytes: usize) {
-        if let Some(turn) = self.turns.last_mut() {
-            (turn.messages, turn.bytes) = (turn.messages + 1, turn.bytes + bytes);
         }
     }
 }

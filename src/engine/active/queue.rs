@@ -90,7 +90,7 @@ impl Queue {
             Err(nack) => (Err(nack), Some(Memory::EMPTY)),
         };
         let receive = memory.map(|memory| {
-            let id = base.requests.start(memory, Role::Receive(source));
+            let id = base.requests.start(memory, Role::Receive, source);
             let receive = Receive { op: id.op(), capacity: memory.len() };
             base.protocol.receive_stored(serial, receive, &mut base.requests);
             id

@@ -98,6 +98,11 @@ impl Rma {
         self.links.get(peer.index()).map(|link| link.accessed).unwrap_or_default()
     }
 
+    pub(super) fn is_in_use(&self) -> bool {
+        // Each window has a reference to the table.
+        self.has_work() || Arc::strong_count(&self.table) > 1
+    }
+
     pub(super) fn has_link(&self, peer: PeerId) -> bool {
         peer.index() < self.links.len()
     }
@@ -123,7 +128,7 @@ impl Rma {
     /// Starts an access. Whatever is wrong with it is the operation's outcome.
     pub(super) fn queue(&mut self, base: &mut Base, to: &Remote, order: Order) -> RequestId {
         let peer = to.peer;
-        let id = base.requests.start(Memory::Contiguous(order.buffer), Role::Access(peer));
+        let id = base.requests.start(Memory::Contiguous(order.buffer), Role::Access, peer);
         let (op, window) = (id.op(), WindowId(to.layout.id.get()));
         let ending = match to.check(order) {
             Err(error) => Some(Ending::Failed(error)),
@@ -239,7 +244,7 @@ impl Rma {
 
     #[inline(never)]
     fn queue_flush(&mut self, base: &mut Base, peer: PeerId) -> RequestId {
-        let id = base.requests.start(Memory::EMPTY, Role::Access(peer));
+        let id = base.requests.start(Memory::EMPTY, Role::Access, peer);
         if base.peers.loss(peer).is_some() {
             Ends { requests: &mut base.requests, peer }.end(id.op(), Ending::Lost);
         } else {

@@ -25,7 +25,7 @@ pub const SMALL: usize = 40;
 pub const MEDIUM: usize = 150;
 pub const LARGE: usize = 300;
 
-pub const ANY: Pattern = Pattern { source: None, context: 0, tag: 0, mask: 0 };
+pub const ANY: Pattern = Pattern { source: Source::ANY, context: 0, tag: 0, mask: 0 };
 pub const PRIVATE: Region = Region { address: Some(0x1000), heap_offset: None };
 pub const HEAP: Region = Region { address: Some(0x1000), heap_offset: Some(0x40) };
 
@@ -39,7 +39,7 @@ pub fn tagged(tag: u64) -> Pattern {
 }
 
 pub fn directed(me: Rank, source: Rank) -> Pattern {
-    Pattern { source: Some(peer(me, source)), ..ANY }
+    Pattern { source: peer(me, source).into(), ..ANY }
 }
 
 /// Names an operation for good, unlike an [`OpId`]. A message carries its send's as its data.
@@ -292,7 +292,7 @@ impl Net {
         let (op, id) = self.buffers.start(me, None, vec![0; capacity]);
         let (protocol, host) = self.at(me);
         let mut bytes = Vec::new();
-        let oldest = protocol.take_oldest(host, |message, short| {
+        let oldest = protocol.take_recent(host, |message, short| {
             bytes = short.to_vec();
             pattern.accepts(message) && message.len <= capacity
         });
@@ -371,8 +371,10 @@ impl Net {
     /// Hands `to` a frame, as if `from` had written it.
     pub fn inject(&mut self, from: Rank, to: Rank, frame: &[u8]) -> Result<Verdict, Violation> {
         let (protocol, host) = self.at(to);
-        let source = peer(to, from);
-        if protocol.on_plain_frames(source, &mut Some(frame), (1, 1 << 20), true, host).0 == 1 {
+        let (source, lane, most) = (peer(to, from), || Some(frame), (1, 1 << 20));
+        if protocol.deliver_run(source, lane, most, host).0 == 1
+            || protocol.store_run(source, lane, most).0 == 1
+        {
             return Ok(Verdict::Consumed);
         }
         protocol.on_frame(source, frame, |_| false, host)

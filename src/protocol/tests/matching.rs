@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_pattern_looks_at_source_context_and_masked_tag() {
-    let pattern = Pattern { source: Some(PeerId(1)), context: 2, tag: 0x30, mask: 0xf0 };
+    let pattern = Pattern { source: PeerId(1).into(), context: 2, tag: 0x30, mask: 0xf0 };
     let accepts = |pattern: Pattern, source, context, tag| {
         let label = Label { context, tag, data: 9 };
         pattern.accepts(&Arrival { source: PeerId(source), label, len: 0 })
@@ -13,7 +13,7 @@ fn a_pattern_looks_at_source_context_and_masked_tag() {
     assert!(!accepts(pattern, 2, 2, 0x30));
     assert!(!accepts(pattern, 1, 3, 0x30));
     assert!(!accepts(pattern, 1, 2, 0x70));
-    assert!(accepts(Pattern { source: None, ..pattern }, 2, 2, 0x30));
+    assert!(accepts(Pattern { source: Source::ANY, ..pattern }, 2, 2, 0x30));
 }
 
 #[test]

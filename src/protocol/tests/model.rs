@@ -31,7 +31,7 @@ pub struct Model {
 }
 
 fn accepts(pattern: &Pattern, message: &Arrived) -> bool {
-    pattern.source.is_none_or(|source| source == message.source)
+    pattern.source.peer().is_none_or(|source| source == message.source)
         && pattern.context == message.label.context
         && (pattern.tag ^ message.label.tag) & pattern.mask == 0
 }
@@ -51,7 +51,9 @@ impl Model {
     pub fn post(&mut self, pattern: Pattern, receive: Op) {
         if let Some(message) = self.claim(pattern) {
             self.fates.push((receive, Fate::Gets(message.send)));
-        } else if let Some(source) = pattern.source.filter(|source| self.lost.contains(source)) {
+        } else if let Some(source) =
+            pattern.source.peer().filter(|source| self.lost.contains(source))
+        {
             self.fates.push((receive, Fate::Ends(Outcome::Lost(source))));
         } else {
             self.posted.push((pattern, receive));
@@ -74,7 +76,7 @@ impl Model {
 
     pub fn lose(&mut self, source: PeerId) {
         self.lost.push(source);
-        while let Some((_, op)) = take_first(&mut self.posted, |(p, _)| p.source == Some(source)) {
+        while let Some((_, op)) = take_first(&mut self.posted, |(p, _)| p.source == source.into()) {
             self.fates.push((op, Fate::Ends(Outcome::Lost(source))));
         }
     }

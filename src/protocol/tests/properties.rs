@@ -50,7 +50,7 @@ fn steps(mix: Mix) -> impl Strategy<Value = Vec<Step>> {
     let context = || select(&[0, 0, 0, 1]);
     let pattern = || {
         (0..6u32, context(), 0..16u64, select(MASKS)).prop_map(|(source, context, tag, mask)| {
-            let source = (source < 3).then_some(PeerId(source));
+            let source = if source < 3 { PeerId(source).into() } else { Source::ANY };
             Pattern { source, context, tag: tag & mask, mask }
         })
     };

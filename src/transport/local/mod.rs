@@ -242,8 +242,8 @@ impl Reactor for Local {
     }
 
     #[inline(always)]
-    fn tick_due_in_burst(&mut self) -> bool {
-        !self.pace.skips_clock() && self.tick_due()
+    fn sends_to_skip(&mut self) -> u8 {
+        self.pace.sends_to_skip()
     }
 
     fn tick(&mut self) {

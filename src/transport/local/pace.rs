@@ -32,10 +32,8 @@ pub(crate) struct Pace {
     /// The kernel's coarse clock at the last tick. It steps every 1 to 10 ms.
     coarse: i64,
     calls: u32,
-    /// Sends that have read the clock since the last tick, up to a burst.
+    /// Sends that have read the clock since the last tick.
     sends: u64,
-    /// How many more may go without.
-    skips: u8,
     /// Short waits in a row since the last frame was sent.
     catch_ups: u32,
     last_review: Duration,
@@ -50,7 +48,6 @@ impl Pace {
             coarse: 0,
             calls: 0,
             sends: 0,
-            skips: 0,
             catch_ups: 0,
             last_review: Duration::ZERO,
             crowding: 0,
@@ -63,16 +60,9 @@ impl Pace {
 
     /// In a burst the clock is a fifth of a send's cost, so only every fourth send reads it.
     #[inline(always)]
-    pub(super) fn skips_clock(&mut self) -> bool {
-        if self.skips != 0 {
-            self.skips -= 1;
-            return true;
-        }
-        match self.sends {
-            BURST => self.skips = 3,
-            _ => self.sends += 1,
-        }
-        false
+    pub(super) fn sends_to_skip(&mut self) -> u8 {
+        self.sends += 1;
+        if self.sends > BURST { 3 } else { 0 }
     }
 
     /// With `hurry`, also every few calls.
@@ -81,7 +71,7 @@ impl Pace {
         let now = clock_gettime(ClockId::MonotonicCoarse);
         let coarse = now.tv_sec << 30 | now.tv_nsec;
         if std::mem::replace(&mut self.coarse, coarse) != coarse {
-            (self.sends, self.skips) = (0, 0);
+            self.sends = 0;
             return true;
         }
         hurry && {
@@ -107,12 +97,15 @@ impl Pace {
             if self.catch_ups > STREAM {
                 return self.linger();
             }
-        } else if idleness.rounds == ROUNDS / 4 {
+        } else if idleness.rounds == ROUNDS * 3 / 4 {
             // Too slow for a stream.
             self.catch_ups = 0;
         }
         if idleness.rounds < ROUNDS && (self.crowding == 0 || idleness.rounds <= CROWDED_ROUNDS) {
-            std::hint::spin_loop();
+            // The hint takes longer than a round, and an answer that comes at once would wait for it.
+            if idleness.since.is_some() {
+                std::hint::spin_loop();
+            }
             return Next::Poll;
         }
         self.pause_longer(idleness)

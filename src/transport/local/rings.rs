@@ -56,7 +56,7 @@ impl Connection {
     #[inline(always)]
     pub(crate) fn send_line(&mut self, head: &[u8], payload: &[u8]) -> bool {
         let lane = &mut self.link.lane;
-        let sent = self.light == 0 && lane.outbound.push_line(head, payload);
+        let sent = lane.outbound.push_line(head, payload);
         if sent {
             lane.notify();
         }
@@ -117,6 +117,12 @@ impl Connection {
     }
 
     #[cold]
+    fn give_room(&mut self) {
+        // A corrupt mark stays where it is, for the next peek to find.
+        _ = self.link.lane.look(|_| ());
+    }
+
+    #[cold]
     fn count_light_use(&mut self, bytes: usize) {
         self.light = self.light.saturating_sub(bytes);
         if self.light == 0 {
@@ -134,6 +140,9 @@ pub(crate) struct Reader<'a> {
 impl<'a> Reader<'a> {
     #[inline(always)]
     pub(crate) fn ring(self) -> &'a mut Consumer {
+        if self.connection.link.lane.inbound.owes_room() {
+            self.connection.give_room();
+        }
         &mut self.connection.link.lane.inbound
     }
 
@@ -245,8 +254,8 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub(crate) fn ready(&self, at: usize) -> PeerId {
-        self.ready[at]
+    pub(crate) fn ready(&self) -> &[PeerId] {
+        &self.ready
     }
 
     /// Stops polling the lanes that have had no frame since the last call.

@@ -67,7 +67,7 @@ impl Worker {
     fn poll(&mut self) -> bool {
         let before = (self.sent, self.received);
         for at in 0..self.rings.poll().len() {
-            let peer = self.rings.ready(at);
+            let peer = self.rings.ready()[at];
             while let Some(frame) = self.rings.reader(peer).unwrap().peek(false).unwrap() {
                 assert_eq!(frame[..24], [self.received; 24]);
                 self.rings.link_mut(peer).unwrap().lane.inbound.pop();
