@@ -19,6 +19,8 @@ use super::{
 const POLLED: usize = ring::SPARE;
 /// Set by a sender that wants to be woken when the ring has room.
 const WANTS_ROOM: usize = POLLED + 2 * LINE;
+/// Set by the sender while it has frames that wait for room, or for its next call.
+const BACKLOGGED: usize = WANTS_ROOM + 8;
 /// Set by the sender to its [`CloseReason`].
 const CLOSE_REASON: usize = WANTS_ROOM + 2 * LINE;
 /// The receiver's claim words, a line each.
@@ -118,6 +120,17 @@ impl<A: Alarm> Lane<A> {
     /// Asks for the doorbell once there is room. Run a heavy fence and try again before sleeping.
     pub(crate) fn ask_for_room(&self) {
         self.outbound.segment().word(WANTS_ROOM).store(1, Relaxed);
+    }
+
+    /// Tells the peer whether more frames are to come than are in the ring.
+    pub(crate) fn set_backlogged(&self, backlogged: bool) {
+        // Relaxed: only a hint.
+        self.outbound.segment().word(BACKLOGGED).store(backlogged.into(), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn peer_is_backlogged(&self) -> bool {
+        self.inbound.segment().word(BACKLOGGED).load(Relaxed) != 0
     }
 
     /// Takes back every buffer on offer to the peer. The caller may then change or free them.

@@ -36,13 +36,14 @@ const NO_INTEREST: Interest<'_> = Interest { handlers: false, watch: None };
 impl Engine {
     /// Says whether anything happened. The caller then asks whether it [`has_active`](Self::has_active).
     ///
-    /// If its receives are finding their messages without help, and nothing could need what lies behind
-    /// those, the lanes are left as they are for once. A message is then copied once instead of twice.
+    /// If its receives are finding their messages without help, nothing could need what lies behind
+    /// those, and their sender has room, the lane is left as it is for once. A message is then copied once instead of twice.
     #[inline]
     pub(crate) fn poll(&mut self, has_handlers: bool) -> bool {
         let attended = self.attend();
         if std::mem::take(&mut self.keeps_up)
             && !(has_handlers || self.base.requests.any_pending() || self.rma.is_in_use())
+            && self.base.transport.can_wait()
         {
             return attended | self.flush_if_backlogged();
         }
@@ -356,6 +357,7 @@ impl Engine {
             }
             any |= written != 0;
             any |= self.rma.has_link(peer) && self.rma.advance(base, peer);
+            base.transport.set_backlogged(peer, base.protocol.is_backlogged(peer));
         }
         any
     }

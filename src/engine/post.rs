@@ -1,7 +1,7 @@
 //! Posting and cancelling messages. None of it blocks.
 //!
 //! A send goes straight into its lane if it can. A receive takes the oldest stored message that it
-//! accepts, or else the one at the front of the lane. What cannot end now gets a request.
+//! accepts, or else a short one at the front of its ring. What cannot end now gets a request.
 
 use super::{
     active::Outbound,

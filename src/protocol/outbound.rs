@@ -266,6 +266,10 @@ impl Protocol {
         &self.backlogged
     }
 
+    pub(crate) fn is_backlogged(&self, peer: PeerId) -> bool {
+        self.peers[peer.index()].outbox.scheduled
+    }
+
     /// Writes what it can for the peer at `at` in [`backlogged`](Self::backlogged). If that is
     /// everything, the last peer in the list takes its place.
     pub(crate) fn flush(&mut self, at: usize, sink: &mut impl Sink) {

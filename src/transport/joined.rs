@@ -46,11 +46,12 @@ pub(crate) struct Transport {
     remotes: Vec<Box<dyn RemoteLanes>>,
     /// This round's lanes, unless they are all the real node's.
     ready: Vec<PeerId>,
+    remotes_lead: bool,
 }
 
 impl Transport {
     pub(crate) fn new(node: AnyNode, remotes: Vec<Box<dyn RemoteLanes>>) -> Self {
-        Self { node, remotes, ready: Vec::new() }
+        Self { node, remotes, ready: Vec::new(), remotes_lead: false }
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -167,6 +168,20 @@ impl Transport {
     pub(crate) fn only_busy_peer(&self) -> Option<PeerId> {
         let AnyNode::Local(local) = &self.node else { return None };
         if let &[peer] = local.rings.ready() { Some(peer) } else { None }
+    }
+
+    /// Whether no sender would be held up if the lanes were left unread for now.
+    #[inline]
+    pub(crate) fn can_wait(&self) -> bool {
+        matches!(&self.node, AnyNode::Local(it) if self.remotes.is_empty() && it.rings.can_wait())
+    }
+
+    /// Tells a local peer whether we have frames for it that are not yet in the ring.
+    #[inline]
+    pub(crate) fn set_backlogged(&mut self, peer: PeerId, backlogged: bool) {
+        if let AnyNode::Local(local) = &mut self.node {
+            local.rings.set_backlogged(peer, backlogged);
+        }
     }
 
     /// One of the round's lanes.
@@ -309,7 +324,11 @@ impl Transport {
     fn poll_all(&mut self) -> usize {
         self.ready.clear();
         self.ready.extend(on_node!(&mut self.node, node => node.poll()));
+        let local = self.ready.len();
         self.remotes.iter_mut().for_each(|lanes| self.ready.extend(lanes.poll()));
+        // The first lane gets a receive from any source, so the kinds take turns.
+        self.remotes_lead ^= true;
+        self.ready.rotate_left(if self.remotes_lead { local } else { 0 });
         self.ready.len()
     }
 }

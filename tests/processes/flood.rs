@@ -130,3 +130,24 @@ fn one_request_past_the_limit_is_refused_until_another_has_ended() {
     };
     Job::new().deadline(Duration::from_secs(120)).rank(role).run();
 }
+
+#[test]
+fn progress_makes_room_for_a_sender_even_while_the_receives_keep_up() {
+    let context = nearwire::Context::new().unwrap();
+    let [mut sender, mut receiver] = [(); 2].map(|()| context.worker().unwrap());
+    let to = sender.connect(&receiver.address()).unwrap();
+    // Enough for the lane to be polled.
+    for _ in 0..100 {
+        let (send, receive) = (sender.start_send(to, 0, vec![0]), receiver.start_recv(0, vec![0]));
+        while !(sender.is_done(&send) && receiver.is_done(&receive)) {
+            sender.progress();
+            receiver.progress();
+        }
+    }
+    let sends = Vec::from_iter((0..400).map(|tag| sender.start_send(to, tag, vec![0])));
+    assert!(sender.is_sending(), "a new ring holds fewer");
+    receiver.recv(0, &mut [0]).unwrap();
+    while receiver.progress() {}
+    sender.progress();
+    assert!(sends.iter().all(|send| sender.is_done(send)));
+}

@@ -88,6 +88,8 @@ pub(super) struct Active {
     queues: Vec<(PeerId, Channel)>,
     /// What the current turn has had of [`ROUND_BYTES`].
     spent: usize,
+    /// The last message from a lane was the first of its turn.
+    was_first: bool,
     /// How many more messages are assumed to have come alone.
     singles: u8,
     /// The worker is shutting down, so no handler runs again.
@@ -188,7 +190,8 @@ impl Active {
                 self.end_lane_turn();
                 continue;
             };
-            let is_single = self.spent == 0 && self.singles != 0;
+            self.was_first = self.spent == 0;
+            let is_single = self.was_first && self.singles != 0;
             self.spent += message.bytes.len().max(LEAST_SPENT);
             if is_single {
                 // The peer may have taken back the line for the answer since the poll asked for it.
@@ -284,7 +287,7 @@ impl Active {
             return Some(message);
         }
         let Some(frame) = base.transport.peek(source, false).ok()? else {
-            self.singles = if self.spent <= LEAST_SPENT { SINGLES } else { 0 };
+            self.singles = if self.was_first { SINGLES } else { 0 };
             return None;
         };
         let (message, end) = (self.describe(&base.protocol, source, frame)?, frame.len());

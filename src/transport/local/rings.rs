@@ -45,6 +45,8 @@ pub(crate) struct Connection {
     reviewed: u64,
     /// What is left of [`LIGHT_USE`].
     light: usize,
+    /// What the peer was last told of our backlog.
+    backlogged: bool,
     /// We have left, and hold the link only until the peer lets go of our buffers.
     left: bool,
     /// The peer has left, or died.
@@ -199,6 +201,7 @@ impl Rings {
             rings: (0, 0),
             reviewed: 0,
             light: LIGHT_USE,
+            backlogged: false,
             left: false,
             silent: false,
         }));
@@ -256,6 +259,19 @@ impl Rings {
     #[inline(always)]
     pub(crate) fn ready(&self) -> &[PeerId] {
         &self.ready
+    }
+
+    pub(crate) fn set_backlogged(&mut self, peer: PeerId, backlogged: bool) {
+        if let Some(connection) = self.get_mut(peer).filter(|it| it.backlogged != backlogged) {
+            connection.backlogged = backlogged;
+            connection.link.lane.set_backlogged(backlogged);
+        }
+    }
+
+    /// Whether only one peer is sending, and is not short of room.
+    pub(crate) fn can_wait(&self) -> bool {
+        let has_room = |peer| self.link(peer).is_some_and(|it| !it.lane.peer_is_backlogged());
+        matches!(self.ready[..], [peer] if has_room(peer)) && !self.doorbell.has_rung()
     }
 
     /// Stops polling the lanes that have had no frame since the last call.
