@@ -143,7 +143,7 @@ impl<'a> Blocked<'a> {
         locked.sleepers.retain(|sleeper| !self.is(sleeper));
         if was_first {
             let next = locked.sleepers.first().map(|next| Arc::clone(&next.parker).into());
-            locked.wake = next.or_else(|| locked.driver.0.clone());
+            locked.wake.0 = next.or_else(|| locked.driver.0.clone());
         }
     }
 }

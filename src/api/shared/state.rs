@@ -5,7 +5,6 @@
 //! threads park.
 
 use std::{
-    ops::{Deref, DerefMut},
     sync::Arc,
     task::{Wake, Waker},
 };
@@ -22,7 +21,8 @@ pub(super) struct State {
     pub(super) sleepers: Vec<Sleeper>,
     /// Some thread calls `progress`, so a sleeper need not watch the descriptor.
     pub(super) polled: bool,
-    pub(super) driver: DriverWaker,
+    /// The driver task. It is woken once the worker has been dropped, so that it ends.
+    pub(super) driver: WakeOnDrop<Option<Waker>>,
 }
 
 /// A thread that has been blocked for long enough to sleep, though it may be awake just now.
@@ -32,21 +32,25 @@ pub(super) struct Sleeper {
     pub(super) wakes_on_change: bool,
 }
 
-/// The driver task. It is woken once the worker has been dropped, so that it ends.
 #[derive(Default)]
-pub(super) struct DriverWaker(pub(super) Option<Waker>);
+pub(super) struct WakeOnDrop<W: Default + IntoIterator<Item = Waker>>(pub(super) W);
 
-impl Drop for DriverWaker {
+impl<W: Default + IntoIterator<Item = Waker>> Drop for WakeOnDrop<W> {
+    #[inline]
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Waker::wake);
+        std::mem::take(&mut self.0).into_iter().for_each(Waker::wake);
     }
 }
 
+/// The lock is the first field, so it is free before any waker runs. A waker may run any code.
+#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub(super) struct Locked<'a> {
-    /// Taken only by `drop`.
-    state: Option<Guard<'a, State>>,
-    /// Woken once the lock is free, since a waker may run any code.
-    pub(super) wake: Option<Waker>,
+    #[deref(forward)]
+    #[deref_mut(forward)]
+    state: Guard<'a, State>,
+    pub(super) wake: WakeOnDrop<Option<Waker>>,
+    /// Those of the requests that have ended.
+    ended: WakeOnDrop<Vec<Waker>>,
     /// A condition may have come true with no event from the worker.
     pub(super) changed: bool,
 }
@@ -54,12 +58,17 @@ pub(super) struct Locked<'a> {
 impl<'a> Locked<'a> {
     #[inline]
     pub(super) fn new(mut state: Guard<'a, State>) -> Self {
-        Self { wake: state.value.armed.take(), state: Some(state), changed: false }
+        Self {
+            wake: WakeOnDrop(state.armed.take()),
+            state,
+            ended: WakeOnDrop::default(),
+            changed: false,
+        }
     }
 
     /// For a caller that may itself be the one that was asleep on the descriptor.
     pub(super) fn held_by(mut self, waker: &Waker) -> Self {
-        self.wake.take_if(|armed| armed.will_wake(waker));
+        self.wake.0.take_if(|armed| armed.will_wake(waker));
         self
     }
 }
@@ -67,33 +76,15 @@ impl<'a> Locked<'a> {
 impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
-        let Some(mut guard) = self.state.take() else { return };
-        let state = &mut *guard.value;
+        let state = &mut *self.state;
         let (news, wakers) = state.worker.get().map_or_else(Default::default, |worker| {
             let mut engine = worker.core.lock();
             (engine.news(), engine.take_wakers())
         });
+        self.ended.0 = wakers;
         if std::mem::replace(&mut state.news, news) != news || self.changed {
             let waiting = state.sleepers.iter().filter(|sleeper| sleeper.wakes_on_change);
             waiting.for_each(|sleeper| sleeper.parker.wake_by_ref());
         }
-        drop(guard);
-        self.wake.take().into_iter().chain(wakers).for_each(Waker::wake);
-    }
-}
-
-impl Deref for Locked<'_> {
-    type Target = State;
-
-    #[inline]
-    fn deref(&self) -> &State {
-        &self.state.as_ref().expect("it is locked").value
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State {
-        &mut self.state.as_mut().expect("it is locked").value
     }
 }
