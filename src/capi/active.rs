@@ -1,13 +1,6 @@
 //! Active messages.
 
-use std::{
-    cell::RefCell,
-    ffi::c_void,
-    ops::{Deref, DerefMut},
-    ptr::{self, NonNull},
-};
-
-use stable_deref_trait::StableDeref;
+use std::{cell::RefCell, ffi::c_void, ptr};
 
 use super::{
     arguments::{
@@ -76,30 +69,6 @@ pub struct nw_handler_options {
     pub place: nw_placer,
 }
 
-/// Memory that a placer has chosen.
-struct Placed(NonNull<[u8]>);
-
-// SAFETY: the placer has given the bytes up, for whichever thread uses the worker.
-unsafe impl Send for Placed {}
-// SAFETY: the bytes do not move with the pointer.
-unsafe impl StableDeref for Placed {}
-
-impl Deref for Placed {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the placer's promise.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl DerefMut for Placed {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the placer's promise.
-        unsafe { self.0.as_mut() }
-    }
-}
-
 /// Has `handler` run for each active message to `id`, in the order that each peer sent them. NULL
 /// removes it. A message with no handler is dropped, and its sender's `nw_check` says so.
 #[unsafe(no_mangle)]
@@ -125,8 +94,10 @@ pub unsafe extern "C" fn nw_set_handler(
                     (*owner())
                         .call_back(lent, || placer(argument(), source, start, header.len(), len))
                 };
-                let room = NonNull::slice_from_raw_parts(NonNull::new(room.cast())?, len);
-                Some(Box::new(Placed(room)) as Box<dyn Room>)
+                // SAFETY: the placer has given the bytes up, for whichever thread uses the worker.
+                let room =
+                    unsafe { ptr::slice_from_raw_parts_mut(room.cast::<u8>(), len).as_mut() }?;
+                Some(Box::new(room) as Box<dyn Room>)
             })
         });
         let handler = handler.map(|handler| {
