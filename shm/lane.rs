@@ -148,9 +148,7 @@ impl<A: Alarm> Lane<A> {
         fence(Acquire);
         match self.inbound.segment().word(CLOSE_REASON).load(Relaxed) {
             0 => None,
-            1 => Some(CloseReason::Closed),
-            3 => Some(CloseReason::Panicked),
-            _ => Some(CloseReason::Failed),
+            code => CloseReason::from_repr(code as usize).or(Some(CloseReason::Failed)),
         }
     }
 

@@ -1,25 +1,15 @@
 //! What a worker tells its user about peers and messages.
 
-use std::fmt;
-
 /// A peer, as one worker knows it. Other workers refuse it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Debug, derive_more::Display,
+)]
+#[debug("Endpoint({number})")]
+#[display("peer {number}")]
 pub struct Endpoint {
     /// Tells the workers of this process apart.
     pub(crate) owner: u32,
     pub(crate) number: u32,
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {}", self.number)
-    }
-}
-
-impl fmt::Debug for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Endpoint({})", self.number)
-    }
 }
 
 /// Describes a message.

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
@@ -24,6 +23,8 @@ use crate::{
 /// or over RDMA none: the buffer is registered once, when a rail first needs it.
 ///
 /// It is aligned to 64 bytes, or from 4096 bytes up, to 4096. It does not exist in a forked child.
+#[derive(derive_more::Debug)]
+#[debug("Buffer({} bytes)", self.len())]
 pub struct Buffer {
     /// First, so that the registration ends before the bytes go.
     _registration: Option<Registration>,
@@ -78,9 +79,3 @@ impl DerefMut for Buffer {
 
 // SAFETY: the bytes are in the heap, and stay where they are until the buffer is dropped.
 unsafe impl StableDeref for Buffer {}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} bytes)", self.len())
-    }
-}

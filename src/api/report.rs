@@ -2,11 +2,7 @@
 
 use super::{Lane, RouteEntry, Stats, Traffic, Worker};
 use crate::{
-    error::Result,
-    mover::Mover,
-    protocol::PeerId,
-    route::{Buffers, Way},
-    status::Endpoint,
+    error::Result, mover::Mover, protocol::PeerId, route::Way, status::Endpoint,
     transport::network::RailStats,
 };
 
@@ -88,7 +84,6 @@ fn is_continued(entry: &RouteEntry, next: &RouteEntry) -> bool {
 
 fn describe_run(run: &[RouteEntry]) -> String {
     let (RouteEntry { buffers, longest, mover, helped }, last) = (run[0], run[run.len() - 1]);
-    let buffers = if buffers == Buffers::Heap { "heap" } else { "malloc" };
     let way = Way { mover, helped };
     format!("route from {buffers}, {} to {} B: {way}", longest / 2 + 1, last.longest)
 }

@@ -1,7 +1,7 @@
 //! Operations that run while the caller does something else.
 #![allow(unsafe_code)]
 
-use std::{fmt, mem::ManuallyDrop, ops::DerefMut, sync::Arc};
+use std::{mem::ManuallyDrop, ops::DerefMut, sync::Arc};
 
 use stable_deref_trait::StableDeref;
 
@@ -23,6 +23,8 @@ use crate::{
 /// A dropped request of a [`Scope`](crate::Scope) goes on, and the scope ends it. A raw request may
 /// be dropped too, but its memory must then last as long as the worker.
 #[must_use = "wait for it to learn how it ended; only a scope does that for a dropped request"]
+#[derive(derive_more::Debug)]
+#[debug("Request({state:?})")]
 pub struct Request<B> {
     state: State,
     /// Taken only as the request ends.
@@ -43,7 +45,8 @@ enum State {
 }
 
 /// The error of a request, with its buffer. `?` turns it into an [`Error`].
-#[derive(thiserror::Error)]
+#[derive(derive_more::Debug, thiserror::Error)]
+#[debug("{error:?}")]
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Failed<B> {
@@ -322,18 +325,6 @@ impl<B> Drop for Request<B> {
         {
             deferred.drop_request(id, erase(buffer));
         }
-    }
-}
-
-impl<B> fmt::Debug for Request<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Request").field(&self.state).finish()
-    }
-}
-
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
     }
 }
 

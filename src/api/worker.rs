@@ -1,6 +1,6 @@
 //! The worker: its peers, and looking for messages.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     Buffer, Claimed, Filter,
@@ -24,6 +24,8 @@ use crate::{
 ///
 /// Messages from one sender match in the order sent, and receives match in the order posted.
 /// Dropping a worker fails its unfinished operations, and its peers' with it.
+#[derive(derive_more::Debug)]
+#[debug("Worker {{ address: {:?}, .. }}", self.address())]
 pub struct Worker {
     pub(crate) core: Core,
     /// The engine's, which tells this worker's endpoints and requests from others'.
@@ -144,11 +146,5 @@ impl Drop for Worker {
         if self.prints_stats {
             log::print_all("stats", &self.report());
         }
-    }
-}
-
-impl fmt::Debug for Worker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("address", &self.address()).finish_non_exhaustive()
     }
 }

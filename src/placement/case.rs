@@ -99,12 +99,6 @@ fn named<T: fmt::Display + Copy>(text: &str, all: &[T]) -> Result<T> {
     })
 }
 
-impl fmt::Display for Buffers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Heap { "heap" } else { "malloc" })
-    }
-}
-
 impl Routing {
     /// Each mover, and then the route.
     pub fn all() -> Vec<Self> {

@@ -39,7 +39,8 @@ use crate::{
 };
 
 /// Where a message is sent from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Buffers {
     /// A [`Buffer`](crate::Buffer) of the shared heap.

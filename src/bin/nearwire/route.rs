@@ -15,7 +15,7 @@ use nearwire::{
 };
 use serde_json::{Value, json};
 
-use crate::{info::list, print};
+use crate::{info::list, perftest, print};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub struct Args {
     local_ranks: Option<u32>,
     /// Where messages are sent from
     #[arg(long, value_enum, default_value = "heap", ignore_case = true)]
-    buffers: Kind,
+    buffers: perftest::Buffers,
     /// Another machine: an hwloc XML file, or a description such as
     /// "pack:2 numa:1 core:64 pu:1 hca(socket=0 gbps=200)"
     #[arg(long, value_name = "FILE")]
@@ -47,14 +47,6 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Kind {
-    /// The library's shared heap
-    Heap,
-    /// Any other memory
-    Malloc,
-}
-
 pub fn main(args: &Args) -> Result<()> {
     let machine = match &args.topology {
         Some(topology) => described(topology.as_ref())?,
@@ -63,9 +55,9 @@ pub fn main(args: &Args) -> Result<()> {
     let [sender, receiver] = args.ranks(&machine)?;
     let (from, to) = (machine.place_of(&sender), machine.place_of(&receiver));
     let forecast = Forecast::new(&args.config()?, &machine, to, (!args.remote).then_some(from))?;
-    let (buffers, buffers_name) = match args.buffers {
-        Kind::Heap => (Buffers::Heap, "heap buffers"),
-        Kind::Malloc => (Buffers::Malloc, "malloc buffers"),
+    let buffers = match args.buffers {
+        perftest::Buffers::Heap => Buffers::Heap,
+        perftest::Buffers::Malloc => Buffers::Malloc,
     };
     let sizes = args.size.map_or(Vec::from_iter((13..=26).map(|n| 1 << n)), |size| vec![size]);
     let rows = Vec::from_iter(sizes.into_iter().map(|size| (size, forecast.choice(size, buffers))));
@@ -76,7 +68,7 @@ pub fn main(args: &Args) -> Result<()> {
 
     print(format_args!("machine:  {machine}"))?;
     let sender = if args.remote { "another machine".into() } else { rank(&sender, from) };
-    print(format_args!("sender:   {sender}, with {buffers_name}"))?;
+    print(format_args!("sender:   {sender}, with {buffers} buffers"))?;
     print(format_args!("receiver: {}", rank(&receiver, to)))?;
     print(format_args!(
         "lane:     {}; {} local ranks\n",
