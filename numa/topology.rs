@@ -8,6 +8,7 @@ use hwlocality::{
     object::{TopologyObject, types::ObjectType},
     topology::builder::{BuildFlags, TopologyBuilder},
 };
+use itertools::Itertools;
 
 use super::{Distance, Hca, Place};
 use crate::error::{Error, Result};
@@ -74,16 +75,8 @@ impl Topology {
     /// The first pair of `cpus` at each distance.
     pub fn pair_at_each_distance(&self, cpus: &[usize]) -> Vec<(Distance, [usize; 2])> {
         let places = Vec::from_iter(cpus.iter().map(|&cpu| (cpu, self.place_of(&[cpu]))));
-        let mut pairs: Vec<(Distance, _)> = Vec::new();
-        for (at, &(first, from)) in places.iter().enumerate() {
-            for &(second, to) in &places[at + 1..] {
-                let distance = from.distance(to);
-                if pairs.iter().all(|pair| pair.0 != distance) {
-                    pairs.push((distance, [first, second]));
-                }
-            }
-        }
-        pairs
+        let pair = |((a, from), (b, to)): ((_, Place), _)| (from.distance(to), [a, b]);
+        places.into_iter().tuple_combinations().map(pair).unique_by(|pair| pair.0).collect()
     }
 
     pub(super) fn place_of_set(&self, cpus: &CpuSet) -> Place {

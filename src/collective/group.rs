@@ -1,5 +1,6 @@
 //! Who takes part in a collective, and where each of them is.
 
+use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use super::layout::Layout;
@@ -78,9 +79,7 @@ impl Group {
         if members.len() > MOST_RANKS {
             return Err(Error::Misuse("a group has at most 16,777,216 ranks; split it"));
         }
-        let mut endpoints: Vec<_> = members.iter().map(|member| member.endpoint).collect();
-        endpoints.sort_unstable();
-        if endpoints.windows(2).any(|pair| pair[0] == pair[1]) {
+        if !members.iter().map(|member| member.endpoint).all_unique() {
             return Err(Error::Misuse("a worker is in the group twice; list each once"));
         }
         let own = worker.connect(&worker.address())?;

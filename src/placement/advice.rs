@@ -1,9 +1,11 @@
 //! What the results mean, in plain words.
 
+use itertools::Itertools;
+
 use super::{
     Case, Data, Pattern, Results, Routing, Spread,
     compare::{FEWEST_ROUNDS, Span},
-    setup::{Pair, distinct},
+    setup::Pair,
     size_name,
 };
 use crate::{Mover, numa::Placement, protocol::EAGER_FLOOR, route::Buffers};
@@ -57,20 +59,20 @@ impl Results {
         };
         // Programs write what they send.
         let data = if setup.data.contains(&Data::Fresh) { Data::Fresh } else { Data::Hot };
-        let ends = distinct([setup.sizes[0], setup.sizes[setup.sizes.len() - 1]]);
+        let ends = [setup.sizes[0], setup.sizes[setup.sizes.len() - 1]].into_iter().dedup();
         if let [only] = &setup.pairs[..] {
             let latency = self.spread(Case::latency(only.cpus)).map(|it| time(it.median));
             let latency = latency.map(|it| format!(" An 8-byte message takes {it} between them."));
             let text = format!("Only {only} were swept, so there is no other pair to prefer.");
             say(Topic::Ranks, Some(text + &latency.unwrap_or_default()));
         }
-        ends.iter().for_each(|&size| say(Topic::Ranks, self.about_ranks(data, size)));
+        ends.clone().for_each(|size| say(Topic::Ranks, self.about_ranks(data, size)));
         if pairs.iter().all(|pair| pair.placements.len() == 1) {
             let text = "Each pair had one placement of memory. It matters between NUMA nodes.";
             say(Topic::Memory, Some(text.into()));
         }
         for pair in &pairs {
-            ends.iter().for_each(|&size| say(Topic::Memory, self.about_memory(pair, data, size)));
+            ends.clone().for_each(|size| say(Topic::Memory, self.about_memory(pair, data, size)));
         }
         for pair in &pairs {
             setup.data.iter().for_each(|&data| say(Topic::Path, self.about_path(pair, data)));
@@ -221,7 +223,7 @@ impl Results {
 
 impl Span {
     pub(super) fn names(&self) -> String {
-        Vec::from_iter(self.movers.iter().map(Routing::to_string)).join("/")
+        self.movers.iter().join("/")
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use itertools::Itertools;
+
 use super::{
     Data, Pattern, Plan, Routing,
     compare::MOST_REPEATS,
     gauge::check_size,
-    setup::{Pair, Setup, distinct, every_pair},
+    setup::{Pair, Setup, every_pair},
 };
 use crate::{
     Config, Context, Error, Mover, Result,
@@ -90,7 +92,7 @@ impl Experiment {
             Context::with_config(self.config.clone().placement(placement))?;
         }
         let (mut movers, mut skipped) = (Vec::new(), Vec::new());
-        for mover in distinct(self.movers.iter().copied()) {
+        for mover in self.movers.iter().copied().unique() {
             match self.obstacle(mover) {
                 Some(why) => skipped.push(format!("{mover}: {why}")),
                 None => movers.push(mover),
@@ -100,16 +102,14 @@ impl Experiment {
             let why = skipped.join("; ");
             return Err(Error::Setting(format!("no mover can be measured: {why}")));
         }
-        let mut sizes = distinct(self.sizes.iter().copied());
-        sizes.sort_unstable();
         let cards = card_places(&machine);
         let setup = Setup {
             map: map(&machine, &allowed, &pairs, self.map_cpus),
             pairs: pairs.into_iter().map(|cpus| self.pair(&machine, &cards, cpus)).collect(),
             movers,
             skipped,
-            sizes,
-            data: distinct(self.data.iter().copied()),
+            sizes: self.sizes.iter().copied().unique().sorted().collect(),
+            data: self.data.iter().copied().unique().collect(),
             pattern: self.pattern,
             buffers: self.buffers,
             repeats: self.repeats,
@@ -150,7 +150,7 @@ impl Experiment {
         let placements = match &self.placements[..] {
             [] if a.node == b.node => vec![Placement::default()],
             [] => vec![Placement::Receiver, Placement::Sender, Placement::Interleaved],
-            listed => distinct(listed.iter().copied()),
+            listed => listed.iter().copied().unique().collect(),
         };
         let far = if is_far(a, cards) && is_far(b, cards) { ", far from the HCA" } else { "" };
         Pair { cpus, class: format!("{}{far}", a.distance(b)), placements }
@@ -162,7 +162,7 @@ impl Pairs {
         let pairs = match self {
             Self::Classes => classes(machine, allowed),
             Self::All => every_pair(allowed).collect(),
-            Self::List(pairs) => distinct(pairs.iter().copied()),
+            Self::List(pairs) => pairs.iter().copied().unique().collect(),
         };
         let fault = if let Some(cpu) = pairs.iter().flatten().find(|it| !allowed.contains(it)) {
             format!("CPU {cpu} is not among those allowed, {allowed:?}")
@@ -206,9 +206,8 @@ fn map(machine: &Topology, allowed: &[usize], pairs: &[[usize; 2]], count: usize
     let (mut all, count) = (allowed.to_vec(), count.min(allowed.len()));
     all.sort_by_cached_key(position);
     let spread = (0..count).map(|at| all[at * all.len() / count]);
-    let mut cpus = distinct(spread.chain(pairs.iter().flatten().copied().filter(|_| count != 0)));
-    cpus.sort_by_cached_key(position);
-    cpus
+    let paired = pairs.iter().flatten().copied().filter(|_| count != 0);
+    spread.chain(paired).unique().sorted_by_cached_key(position).collect()
 }
 
 #[cfg(test)]

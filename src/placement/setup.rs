@@ -1,7 +1,8 @@
 //! What the results record of the machine and of the experiment.
 
-use std::{collections::HashSet, hash::Hash, time::SystemTime};
+use std::{collections::HashSet, time::SystemTime};
 
+use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 
 use super::{Case, Data, Pattern, Routing};
@@ -102,9 +103,8 @@ impl Setup {
     pub(super) fn rivals(&self, data: Data, size: usize) -> impl Iterator<Item = Case> {
         self.pairs.iter().flat_map(move |pair| {
             let case = self.case(pair, data, size);
-            pair.placements.iter().flat_map(move |&placement| {
-                self.movers.iter().map(move |&mover| Case { placement, mover, ..case })
-            })
+            let rivals = iproduct!(&pair.placements, &self.movers);
+            rivals.map(move |(&placement, &mover)| Case { placement, mover, ..case })
         })
     }
 
@@ -123,10 +123,4 @@ impl Setup {
 
 pub(super) fn every_pair(cpus: &[usize]) -> impl Iterator<Item = [usize; 2]> {
     cpus.iter().enumerate().flat_map(|(at, &a)| cpus[at + 1..].iter().map(move |&b| [a, b]))
-}
-
-/// The first of each, in their order.
-pub(super) fn distinct<T: Copy + Eq + Hash>(all: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut seen = rustc_hash::FxHashSet::default();
-    all.into_iter().filter(|it| seen.insert(*it)).collect()
 }

@@ -47,7 +47,7 @@ impl Results {
         };
         // The route may use a mover that was not forced, whose colour then needs a name too.
         let used = self.samples().iter().flat_map(|it| [it.carried_by, it.forecast]).flatten();
-        let used = crate::placement::setup::distinct(used.map(Routing::Forced));
+        let used = Vec::from_iter(used.map(Routing::Forced));
         let shown = |it: &Routing| self.setup.movers.contains(it) || used.contains(it);
         let curves = Vec::from_iter(Routing::all().into_iter().filter(shown).map(curve));
         self.chart(&format!("Movers between {pair}"), &curves, Some(case))

@@ -6,13 +6,10 @@ mod heat_map;
 mod svg;
 
 use curves::Curve;
+use itertools::{Itertools, iproduct};
 use svg::escape;
 
-use super::{
-    Case, Data, Results, Routing, Spread,
-    setup::{Pair, distinct},
-    size_name,
-};
+use super::{Case, Data, Results, Routing, Spread, setup::Pair, size_name};
 
 const ABOUT_MOVERS: &str = "Each mover is forced in turn. A dotted line is a crossover: from there \
     on, the mover before it loses beyond noise. Under the axis, <b>fastest</b> has several colours \
@@ -54,7 +51,7 @@ impl Results {
             let (data, size) =
                 (setup.data[setup.data.len() - 1], setup.sizes[setup.sizes.len() - 1]);
             let swept = setup.pairs.iter().flat_map(|pair| pair.cpus);
-            let cpus = distinct(setup.map.iter().copied().chain(swept));
+            let cpus = setup.map.iter().copied().chain(swept).unique().collect_vec();
             let title = format!("{} of {data} data: {}", size_name(size), setup.pattern);
             figures.extend(self.heat_map(&title, &cpus, setup.case(pairs[0], data, size)));
         }
@@ -102,20 +99,16 @@ impl Results {
 
     fn table(&self, pair: &Pair) -> String {
         let (setup, mut rows) = (&self.setup, String::new());
-        for &placement in &pair.placements {
-            for &data in &setup.data {
-                for &size in &setup.sizes {
-                    let case = Case { placement, ..setup.case(pair, data, size) };
-                    let leaders = self.leaders(&setup.forced(case));
-                    rows += &format!("<tr><td>{placement}<td>{data}<td>{}", size_name(size));
-                    for &mover in &setup.movers {
-                        let case = Case { mover, ..case };
-                        rows += if leaders == [case] { "<td class=\"win\">" } else { "<td>" };
-                        rows += &self.spread(case).map(|it| cell(case, it)).unwrap_or_default();
-                    }
-                    rows += "\n";
-                }
+        for (&placement, &data, &size) in iproduct!(&pair.placements, &setup.data, &setup.sizes) {
+            let case = Case { placement, ..setup.case(pair, data, size) };
+            let leaders = self.leaders(&setup.forced(case));
+            rows += &format!("<tr><td>{placement}<td>{data}<td>{}", size_name(size));
+            for &mover in &setup.movers {
+                let case = Case { mover, ..case };
+                rows += if leaders == [case] { "<td class=\"win\">" } else { "<td>" };
+                rows += &self.spread(case).map(|it| cell(case, it)).unwrap_or_default();
             }
+            rows += "\n";
         }
         let movers = String::from_iter(setup.movers.iter().map(|mover| format!("<th>{mover}")));
         format!(

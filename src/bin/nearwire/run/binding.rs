@@ -1,5 +1,7 @@
 //! Which CPUs each rank gets.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 use nearwire::numa::Topology;
@@ -56,7 +58,7 @@ pub fn masks(
     map_by: Option<MapBy>,
     ranks: usize,
 ) -> Vec<Vec<usize>> {
-    let mut parts: Vec<(Option<u32>, Vec<usize>)> = Vec::new();
+    let mut parts = BTreeMap::<_, Vec<_>>::new();
     for &cpu in allowed {
         let place = machine.place_of(&[cpu]);
         let part = match map_by.unwrap_or(MapBy::Core) {
@@ -66,17 +68,13 @@ pub fn masks(
             MapBy::Socket => place.socket,
             MapBy::None => return Vec::new(),
         };
-        match parts.iter_mut().find(|(known, _)| *known == part) {
-            Some((_, cpus)) => cpus.push(cpu),
-            None => parts.push((part, vec![cpu])),
-        }
+        parts.entry(part).or_default().push(cpu);
     }
     // With more ranks than cores, only the kernel can keep every core busy.
     if map_by.is_none() && ranks > parts.len() {
         return Vec::new();
     }
-    parts.sort();
-    parts.into_iter().map(|(_, cpus)| cpus).collect()
+    parts.into_values().collect()
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 use std::{collections::HashMap, fs, io};
 
+use itertools::Itertools;
 use rustix::process::{Pid, getpid, set_child_subreaper};
 
 /// From now on, a process whose parent has ended becomes this one's child. Returns the children
@@ -27,10 +28,9 @@ pub fn members(inherited: &[Pid]) -> Vec<Pid> {
 
 fn children_by_parent() -> HashMap<Pid, Vec<Pid>> {
     let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
-    let mut children = HashMap::<_, Vec<_>>::new();
     // The numbers in another namespace's /proc would name other processes.
     if fs::read_link("/proc/self").ok().and_then(|own| pid(own.to_str()?)) != Some(getpid()) {
-        return children;
+        return HashMap::new();
     }
     let link = |entry: fs::DirEntry| {
         let child = pid(entry.file_name().to_str()?)?;
@@ -41,8 +41,5 @@ fn children_by_parent() -> HashMap<Pid, Vec<Pid>> {
         fields.next().filter(|&state| state != "Z")?;
         Some((pid(fields.next()?)?, child))
     };
-    for (parent, child) in fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(link) {
-        children.entry(parent).or_default().push(child);
-    }
-    children
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(link).into_group_map()
 }
