@@ -29,7 +29,9 @@ impl Origin {
         let page = match PAGE.get() {
             Some(page) => page,
             None => {
-                let page = wiped_on_fork()?;
+                let page = MmapRaw::from(MmapOptions::new().len(size_of::<u64>()).map_anon()?);
+                // SAFETY: the advice changes only what a child sees of a mapping that we own.
+                unsafe { madvise(page.as_mut_ptr().cast(), page.len(), Advice::LinuxWipeOnFork) }?;
                 PAGE.get_or_init(|| page)
             }
         };
@@ -46,11 +48,4 @@ impl Origin {
     pub(crate) fn is_ancestor(self) -> bool {
         self.current.load(Relaxed) != self.generation
     }
-}
-
-fn wiped_on_fork() -> io::Result<MmapRaw> {
-    let page = MmapRaw::from(MmapOptions::new().len(size_of::<u64>()).map_anon()?);
-    // SAFETY: the advice changes only what a child sees of a mapping that we own.
-    unsafe { madvise(page.as_mut_ptr().cast(), page.len(), Advice::LinuxWipeOnFork) }?;
-    Ok(page)
 }

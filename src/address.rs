@@ -85,7 +85,7 @@ mod tests {
     const GOLDEN: &str = include_str!("../tests/golden/address-v1.txt");
 
     #[test]
-    fn version_one_still_reads_and_writes_the_same() {
+    fn version_one_still_reads_and_writes_the_same_and_damage_is_noticed() {
         let gids = vec![Gid { address: "::ffff:10.77.0.1".parse().unwrap(), prefix: 120 }];
         let rail = RailAddress {
             gids,
@@ -100,11 +100,6 @@ mod tests {
             Address { worker: 0x0123_4567_89ab_cdef, host: 0xfeed_f00d, rails: vec![rail] };
         assert_eq!(address.to_string(), GOLDEN.trim());
         assert_eq!(format!(" {}\r\n", GOLDEN.to_uppercase()).parse::<Address>().unwrap(), address);
-    }
-
-    #[test]
-    fn every_flipped_bit_and_every_cut_is_noticed() {
-        let bytes = GOLDEN.parse::<Address>().unwrap().to_bytes();
-        assert!(damaged(&bytes).all(|bytes| Address::from_bytes(&bytes).is_err()));
+        assert!(damaged(&address.to_bytes()).all(|bytes| Address::from_bytes(&bytes).is_err()));
     }
 }

@@ -153,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn version_two_still_reads_and_writes_the_same() {
+    fn version_two_still_reads_and_writes_the_same_and_damage_is_noticed() {
         let keys = |address| Keys::read(&mut &[address, 0, 0, 0, 0, 0, 0, 0, 1, 9, 8, 7, 6][..]);
         let rails = Some(RailKeys { window: keys(0xd1).unwrap(), flush_word: keys(0xe1).unwrap() });
         let layouts =
@@ -161,14 +161,10 @@ mod tests {
         let lines = layouts.map(|layout| hex::encode(encode(layout, b"owner")));
         assert_eq!(lines[..], GOLDEN.lines().collect::<Vec<_>>());
         for (layout, line) in layouts.into_iter().zip(lines) {
-            assert_eq!(decode(&hex::decode(line).unwrap()).unwrap(), (layout, &b"owner"[..]));
+            let bytes = hex::decode(line).unwrap();
+            assert_eq!(decode(&bytes).unwrap(), (layout, &b"owner"[..]));
+            assert!(damaged(&bytes).all(|bytes| decode(&bytes).is_err()));
         }
-    }
-
-    #[test]
-    fn every_flipped_bit_and_every_cut_is_noticed() {
-        let bytes = encode(example(), b"owner");
-        assert!(damaged(&bytes).all(|bytes| decode(&bytes).is_err()));
     }
 
     #[test]

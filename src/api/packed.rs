@@ -72,11 +72,9 @@ impl<B: Deref<Target = [u8]>, L: Deref<Target = [B]>> Pack for List<L> {
         let mut done = 0;
         while done < room.len() {
             let range = self.seek(offset + done, room.len() - done);
-            copy_slice(
-                &self.buffers[self.current][range.clone()],
-                &mut room[done..][..range.len()],
-            );
-            done += range.len();
+            let part = &self.buffers[self.current][range];
+            copy_slice(part, &mut room[done..][..part.len()]);
+            done += part.len();
         }
     }
 }
@@ -90,11 +88,9 @@ impl<B: DerefMut<Target = [u8]>, L: DerefMut<Target = [B]>> Unpack for List<L> {
         let mut done = 0;
         while done < bytes.len() {
             let range = self.seek(offset + done, bytes.len() - done);
-            copy_slice(
-                &bytes[done..][..range.len()],
-                &mut self.buffers[self.current][range.clone()],
-            );
-            done += range.len();
+            let part = &mut self.buffers[self.current][range];
+            copy_slice(&bytes[done..][..part.len()], part);
+            done += part.len();
         }
     }
 }

@@ -89,11 +89,8 @@ impl<'env> Scope<'_, 'env> {
     ) -> Request<&'env [u8]> {
         let envelope = envelope.into();
         // SAFETY: the bytes are borrowed for longer than the scope, which outlasts the operation.
-        self.start(
-            bytes,
-            |it| unsafe { Memory::new(*it) },
-            |engine, memory| envelope.post(engine, to, memory),
-        )
+        let memory = |it: &mut &[u8]| unsafe { Memory::new(*it) };
+        self.start(bytes, memory, |engine, memory| envelope.post(engine, to, memory))
     }
 
     /// Starts an active message, as [`Worker::start_send_active`] does, with a borrowed payload.
@@ -123,11 +120,8 @@ impl<'env> Scope<'_, 'env> {
     ) -> Request<&'env mut [u8]> {
         let filter = filter.into();
         // SAFETY: as in `start_send`, and only a finished request gives the borrow back.
-        self.start(
-            buffer,
-            |it| unsafe { Memory::new(&raw mut **it) },
-            |engine, memory| filter.post(engine, memory),
-        )
+        let memory = |it: &mut &mut [u8]| unsafe { Memory::new(&raw mut **it) };
+        self.start(buffer, memory, |engine, memory| filter.post(engine, memory))
     }
 
     /// Posts an operation on the memory that `point` finds in `buffer`, and notes that it must be ended.

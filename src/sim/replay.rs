@@ -87,6 +87,7 @@ impl Sim {
     fn read_word(mut self, word: &str) -> Option<Self> {
         let (key, value) = word.split_once('=')?;
         let numbers: Option<Vec<u128>> = value.split(',').map(|part| part.parse().ok()).collect();
+        let set = |name, value: &str| self.config.clone().set(name, value).ok();
         match (key, numbers.as_deref().unwrap_or_default()) {
             ("ranks", &[ranks]) => self.ranks = ranks as usize,
             ("steps", &[steps]) => self.step_limit = steps as u64,
@@ -102,14 +103,10 @@ impl Sim {
             ("rail", &[mbps, socket]) => {
                 self.rails.push(Rail { mbps: mbps as _, socket: socket as _ })
             }
-            ("lanes", _) => self.config = self.config.set("NEARWIRE_LANES", value).ok()?,
+            ("lanes", _) => self.config = set("NEARWIRE_LANES", value)?,
             ("loopback", _) => self.config.loopback = false,
-            ("timeout", &[nanos]) => {
-                self.config = self.config.set("NEARWIRE_RDMA_TIMEOUT", format!("{nanos}ns")).ok()?
-            }
-            ("local-ranks", _) => {
-                self.config = self.config.set("NEARWIRE_LOCAL_RANKS", value).ok()?
-            }
+            ("timeout", &[ns]) => self.config = set("NEARWIRE_RDMA_TIMEOUT", &format!("{ns}ns"))?,
+            ("local-ranks", _) => self.config = set("NEARWIRE_LOCAL_RANKS", value)?,
             ("stack", &[bytes]) => self.stack_size = bytes as usize,
             ("seed", &[seed]) => self = self.seed(seed as u64),
             ("trace", _) => self.pinned = Some(u32::from_str_radix(value, 16).ok()?),

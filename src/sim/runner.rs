@@ -5,7 +5,7 @@ use std::{
     any::Any,
     cell::RefCell,
     panic::{self, AssertUnwindSafe},
-    sync::Arc,
+    sync::{Arc, PoisonError},
     thread,
     time::Duration,
 };
@@ -222,7 +222,7 @@ impl Stage<'_> {
         let timeline = std::mem::take(&mut self.scheduler.timeline);
         let plan = &self.scheduler.plan;
         if let Some(draw_log) = &sim.schedule.draw_log {
-            draw_log.record(&plan.drawn);
+            draw_log.lock().unwrap_or_else(PoisonError::into_inner).extend(&plan.drawn);
         }
         if sim.pinned.is_some_and(|trace| trace != timeline.trace()) {
             cause = Some(Cause::Diverged(cause.map(Box::new)));

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fmt,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -19,7 +19,7 @@ pub struct Schedule {
     pub(super) seed: Option<u64>,
     pub(super) departures: Vec<Fault>,
     /// Where a run records the delays that the seed has drawn, for shrinking.
-    pub(super) draw_log: Option<DrawLog>,
+    pub(super) draw_log: Option<Arc<Mutex<BTreeSet<Fault>>>>,
 }
 
 impl Schedule {
@@ -35,19 +35,6 @@ impl fmt::Debug for Schedule {
             Some(seed) => write!(f, "Schedule::seeded({seed})"),
             None => f.debug_tuple("Schedule").field(&self.departures).finish(),
         }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct DrawLog(Arc<Mutex<BTreeSet<Fault>>>);
-
-impl DrawLog {
-    pub(super) fn record(&self, drawn: &[Fault]) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).extend(drawn);
-    }
-
-    pub(super) fn recorded(&self) -> Vec<Fault> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().copied().collect()
     }
 }
 

@@ -15,7 +15,7 @@
 //! });
 //! ```
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, sync::PoisonError, time::Duration};
 
 use proptest::{
     collection::vec,
@@ -26,7 +26,7 @@ use proptest::{
     test_runner::TestRunner,
 };
 
-use super::{Fault, Layout, Rail, Schedule, Sim, schedule::DrawLog, shrink::Pruner};
+use super::{Fault, Layout, Rail, Schedule, Sim, shrink::Pruner};
 use crate::{
     config::Config,
     mover::Mover,
@@ -188,7 +188,7 @@ impl Strategy for Schedules {
 }
 
 /// Only a run can tell what a seed draws. So the first "simpler" schedule is the same seed with a
-/// `DrawLog`, the second is what that log recorded, and the rest are cuts from that.
+/// `draw_log`, the second is what that log recorded, and the rest are cuts from that.
 #[derive(Debug, Default)]
 struct ScheduleTree {
     current: Schedule,
@@ -224,9 +224,11 @@ impl ValueTree for ScheduleTree {
         }
         self.last_failed = Some(self.current.clone());
         match (self.current.seed, &self.current.draw_log) {
-            (Some(_), None) => self.current.draw_log = Some(DrawLog::default()),
+            (Some(_), None) => self.current.draw_log = Some(Default::default()),
             (Some(_), Some(draw_log)) => {
-                self.current = Schedule { departures: draw_log.recorded(), ..Schedule::default() };
+                let drawn = draw_log.lock().unwrap_or_else(PoisonError::into_inner).clone();
+                self.current =
+                    Schedule { departures: Vec::from_iter(drawn), ..Schedule::default() };
             }
             (None, _) => {
                 let failing = self.current.departures.clone();

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Cause, Fault, Rail, Rank, Sim};
+use super::{Cause, Failure, Fault, Rail, Rank, Sim};
 use crate::{
     rdma::{
         nic::{
@@ -85,7 +85,7 @@ fn join(card: &mut Card, path: &Path) -> (QueuePair, QueuePair) {
     (a, b)
 }
 
-fn run(faults: &[Fault], body: impl Fn(&mut Bench, &Rank)) -> Option<Cause> {
+fn run(faults: &[Fault], body: impl Fn(&mut Bench, &Rank)) -> Result<(), Failure> {
     let sim = Sim::new(1).rails([Rail::gbps(8)]).faults(faults.iter().copied());
     let run = sim.run(|rank| {
         let mut bench = Bench::new(rank);
@@ -93,7 +93,7 @@ fn run(faults: &[Fault], body: impl Fn(&mut Bench, &Rank)) -> Option<Cause> {
         rank.work(MOMENT);
         Ok(())
     });
-    run.err().map(|failure| failure.cause().clone())
+    run.map(drop)
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn every_misuse_of_a_card_fails_the_run() {
         }),
     ];
     for (expected, misuse) in misuses {
-        let cause = run(&[], misuse);
+        let cause = run(&[], misuse).err().map(|failure| failure.cause().clone());
         let named =
             matches!(&cause, Some(Cause::Breach { message, .. }) if message.contains(expected));
         assert!(named, "{expected}: {cause:?}");
@@ -146,65 +146,60 @@ fn every_misuse_of_a_card_fails_the_run() {
 }
 
 #[test]
-fn a_receiver_with_no_slots_is_waited_for_however_long() {
-    let cause = run(&[Fault::TinyRings { bytes: 256 }], |b, rank| {
+fn a_receiver_with_no_slots_is_waited_for_however_long() -> Result<(), Failure> {
+    run(&[Fault::TinyRings { bytes: 256 }], |b, rank| {
         b.post(6, true, Bench::frame);
         rank.work(100 * RETRY_SPAN);
         assert_eq!(b.poll(), (vec![0, 1, 2, 3], vec![Ok(()); 4]));
         rank.work(MOMENT);
         assert_eq!(b.poll(), (vec![4, 5], vec![Ok(()); 2]));
-    });
-    assert_eq!(cause, None);
+    })
 }
 
 #[test]
-fn a_card_repeats_what_was_lost_and_its_peer_drops_the_duplicate() {
-    for packet in 0..4 {
-        let cause = run(&[Fault::LostPacket { from: 0, to: 0, packet }], |b, rank| {
+fn a_card_repeats_what_was_lost_and_its_peer_drops_the_duplicate() -> Result<(), Failure> {
+    (0..4).try_for_each(|packet| {
+        run(&[Fault::LostPacket { from: 0, to: 0, packet }], |b, rank| {
             b.post(2, true, Bench::frame);
             rank.work(RETRY_SPAN);
             assert_eq!(b.poll(), (vec![0, 1], vec![Ok(()); 2]));
-        });
-        assert_eq!(cause, None);
-    }
+        })
+    })
 }
 
 #[test]
-fn a_cut_exceeds_the_retries_and_flushes_even_what_has_arrived() {
+fn a_cut_exceeds_the_retries_and_flushes_even_what_has_arrived() -> Result<(), Failure> {
     // The first acknowledgement.
     let cut = Fault::CutRail { host: 0, rail: 0, packet: 2, lasting: Duration::MAX };
-    let cause = run(&[cut], |b, rank| {
+    run(&[cut], |b, rank| {
         b.post(2, false, Bench::frame);
         rank.work(RETRY_SPAN - MOMENT);
         assert_eq!(b.poll(), (vec![0], vec![]));
         rank.work(2 * MOMENT);
         let faults = ["transport retry counter exceeded", "Work Request Flushed Error"];
         assert_eq!(b.poll().1, faults.map(|why| Err(nic::Fault::Link(why))));
-    });
-    assert_eq!(cause, None);
+    })
 }
 
 #[test]
-fn a_late_packet_holds_up_its_own_queue_pair_and_no_other() {
-    let cause = run(&[Fault::LatePacket { from: 0, to: 0, packet: 0, by: MOMENT }], |b, rank| {
+fn a_late_packet_holds_up_its_own_queue_pair_and_no_other() -> Result<(), Failure> {
+    run(&[Fault::LatePacket { from: 0, to: 0, packet: 0, by: MOMENT }], |b, rank| {
         b.post(2, true, Bench::frame);
         b.from = join(&mut b.card, &b.path).0;
         b.post(1, true, |b, _| b.frame(9));
         rank.work(2 * MOMENT);
         assert_eq!(b.poll().0, [9, 0, 1]);
-    });
-    assert_eq!(cause, None);
+    })
 }
 
 #[test]
-fn a_read_of_bytes_that_are_no_longer_registered_is_refused() {
-    let cause = run(&[], |b, rank| {
+fn a_read_of_bytes_that_are_no_longer_registered_is_refused() -> Result<(), Failure> {
+    run(&[], |b, rank| {
         let theirs = b.card.registry().pin(b.bytes.as_ptr().addr(), 8, Access::Source).unwrap();
         let (to, key) = (b.span(8), theirs.keys[0].1);
         b.post(1, true, |_, _| Work::Read(to, Span { key, ..to }));
         drop(theirs);
         rank.work(MOMENT);
         assert_eq!(b.poll().1, [Err(nic::Fault::Access)]);
-    });
-    assert_eq!(cause, None);
+    })
 }

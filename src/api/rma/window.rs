@@ -128,7 +128,7 @@ impl Worker {
 impl Window {
     /// What a peer needs to [`attach`](Worker::attach) to this window.
     pub fn key(&self) -> WindowKey {
-        WindowKey { owner: self.owner.clone(), layout: self.exposure.layout() }
+        WindowKey { owner: self.owner.clone(), layout: self.exposure.layout }
     }
 
     /// Its length in bytes.
@@ -149,19 +149,19 @@ impl Window {
     /// Copies bytes out. Those that a peer is writing may be old or new.
     #[inline]
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        Ok(self.memory()?.read(offset as u64, buffer)?)
+        Ok(self.exposure.memory()?.read(offset as u64, buffer)?)
     }
 
     /// Copies bytes in. Those that another thread or a peer writes at once may be either's.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        Ok(self.memory()?.write(offset as u64, bytes)?)
+        Ok(self.exposure.memory()?.write(offset as u64, bytes)?)
     }
 
     /// Reads a word atomically. Whatever was ordered before its last change is then visible.
     #[inline]
     pub fn load<T: Word>(&self, offset: usize) -> Result<T> {
-        Ok(T::narrow(self.memory()?.load(offset as u64, width::<T>())?))
+        Ok(T::narrow(self.exposure.memory()?.load(offset as u64, width::<T>())?))
     }
 
     /// Changes a word atomically, and returns its old value.
@@ -178,14 +178,6 @@ impl Window {
 
     #[inline]
     pub(crate) fn update(&self, offset: usize, update: Update) -> Result<u64> {
-        Ok(self.memory()?.update(offset as u64, update)?)
-    }
-
-    #[inline(always)]
-    fn memory(&self) -> Result<&WindowMemory> {
-        match self.exposure.memory() {
-            Some(memory) => Ok(memory),
-            None => Err(Error::Forked),
-        }
+        Ok(self.exposure.memory()?.update(offset as u64, update)?)
     }
 }

@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use super::{Remote, Rma, WindowMemory};
 use crate::{
     engine::base::Base,
+    error::Error,
     key::Layout,
     mover::Mover,
     numa::Home,
@@ -62,7 +63,7 @@ impl Windows for &Table {
 #[derive(Debug)]
 pub(crate) struct Exposure {
     memory: WindowMemory,
-    layout: Layout,
+    pub(crate) layout: Layout,
     gate: Gate,
     /// Keeps the gate mapped.
     heap: Arc<Heap>,
@@ -128,18 +129,14 @@ fn home(base: &Base, heap: &Heap) -> Home {
 }
 
 impl Exposure {
-    pub(crate) fn layout(&self) -> Layout {
-        self.layout
-    }
-
     pub(crate) fn bytes(&self) -> *mut [u8] {
         self.memory.bytes()
     }
 
-    /// `None` in a forked child, which does not have the heap.
+    /// Fails in a forked child, which does not have the heap.
     #[inline(always)]
-    pub(crate) fn memory(&self) -> Option<&WindowMemory> {
-        (!self.origin.is_ancestor()).then_some(&self.memory)
+    pub(crate) fn memory(&self) -> Result<&WindowMemory, Error> {
+        if self.origin.is_ancestor() { Err(Error::Forked) } else { Ok(&self.memory) }
     }
 
     /// Has the next atomic by a local peer send the worker a frame.

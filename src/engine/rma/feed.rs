@@ -4,22 +4,18 @@
 use std::{collections::VecDeque, mem, sync::Arc};
 
 use super::{
-    Order, Remote, Rma,
+    Remote, Rma,
     direct::find_window,
-    queue::{Failure, Queue, Record},
+    queue::{Failure, Queue},
 };
 use crate::{
     engine::{
         base::{Base, ROUND_BYTES},
-        memory::RawSlice,
         requests::{RequestId, State},
     },
     error::WindowError,
     mover::Mover,
-    protocol::{
-        PeerId,
-        rma::{Operator::Add, Update, Width},
-    },
+    protocol::PeerId,
 };
 
 /// Records that one round takes from one queue.
@@ -99,7 +95,10 @@ impl Rma {
         feeds.retain_mut(|feed| {
             // Read first, so that the records from before it are seen.
             let closed = feed.queue.failure().is_some();
-            busy |= self.take_records(base, feed) | self.release_cells(base, feed);
+            busy |= self.take_records(base, feed) | self.collect_flights(base, feed);
+            if !feed.halted {
+                feed.queue.release(feed.flights.front().map_or(feed.next, |&(_, oldest)| oldest));
+            }
             if base.peers.loss(feed.peer).is_some() && feed.flights.is_empty() {
                 feed.halt(Failure::Lost);
             }
@@ -113,27 +112,15 @@ impl Rma {
     fn take_records(&mut self, base: &mut Base, feed: &mut Feed) -> bool {
         let Some(window) = feed.window else { return false };
         let (start, mut moved) = (feed.next, 0);
-        let add = |operand| Update { operator: Add, width: Width::Eight, operand, expected: 0 };
         for _ in 0..ROUND_RECORDS {
             let held = feed.halted || moved >= ROUND_BYTES;
             if held || !feed.queue.has_record(feed.next) {
                 break;
             }
-            let Some((record, cells)) = feed.queue.record(feed.next) else {
+            // SAFETY: the feed keeps the queue, and these cells, until the accesses have ended.
+            let Some((orders, cells)) = (unsafe { feed.queue.record(feed.next) }) else {
                 feed.halt(Failure::Corrupt);
                 break;
-            };
-            let orders = match record {
-                Record::Put { offset, bytes } => {
-                    // SAFETY: the feed keeps the queue, and these cells, until the access has ended.
-                    [Some(Order::put(offset, unsafe { RawSlice::new(bytes) }, None)), None]
-                }
-                Record::Add { offset, value } => [Some(Order::signal(offset, add(value))), None],
-                // The link's own flush would take the errors of other windows, and miss this one's
-                // end. The signal follows every put, and the fetch follows the signal.
-                Record::Flush { counter } => {
-                    [Some(Order::signal(counter, add(0))), Some(Order::fetch(counter, add(0)))]
-                }
             };
             for order in orders.into_iter().flatten() {
                 moved += order.len();
@@ -163,13 +150,5 @@ impl Rma {
             feed.flights.pop_front();
         }
         feed.flights.len() != before
-    }
-
-    fn release_cells(&mut self, base: &mut Base, feed: &mut Feed) -> bool {
-        let ended = self.collect_flights(base, feed);
-        if !feed.halted {
-            feed.queue.release(feed.flights.front().map_or(feed.next, |&(_, position)| position));
-        }
-        ended
     }
 }

@@ -123,10 +123,7 @@ unsafe fn update_racy(at: *mut u32, Update { operator, operand, expected, .. }: 
 
 /// A window's bytes, as its own process sees them. Any accesses through it may race: see [`racy`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct WindowMemory {
-    start: *mut u8,
-    len: usize,
-}
+pub(crate) struct WindowMemory(*mut [u8]);
 
 // SAFETY: `new` makes the caller vouch for the bytes, and no access to them is a data race.
 unsafe impl Send for WindowMemory {}
@@ -137,11 +134,11 @@ impl WindowMemory {
     /// # Safety
     /// The bytes are valid for reads and writes for as long as any copy of this is used.
     pub(crate) unsafe fn new(bytes: *mut [u8]) -> Self {
-        Self { start: bytes.cast(), len: bytes.len() }
+        Self(bytes)
     }
 
     pub(crate) fn bytes(self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.start, self.len)
+        self.0
     }
 
     #[inline]
@@ -209,8 +206,8 @@ impl WindowMemory {
 
     #[inline(always)]
     fn locate(self, offset: u64, action: Action) -> Result<*mut u8, WindowError> {
-        check(self.start.addr() as u64, self.len as u64, offset, action)?;
-        Ok(self.start.wrapping_add(offset as usize))
+        check(self.0.addr() as u64, self.0.len() as u64, offset, action)?;
+        Ok(self.0.cast::<u8>().wrapping_add(offset as usize))
     }
 }
 

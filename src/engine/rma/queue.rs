@@ -5,7 +5,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt,
     ops::DerefMut,
     ptr,
     sync::atomic::{
@@ -14,7 +13,8 @@ use std::{
     },
 };
 
-use crate::shm::fork::Origin;
+use super::Order;
+use crate::{engine::memory::RawSlice, protocol::rma::Update, shm::fork::Origin};
 
 const CELL: usize = 256;
 const CELLS: usize = 8192;
@@ -38,13 +38,8 @@ pub(crate) enum Failure {
     Corrupt,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Record {
-    Put { offset: usize, bytes: *const [u8] },
-    Add { offset: usize, value: u64 },
-    Flush { counter: usize },
-}
-
+#[derive(derive_more::Debug)]
+#[debug("Queue {{ failure: {:?}, .. }}", self.failure())]
 pub(crate) struct Queue {
     bytes: *mut [u8],
     origin: Origin,
@@ -107,22 +102,30 @@ impl Queue {
         self.bytes.len() == Self::LEN && self.word(record).load(Acquire) == position + 1
     }
 
-    /// The record that [`has_record`](Self::has_record) has found, and its cells. `None` if it is
-    /// nothing that the header writes.
-    pub(super) fn record(&self, position: u64) -> Option<(Record, u64)> {
+    /// The orders in the record that [`has_record`](Self::has_record) has found, and its cells.
+    /// `None` if it is nothing that the header writes.
+    ///
+    /// # Safety
+    /// The queue, and these cells, are kept until the orders have ended.
+    pub(super) unsafe fn record(&self, position: u64) -> Option<([Option<Order>; 2], u64)> {
         let cell = position as usize % CELLS;
         let field = |index: usize| self.word(RECORDS + cell * RECORD + 8 * index).load(Acquire);
         let (offset, value) = (field(1) as usize, field(2));
         let [kind, skew]: [u32; 2] = bytemuck::cast(field(3));
         let (len, skew) = (value as usize, skew as usize);
+        let add = |value| Some(Order::signal(offset, Update::add(value)));
         match kind {
             0 if (1..=RECORD_BYTES).contains(&len) && skew <= MOST_SKEW => {
                 let start = self.bytes.cast::<u8>().wrapping_add(BYTES + cell * CELL + skew);
-                let bytes = ptr::slice_from_raw_parts(start, len);
-                Some((Record::Put { offset, bytes }, (skew + len).div_ceil(CELL) as u64))
+                // SAFETY: the caller's promise.
+                let bytes = unsafe { RawSlice::new(ptr::slice_from_raw_parts(start, len)) };
+                let cells = (skew + len).div_ceil(CELL) as u64;
+                Some(([Some(Order::put(offset, bytes, None)), None], cells))
             }
-            1 => Some((Record::Add { offset, value }, 1)),
-            2 => Some((Record::Flush { counter: offset }, 1)),
+            1 => Some(([add(value), None], 1)),
+            // A flush. The link's own would take the errors of other windows, and miss this one's
+            // end. The signal follows every put, and the fetch follows the signal.
+            2 => Some(([add(0), Some(Order::fetch(offset, Update::add(0)))], 1)),
             _ => None,
         }
     }
@@ -131,11 +134,5 @@ impl Queue {
         assert!(offset < self.bytes.len());
         // SAFETY: the word is inside and aligned, and lives as long as `self`.
         unsafe { AtomicU64::from_ptr(self.bytes.cast::<u8>().add(offset).cast()) }
-    }
-}
-
-impl fmt::Debug for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue").field("failure", &self.failure()).finish_non_exhaustive()
     }
 }

@@ -46,6 +46,13 @@ pub(crate) struct Update {
     pub(crate) expected: u64,
 }
 
+impl Update {
+    /// Adds to an 8-byte word.
+    pub(crate) const fn add(operand: u64) -> Self {
+        Self { operator: Operator::Add, width: Width::Eight, operand, expected: 0 }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
     /// Stores the payload. It has no reply.

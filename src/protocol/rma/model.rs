@@ -52,10 +52,6 @@ impl Windows for Memory {
     }
 }
 
-pub(super) const fn add(operand: u64) -> Update {
-    Update { operator: Operator::Add, width: Width::Eight, operand, expected: 0 }
-}
-
 /// One worker's buffers, outbound lane and transfers, and the window that it may reach.
 #[derive(Debug, Default)]
 pub(super) struct Host {
@@ -244,8 +240,8 @@ pub(crate) fn play(choices: &[u8]) {
                 } else {
                     // The engine maps a signal only if it maps the put.
                     let way = if way == Way::Direct { way } else { Way::Lane };
-                    serial.update(spot, add(1));
-                    pair.start(&[put, (way, spot, Action::Signal(add(1)))])
+                    serial.update(spot, Update::add(1));
+                    pair.start(&[put, (way, spot, Action::Signal(Update::add(1)))])
                 }
             }
             1 => {
@@ -253,11 +249,11 @@ pub(crate) fn play(choices: &[u8]) {
                 pair.start(&[(way, spot, Action::Get(len))])
             }
             fetch @ (2 | 3) => {
-                let old = serial.update(spot, add(how.into())).unwrap();
+                let old = serial.update(spot, Update::add(how.into())).unwrap();
                 value = (fetch == 2).then_some(old);
                 let action = [Action::Fetch, Action::Atomic][usize::from(fetch - 2)];
                 bytes.clear();
-                pair.start(&[(way, spot, action(add(how.into())))])
+                pair.start(&[(way, spot, action(Update::add(how.into())))])
             }
             _ if choice == u8::MAX => return assail(pair, &choices[4 * at + 1..]),
             step => {

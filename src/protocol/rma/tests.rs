@@ -6,6 +6,7 @@ const GOLDEN: &str = include_str!("../../../tests/golden/one-sided-frames-v1.txt
 const HERE: Spot = Spot { window: WINDOW, offset: 0 };
 const FLAG: Spot = Spot { window: WINDOW, offset: LEN as u64 - 8 };
 const NOWHERE: Spot = Spot { window: WindowId(8), offset: 0 };
+const SIGNAL: (Way, Spot, Action) = (Way::Lane, FLAG, Action::Signal(Update::add(1)));
 
 fn bytes(frame: Frame, payload: &[u8]) -> Vec<u8> {
     [frame.encode().bytes(), payload].concat()
@@ -63,8 +64,8 @@ fn frames_that_no_peer_sends_are_violations() {
     let reply = Frame::Reply(Reply::default());
     for frame in [
         with(Frame::Flush, 1, 0),
-        with(Frame::Atomic(HERE, add(1)), 2, 6),
-        with(Frame::Fetch(HERE, add(1)), 3, 2),
+        with(Frame::Atomic(HERE, Update::add(1)), 2, 6),
+        with(Frame::Fetch(HERE, Update::add(1)), 3, 2),
         with(Frame::Get(HERE, 0), 28, 1),
         bytes(Frame::Flush, b"x"),
         bytes(Frame::Get(HERE, FRAME_PAYLOAD as u32 + 1), &[]),
@@ -132,7 +133,7 @@ fn a_flush_of_bypasses_alone_needs_nothing_of_the_target() {
 fn a_signal_waits_until_its_put_has_been_read_back_on_every_rail() {
     let mut pair = Pair::new();
     pair.near.rails = 2;
-    pair.start(&[(Way::Staged, HERE, Action::Put(8)), (Way::Lane, FLAG, Action::Signal(add(1)))]);
+    pair.start(&[(Way::Staged, HERE, Action::Put(8)), SIGNAL]);
     pair.advance();
     pair.end_transfer(0, Ok(()));
     for _ in 0..2 {
@@ -148,11 +149,11 @@ fn a_signal_waits_until_its_put_has_been_read_back_on_every_rail() {
 fn nothing_that_is_ordered_after_an_interrupted_put_takes_effect_until_a_flush() {
     for way in [Way::Transfer, Way::Staged] {
         let mut pair = Pair::new();
-        let signal = (Way::Lane, FLAG, Action::Signal(add(1)));
-        let put = pair.start(&[(way, HERE, Action::Put(8)), signal]);
+        let put = pair.start(&[(way, HERE, Action::Put(8)), SIGNAL]);
         pair.origin.origin.fence();
-        let ops = [put, pair.start(&[(Way::Lane, FLAG, Action::Atomic(add(2)))]), pair.flush()];
-        let later = pair.start(&[(Way::Lane, FLAG, Action::Fetch(add(4)))]);
+        let atomic = pair.start(&[(Way::Lane, FLAG, Action::Atomic(Update::add(2)))]);
+        let ops = [put, atomic, pair.flush()];
+        let later = pair.start(&[(Way::Lane, FLAG, Action::Fetch(Update::add(4)))]);
         pair.advance();
         pair.end_transfer(0, Err(Interrupted));
         pair.settle();
@@ -165,8 +166,7 @@ fn nothing_that_is_ordered_after_an_interrupted_put_takes_effect_until_a_flush()
 fn only_an_operation_that_has_not_begun_is_cancelled() {
     let mut pair = Pair::new();
     let begun = pair.start(&[(Way::Lane, HERE, Action::Put(LEN))]);
-    let queued =
-        pair.start(&[(Way::Lane, HERE, Action::Put(8)), (Way::Lane, FLAG, Action::Signal(add(1)))]);
+    let queued = pair.start(&[(Way::Lane, HERE, Action::Put(8)), SIGNAL]);
     pair.advance();
     for op in [begun, queued] {
         pair.origin.origin.cancel(op, &mut pair.near);

@@ -71,13 +71,15 @@ fn a_send_whose_bytes_have_begun_to_move_cannot_be_cancelled() {
 }
 
 #[test]
-fn an_unmatched_message_is_withdrawn() {
-    for message in answered() {
+fn an_unmatched_message_is_withdrawn_once_however_often_it_is_cancelled() {
+    for (message, times) in answered().into_iter().flat_map(|m| [(m, 1), (m, 2)]) {
         let mut net = Net::new();
         let send = net.send(A, B, message);
-        net.cancel(send);
+        net.wire(A, B);
+        (0..times).for_each(|_| net.cancel(send));
         assert_eq!(net.outcome(send), None);
         net.settle();
+        assert_eq!(net.wire(A, B), "Withdraw");
         assert_eq!((net.outcome(send), net.probe(B, ANY)), (CANCELLED, None));
         assert_eq!(net.counts(B, A).held_bytes, 0);
     }
@@ -137,16 +139,6 @@ fn a_withdrawal_spares_another_peers_message_with_its_ticket() {
     net.cancel(ours);
     net.settle();
     assert_eq!((net.outcome(ours), net.probe(B, ANY)), (CANCELLED, Some(theirs)));
-}
-
-#[test]
-fn cancelling_again_sends_nothing_more() {
-    let mut net = Net::new();
-    let send = net.send(A, B, message(1, LARGE));
-    net.cancel(send);
-    net.cancel(send);
-    net.settle();
-    assert_eq!((net.wire(A, B).as_str(), net.outcome(send)), ("Offer Withdraw", CANCELLED));
 }
 
 #[test]

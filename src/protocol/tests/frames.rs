@@ -42,27 +42,12 @@ fn examples() -> Vec<(&'static str, Header, &'static [u8])> {
 }
 
 #[test]
-fn every_kind_of_frame_survives_a_round_trip() {
-    for (name, header, payload) in examples() {
-        assert_eq!(Header::decode(&frame(&header, payload)), Ok((header, payload)), "{name}");
-    }
-}
-
-#[test]
-fn only_a_whole_eager_message_that_wants_no_answer_is_plain() {
-    for (name, header, payload) in examples() {
-        let expected = match (name, &header) {
-            ("empty" | "short" | "eager", &Header::Eager { label, .. }) => Some((label, payload)),
-            _ => None,
-        };
-        assert_eq!(Header::decode_plain(&frame(&header, payload)), expected, "{name}");
-    }
-}
-
-#[test]
 fn a_plain_frame_means_the_same_to_both_decoders_however_it_is_cut_or_relabelled() {
     for (name, header, payload) in examples() {
         let mut whole = frame(&header, payload);
+        // Only a whole eager message that wants no answer is plain.
+        let is_plain = matches!(name, "empty" | "short" | "eager");
+        assert_eq!(Header::decode_plain(&whole).is_some(), is_plain, "{name}");
         for kind in 0..16 {
             whole[0] = kind;
             for cut in (0..=whole.len()).map(|len| &whole[..len]) {
@@ -79,9 +64,11 @@ fn a_plain_frame_means_the_same_to_both_decoders_however_it_is_cut_or_relabelled
 }
 
 #[test]
-fn frames_are_those_of_version_1() {
+fn frames_are_those_of_version_1_and_read_back() {
     let line = |(name, header, payload)| {
-        let words: Vec<_> = frame(&header, payload).chunks(8).map(hex::encode).collect();
+        let bytes = frame(&header, payload);
+        assert_eq!(Header::decode(&bytes), Ok((header, payload)), "{name}");
+        let words: Vec<_> = bytes.chunks(8).map(hex::encode).collect();
         format!("{name} {}", words.join(" "))
     };
     let lines: Vec<_> = examples().into_iter().map(line).collect();

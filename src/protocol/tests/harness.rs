@@ -320,8 +320,7 @@ impl Net {
         (pattern.accepts(&message) && message.len <= capacity).then_some(())?;
         protocol.pass(message.source, message.len, host);
         let (op, id) = host.start(me, None, vec![0; capacity]);
-        host.write(id, 0, payload);
-        host.finish(id, Outcome::Received(message));
+        host.deliver(Receive { op: id, capacity }, message, payload);
         self.lanes[from][me].frames.pop_front();
         Some((op, Header::decode(&frame).unwrap().0))
     }

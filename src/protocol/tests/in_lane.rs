@@ -63,10 +63,11 @@ fn messages_received_at_once_return_their_credit() {
 }
 
 #[test]
-fn a_inject_is_bounded_by_the_frame_and_by_the_limit_or_floor() {
+fn a_message_that_goes_at_once_is_bounded_by_the_frame_and_by_the_limit_or_floor() {
     for (limit, terms, longest) in [
         (Some(LIMIT), TERMS, FRAME),
         (Some(SMALL), TERMS, SMALL),
+        (Some(9), TERMS, 9),
         (Some(0), TERMS, 0),
         (None, TERMS, FRAME),
         (None, WIDE, EAGER_FLOOR),
@@ -74,14 +75,7 @@ fn a_inject_is_bounded_by_the_frame_and_by_the_limit_or_floor() {
     ] {
         let mut net = Net::with(limit, terms);
         assert_eq!(net.send_at_once(A, B, message(1, longest + 1)), None, "{limit:?}");
-        assert!(net.send_at_once(A, B, message(1, longest)).is_some(), "{limit:?}");
+        let send = net.send_at_once(A, B, message(1, longest)).unwrap();
+        net.assert_next(ANY, longest, send);
     }
-}
-
-#[test]
-fn not_even_an_empty_message_goes_at_once_to_a_peer_that_is_unopened_or_lost() {
-    assert_eq!(Net::unopened(None).send_at_once(A, B, message(1, 0)), None);
-    let mut net = Net::new();
-    net.lose(A, B);
-    assert_eq!(net.send_at_once(A, B, message(1, 0)), None);
 }

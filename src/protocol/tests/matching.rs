@@ -74,22 +74,15 @@ fn the_oldest_message_is_found_deep_in_the_queue_by_any_number_of_masks() {
 }
 
 #[test]
-fn a_probe_describes_a_message_and_leaves_it() {
-    let mut net = Net::new();
-    let send = net.send(A, B, message(1, LARGE));
-    net.settle();
-    let (serial, arrival) = net.protocols[B].probe(&ANY).unwrap();
-    assert_eq!((arrival, net.protocols[B].stored(serial)), (net.arrival(send), Some(arrival)));
-    net.assert_next(ANY, LARGE, send);
-}
-
-#[test]
-fn a_claimed_message_goes_only_to_the_receive_that_names_it() {
+fn a_probed_message_stays_and_a_claimed_one_goes_only_to_the_receive_that_names_it() {
     for len in [SMALL, MEDIUM, LARGE] {
         let mut net = Net::new();
         let send = net.send(A, B, message(1, len));
         net.deliver(A, B);
-        let serial = net.claim(B, ANY);
+        // A probe describes the message, and leaves it.
+        let (serial, arrival) = net.protocols[B].probe(&ANY).unwrap();
+        assert_eq!((arrival, net.protocols[B].stored(serial)), (net.arrival(send), Some(arrival)));
+        assert_eq!(net.claim(B, ANY), serial);
         let other = net.post(B, ANY, len);
         net.settle();
         assert_eq!(net.protocols[B].stored(serial), Some(net.arrival(send)));

@@ -32,6 +32,8 @@ enum Step {
     Lose { me: Rank, other: Rank },
 }
 
+const PAIRS: [(Rank, Rank); 6] = [(A, B), (A, C), (B, A), (B, C), (C, A), (C, B)];
+
 /// The weights of the steps that set a property apart.
 #[derive(Clone, Copy)]
 struct Mix {
@@ -141,7 +143,14 @@ impl Run {
                 models[me].post(pattern, net.post(me, pattern, capacity));
             }
             Step::InLane { me, from, pattern, capacity } => {
-                self.receive_in_lane(me, from, pattern, capacity);
+                net.flush(from);
+                if let Some((receive, header)) = net.receive_in_lane(me, from, pattern, capacity) {
+                    models[me].post(pattern, receive);
+                    self.in_lane += 1;
+                    self.witness.see(from, me, header);
+                } else if let Some(header) = net.deliver(from, me) {
+                    self.witness.see(from, me, header);
+                }
             }
             Step::EmptyQueues { me } => self.empty_queues(me),
             Step::Claim { me, pattern } => {
@@ -198,17 +207,6 @@ impl Run {
         }
     }
 
-    fn receive_in_lane(&mut self, me: Rank, from: Rank, pattern: Pattern, capacity: usize) {
-        self.net.flush(from);
-        if let Some((receive, header)) = self.net.receive_in_lane(me, from, pattern, capacity) {
-            self.witness.models[me].post(pattern, receive);
-            self.in_lane += 1;
-            self.witness.see(from, me, header);
-        } else if let Some(header) = self.net.deliver(from, me) {
-            self.witness.see(from, me, header);
-        }
-    }
-
     fn cancel(&mut self, op: Op) {
         let Record { rank, sent, .. } = self.net.buffers.records[op.0];
         let model = &mut self.witness.models[rank];
@@ -248,7 +246,7 @@ impl Run {
 
     /// Tells each peer that has been lost, receives every message, and cancels every other receive.
     fn wind_down(&mut self) {
-        for (me, other) in pairs() {
+        for (me, other) in PAIRS {
             if self.net.lost[other][me] {
                 self.step(Step::Lose { me, other });
             }
@@ -303,7 +301,7 @@ impl Run {
             };
             assert!(allowed, "{op:?} ended as {outcome:?}");
         }
-        for (from, to) in pairs().filter(|&(from, to)| !net.lost[from][to]) {
+        for (from, to) in PAIRS.into_iter().filter(|&(from, to)| !net.lost[from][to]) {
             let owed = self.witness.owed[from][to];
             assert!(owed < BUDGET / 8, "credit has leaked");
             let lacks = |len| net.protocols[from].lacks_credit(peer(from, to), len);
@@ -311,10 +309,6 @@ impl Run {
             assert!(!lacks(longest) && lacks(longest + 1), "the two accounts disagree");
         }
     }
-}
-
-fn pairs() -> impl Iterator<Item = (Rank, Rank)> {
-    [(A, B), (A, C), (B, A), (B, C), (C, A), (C, B)].into_iter()
 }
 
 /// `PROPTEST_CASES` asks for more cases.
@@ -379,6 +373,7 @@ fn receives_in_the_lane_agree_with_the_model() {
 /// contract, bounded memory, and an end to every operation.
 #[test]
 fn garbled_frames_break_no_contract() {
+    // A turn, a byte of `A`'s frame, and bits to flip.
     let garbling = (0..24usize, select(&[0, 0, 0, 4, 8, 16, 24, 25, 31, 32, 39]), 1..16u8);
     let result = runner(60, 4).run(&vec(garbling, 1..4), |garblings| {
         let mut net = Net::new();
@@ -391,8 +386,19 @@ fn garbled_frames_break_no_contract() {
             let last = sends.last().unwrap();
             net.cancel(last);
         }
+        // A turn moves a frame each way.
         for turn in 0..24 {
-            net.deliver_garbled(turn, &garblings);
+            for (from, to) in [(A, B), (B, A)] {
+                net.pull_all(from);
+                net.flush(from);
+                let Some(mut frame) = net.lanes[from][to].frames.pop_front() else { continue };
+                for &(_, at, bits) in garblings.iter().filter(|g| (g.0, from) == (turn, A)) {
+                    frame[at] ^= bits;
+                }
+                if !net.lost[to][from] && net.inject(from, to, &frame).is_err() {
+                    net.lose(to, from);
+                }
+            }
             assert!(net.counts(B, A).held_bytes <= BUDGET as u64);
         }
         for (me, other) in [(A, B), (B, A)] {
@@ -406,21 +412,4 @@ fn garbled_frames_break_no_contract() {
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
-}
-
-impl Net {
-    /// Moves a frame each way. Each garbling is a turn, a byte of `A`'s frame, and bits to flip.
-    fn deliver_garbled(&mut self, turn: usize, garblings: &[(usize, usize, u8)]) {
-        for (from, to) in [(A, B), (B, A)] {
-            self.pull_all(from);
-            self.flush(from);
-            let Some(mut frame) = self.lanes[from][to].frames.pop_front() else { continue };
-            for &(_, at, bits) in garblings.iter().filter(|g| (g.0, from) == (turn, A)) {
-                frame[at] ^= bits;
-            }
-            if !self.lost[to][from] && self.inject(from, to, &frame).is_err() {
-                self.lose(to, from);
-            }
-        }
-    }
 }

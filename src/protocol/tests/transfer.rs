@@ -55,20 +55,22 @@ fn an_eager_message_is_cut_into_full_frames() {
 }
 
 #[test]
-fn messages_are_eager_up_to_the_floor() {
-    let mut net = Net::with(None, WIDE);
-    assert_eq!(first_frame(&mut net, message(1, 8192)), "Eager");
-    assert_eq!(first_frame(&mut net, message(1, 8193)), "Offer");
-}
-
-#[test]
-fn an_eager_limit_overrides_floor_and_advice() {
-    let mut net = Net::with(Some(100), WIDE);
-    advise(&mut net, Advice(u64::MAX));
-    for (len, kind) in [(100, "Eager"), (101, "Offer"), (9000, "Offer")] {
-        assert_eq!(first_frame(&mut net, message(1, len)), kind, "{len}");
+fn messages_are_eager_up_to_the_floor_or_if_advised_the_ceiling_unless_a_limit_is_set() {
+    for (limit, advised, longest) in [
+        (None, false, 8192),
+        (None, true, 256 << 10),
+        (Some(100), true, 100),
+        (Some(9000), false, 9000),
+    ] {
+        let mut net = Net::with(limit, WIDE);
+        if advised {
+            advise(&mut net, Advice(u64::MAX));
+        }
+        for len in [longest, longest + 1, 9000] {
+            let kind = if len <= longest { "Eager" } else { "Offer" };
+            assert_eq!(first_frame(&mut net, message(1, len)), kind, "{len} under {limit:?}");
+        }
     }
-    assert_eq!(first_frame(&mut Net::with(Some(9000), WIDE), message(1, 9000)), "Eager");
 }
 
 #[test]
@@ -84,14 +86,6 @@ fn advice_makes_one_class_eager_until_it_is_taken_back() {
     assert_eq!(first_frame(&mut net, message(1, 32768)), "Offer");
     advise(&mut net, advice.with(class, false));
     assert_eq!(first_frame(&mut net, from_heap(32768)), "Offer");
-}
-
-#[test]
-fn no_advice_makes_a_message_above_the_ceiling_eager() {
-    let mut net = Net::with(None, WIDE);
-    advise(&mut net, Advice(u64::MAX));
-    assert_eq!(first_frame(&mut net, message(1, 256 << 10)), "Eager");
-    assert_eq!(first_frame(&mut net, message(1, (256 << 10) + 1)), "Offer");
 }
 
 /// The engine sends advice whenever it differs from the last.
@@ -180,16 +174,6 @@ fn a_peer_is_backlogged_once_and_only_while_frames_wait() {
     net.lanes[A][B].room = 2;
     net.flush(A);
     assert_eq!(net.protocols[A].backlogged(), []);
-}
-
-#[test]
-fn a_message_goes_at_once_only_if_it_is_eager_and_one_frame() {
-    for (limit, terms, longest) in [(None, TERMS, FRAME), (Some(9), TERMS, 9), (None, WIDE, 8192)] {
-        let mut net = Net::with(limit, terms);
-        assert_eq!(net.send_at_once(A, B, message(1, longest + 1)), None);
-        let send = net.send_at_once(A, B, message(1, longest)).unwrap();
-        net.assert_next(ANY, longest, send);
-    }
 }
 
 #[test]

@@ -14,9 +14,8 @@ fn control(control: Control) -> Vec<u8> {
     frame(&Header::Control(control), &[])
 }
 
-fn with_word(mut frame: Vec<u8>, at: usize, word: u64) -> Vec<u8> {
-    frame[8 * at..][..8].copy_from_slice(&word.to_le_bytes());
-    frame
+fn with_word(frame: &[u8], at: usize, word: u64) -> Vec<u8> {
+    [&frame[..8 * at], &word.to_le_bytes(), &frame[8 * at + 8..]].concat()
 }
 
 /// `B` refuses the frame from `A`, and losing `A` then ends all of `B`'s operations.
@@ -46,64 +45,32 @@ fn assembling() -> Net {
 }
 
 #[test]
-fn a_cut_header_is_refused() {
-    for whole in [frame(&eager(0, None), &[]), frame(&offer(), &[])] {
-        for len in 0..whole.len() {
-            assert_refused(Net::new(), &whole[..len], "a frame is shorter than its header");
-        }
+fn a_malformed_frame_is_refused() {
+    let refused = |why, frame: &[u8]| assert_refused(Net::new(), frame, why);
+    let headers = [eager(0, None), eager(SMALL, None), offer()];
+    let [empty, small, offered] = headers.map(|it| frame(&it, &[]));
+    let pull = Control::Pull { ticket: Ticket(0), range: 0..1 };
+    let [pull, help, credit] = [pull, help(Ticket(0), 1), Control::Credit(0)].map(control);
+    for whole in [&empty, &offered] {
+        (0..whole.len()).for_each(|n| refused("a frame is shorter than its header", &whole[..n]));
     }
-}
-
-#[test]
-fn an_unknown_kind_is_refused() {
     for kind in [0, 13, 255] {
-        let frame = with_word(vec![0; 56], 0, kind);
-        assert_refused(Net::new(), &frame, "a frame is of no known kind");
+        refused("a frame is of no known kind", &with_word(&[0; 56], 0, kind));
     }
-}
-
-#[test]
-fn a_payload_on_a_control_frame_is_refused() {
     // An offer may bring its keys, and no more.
     for (header, len) in [(offer(), 81), (Header::Control(Control::Credit(0)), 1)] {
-        assert_refused(Net::new(), &frame(&header, &vec![1; len]), "a control frame has a payload");
+        refused("a control frame has a payload", &frame(&header, &vec![1; len]));
     }
-}
-
-#[test]
-fn an_impossible_length_is_refused() {
-    let pull = control(Control::Pull { ticket: Ticket(0), range: 0..1 });
-    for (frame, at) in [
-        (frame(&eager(SMALL, None), &[]), 3),
-        (frame(&offer(), &[]), 3),
-        (control(help(Ticket(0), 1)), 3),
-        (pull.clone(), 1),
-        (pull, 2),
-        (control(Control::Credit(0)), 1),
-    ] {
-        let frame = with_word(frame, at, (1 << 57) + 1);
-        assert_refused(Net::new(), &frame, "a frame has an impossible length");
+    for (good, at) in [(&small, 3), (&offered, 3), (&help, 3), (&pull, 1), (&pull, 2), (&credit, 1)]
+    {
+        refused("a frame has an impossible length", &with_word(good, at, (1 << 57) + 1));
     }
-}
-
-#[test]
-fn an_impossible_ticket_slot_or_generation_is_refused() {
-    for (frame, at) in [
-        (frame(&eager(SMALL, None), &[]), 4),
-        (frame(&offer(), &[]), 4),
-        (control(help(Ticket(0), 1)), 1),
-        (control(help(Ticket(0), 1)), 2),
-    ] {
-        let frame = with_word(frame, at, 1 << 32);
-        assert_refused(Net::new(), &frame, "a frame has an impossible number");
+    // A ticket, a slot or a generation.
+    for (good, at) in [(&small, 4), (&offered, 4), (&help, 1), (&help, 2)] {
+        refused("a frame has an impossible number", &with_word(good, at, 1 << 32));
     }
-}
-
-#[test]
-fn an_eager_frame_that_disagrees_with_its_length_is_refused() {
     for header in [eager(SMALL - 1, None), eager(SMALL + 1, Some(Ticket(0)))] {
-        let frame = frame(&header, &[1; SMALL]);
-        assert_refused(Net::new(), &frame, "an eager frame disagrees with its length");
+        refused("an eager frame disagrees with its length", &frame(&header, &[1; SMALL]));
     }
 }
 
@@ -128,30 +95,28 @@ fn an_eager_message_without_credit_is_refused_before_it_is_given_memory() {
 }
 
 #[test]
-fn a_message_inside_another_is_refused() {
-    for header in [eager(0, None), offer()] {
-        assert_refused(assembling(), &frame(&header, &[]), "a message began inside another");
-    }
-}
-
-#[test]
-fn bytes_past_the_end_of_a_message_are_refused() {
-    for net in [Net::new(), assembling()] {
-        let frame = frame(&Header::More, &[1; 2]);
-        assert_refused(net, &frame, "a frame goes past the end of its message");
-    }
-}
-
-#[test]
-fn bytes_that_were_not_pulled_are_refused() {
-    let mut pulling = Net::new();
+fn a_frame_that_does_not_follow_from_the_earlier_ones_is_refused() {
+    let [mut pulling, mut spent] = [(); 2].map(|()| Net::new());
     pulling.post(B, ANY, 1);
     pulling.send(A, B, message(1, LARGE));
     pulling.deliver(A, B);
     pulling.pull_all(B);
-    for net in [Net::new(), pulling] {
-        let frame = frame(&Header::Data, &[1; 2]);
-        assert_refused(net, &frame, "a frame brings bytes that were not asked for");
+    spent.send(B, A, message(1, SMALL));
+    let (offering, ticket) = offering();
+    let [more, data] = [Header::More, Header::Data].map(|header| frame(&header, &[1; 2]));
+    let [credit, withdrawn] =
+        [Control::Credit(SMALL + OVERHEAD + 1), Control::Withdrawn(ticket)].map(control);
+    for (net, frame, why) in [
+        (assembling(), &frame(&eager(0, None), &[]), "a message began inside another"),
+        (assembling(), &frame(&offer(), &[]), "a message began inside another"),
+        (Net::new(), &more, "a frame goes past the end of its message"),
+        (assembling(), &more, "a frame goes past the end of its message"),
+        (Net::new(), &data, "a frame brings bytes that were not asked for"),
+        (pulling, &data, "a frame brings bytes that were not asked for"),
+        (spent, &credit, "more credit was returned than was spent"),
+        (offering, &withdrawn, "a frame withdraws a message that was not cancelled"),
+    ] {
+        assert_refused(net, frame, why);
     }
 }
 
@@ -183,19 +148,4 @@ fn a_request_for_bytes_outside_a_message_is_refused() {
         let why = "a frame asks for bytes outside its message";
         assert_refused(offering().0, &control(request), why);
     }
-}
-
-#[test]
-fn more_credit_than_was_spent_is_refused() {
-    let mut net = Net::new();
-    net.send(B, A, message(1, SMALL));
-    let credit = control(Control::Credit(SMALL + OVERHEAD + 1));
-    assert_refused(net, &credit, "more credit was returned than was spent");
-}
-
-#[test]
-fn a_withdrawal_that_was_not_asked_for_is_refused() {
-    let (net, ticket) = offering();
-    let withdrawn = control(Control::Withdrawn(ticket));
-    assert_refused(net, &withdrawn, "a frame withdraws a message that was not cancelled");
 }

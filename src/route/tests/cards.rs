@@ -17,42 +17,6 @@ fn across_sockets() -> Route {
     planner.route(at(FAR))
 }
 
-/// One peer's messages of one size, from a sender that follows the receiver's advice.
-struct Stream {
-    route: Route,
-    len: usize,
-    advice: Advice,
-    clock: Cell<Duration>,
-    /// The shared-memory way that goes at 16 GB/s. The others go at 12.
-    best: Way,
-}
-
-impl Stream {
-    fn new(route: Route, len: usize) -> Self {
-        Self { route, len, advice: Advice::default(), clock: Cell::default(), best: HELPED }
-    }
-
-    /// Moves `count` messages with the card at `rate` GB/s, and returns their ways.
-    fn run(&mut self, count: usize, rate: f64) -> Vec<Way> {
-        let (class, clock) = (Class::of(self.len, BufferKind::Heap), &self.clock);
-        let mut one = || {
-            let way = if self.advice == Advice::default() {
-                self.route.begin(class, || clock.get())
-            } else {
-                self.route.begin_eager(class, || clock.get());
-                Way::RING
-            };
-            let by_cpu = if way == self.best { 16.0 } else { 12.0 };
-            let time = self.len as f64 / if way == Way::RDMA { rate } else { by_cpu };
-            clock.set(clock.get() + Duration::from_nanos(time as u64));
-            self.route.end(class, way, self.len, || clock.get());
-            self.advice = self.route.advise(self.advice, class);
-            way
-        };
-        (0..count).map(|_| one()).collect()
-    }
-}
-
 /// How many messages go before the first of eight in a row that `are` so. A probe is only one.
 fn lag(ways: &[Way], are: impl Fn(&Way) -> bool) -> usize {
     ways.windows(8).position(|run| run.iter().all(&are)).unwrap_or(ways.len())
@@ -62,16 +26,15 @@ fn lag(ways: &[Way], are: impl Fn(&Way) -> bool) -> usize {
 fn the_route_follows_a_card_that_slows_down_and_recovers_within_200_transfers() {
     for len in (17..=22).map(|power| 1 << power) {
         for (slow, best) in [(14.0, HELPED), (8.0, Way::RING), (2.0, HELPED), (0.6, Way::RING)] {
-            let route = across_sockets();
-            let mut stream = Stream { best, ..Stream::new(route, len) };
-            assert_eq!(stream.run(300, 22.0)[0], Way::RDMA);
+            let mut stream = Traffic { best, ..Traffic::on(across_sockets(), len) };
+            assert_eq!(stream.run_at(300, 22.0)[0], Way::RDMA);
             // The spells vary, so that the change falls on every part of an epoch and a trial.
             for spell in (0..24).map(|turn| 2000 + 37 * turn) {
                 let case = format!("{len} bytes, {slow} GB/s, spell {spell}");
-                let ways = stream.run(spell, slow);
+                let ways = stream.run_at(spell, slow);
                 assert!(lag(&ways, |&way| way != Way::RDMA) <= 200, "{case}");
                 assert!(share(&ways[200..], Way::RDMA) < 0.2, "{case}");
-                let ways = stream.run(spell, 22.0);
+                let ways = stream.run_at(spell, 22.0);
                 assert!(lag(&ways, |&way| way == Way::RDMA) <= 200, "{case}");
                 assert!(share(&ways[200..], Way::RDMA) > 0.75, "{case}");
             }
@@ -82,11 +45,11 @@ fn the_route_follows_a_card_that_slows_down_and_recovers_within_200_transfers() 
 #[test]
 fn watching_a_slow_card_costs_a_bounded_share_of_the_time() {
     for (slow, most) in [(8.0, 1.08), (1.6, 1.15), (0.01, 1.35)] {
-        let mut stream = Stream::new(across_sockets(), 1 << 20);
-        stream.run(2000, slow);
-        let before = stream.clock.get();
-        stream.run(100_000, slow);
-        let ratio = (stream.clock.get() - before).as_nanos() as f64 / (1e5 * 1048576.0 / 16.0);
+        let mut stream = Traffic::on(across_sockets(), 1 << 20);
+        stream.run_at(2000, slow);
+        let before = stream.clock;
+        stream.run_at(100_000, slow);
+        let ratio = (stream.clock - before).as_nanos() as f64 / (1e5 * 1048576.0 / 16.0);
         assert!(ratio < most, "{ratio} at {slow} GB/s");
     }
 }
@@ -104,7 +67,7 @@ fn loopback_that_the_costs_rule_out_is_never_tried() {
         (FAST, &forbidden, FAR),
     ] {
         let (planner, at) = planner(cards, config);
-        let ways = Stream::new(planner.route(at(cpu)), 4 << 20).run(5000, 100.0);
+        let ways = Traffic::on(planner.route(at(cpu)), 4 << 20).run_at(5000, 100.0);
         assert_eq!(share(&ways, Way::RDMA), 0.0, "{cards} to CPU {cpu}");
     }
 }
@@ -112,20 +75,20 @@ fn loopback_that_the_costs_rule_out_is_never_tried() {
 #[test]
 fn loopback_ends_when_more_local_peers_connect() {
     let (planner, at) = planner(FAST, &Config::default());
-    let mut stream = Stream::new(planner.route(at(FAR)), 1 << 20);
+    let mut stream = Traffic::on(planner.route(at(FAR)), 1 << 20);
     planner.route(Site::Remote);
-    assert_eq!(stream.run(20, 22.0), [Way::RDMA; 20]);
+    assert_eq!(stream.run_at(20, 22.0), [Way::RDMA; 20]);
     planner.route(at(1));
-    assert_eq!(share(&stream.run(5000, 22.0), Way::RDMA), 0.0);
+    assert_eq!(share(&stream.run_at(5000, 22.0), Way::RDMA), 0.0);
 }
 
 #[test]
 fn loopback_can_be_forced_and_then_forbidden() {
     let (planner, at) = planner("hca(software)", &Config::default().movers([Mover::Rdma]));
-    let mut stream = Stream::new(planner.route(at(1)), 16 << 10);
-    assert_eq!((share(&stream.run(5000, 0.1), Way::RDMA), stream.route.rails()), (1.0, 1));
+    let mut stream = Traffic::on(planner.route(at(1)), 16 << 10);
+    assert_eq!((share(&stream.run_at(5000, 0.1), Way::RDMA), stream.route.rails()), (1.0, 1));
     stream.route.forbid(Mover::Rdma);
-    assert_eq!(share(&stream.run(5000, 0.1), Way::RING), 1.0);
+    assert_eq!(share(&stream.run_at(5000, 0.1), Way::RING), 1.0);
 }
 
 #[test]
@@ -142,10 +105,10 @@ fn rails_are_ordered_by_nearness_and_only_fast_ones_carry_loopback() {
 #[test]
 fn a_remote_peer_has_the_lane_and_rdma_and_long_messages_keep_to_rdma() {
     let (planner, _) = planner(FAST, &Config::default());
-    let movers = |stream: &mut Stream| movers_of(&stream.run(20_000, 1.0));
-    let mut short = Stream::new(planner.route(Site::Remote), EAGER_CEILING);
+    let movers = |stream: &mut Traffic| movers_of(&stream.run_at(20_000, 1.0));
+    let mut short = Traffic::on(planner.route(Site::Remote), EAGER_CEILING);
     assert_eq!(movers(&mut short), Movers::from_iter([Mover::Ring, Mover::Rdma]));
-    let mut long = Stream::new(planner.route(Site::Remote), EAGER_CEILING + 1);
+    let mut long = Traffic::on(planner.route(Site::Remote), EAGER_CEILING + 1);
     assert_eq!(movers(&mut long), Movers::from_iter([Mover::Rdma]));
     long.route.forbid(Mover::Rdma);
     assert_eq!(movers(&mut long), Movers::from_iter([Mover::Ring]));

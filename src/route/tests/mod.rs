@@ -1,42 +1,60 @@
 mod cards;
 
-use std::cell::Cell;
-
 use super::*;
 use crate::{config::Config, numa::Place, protocol::BufferKind};
 
 const LEN: usize = 256 << 10;
 const HELPED: Way = Way { mover: Mover::Mapped, helped: true };
 
-/// One peer's messages of one class, in made-up time.
+/// One peer's messages of one class, in made-up time, from a sender that follows advice.
 struct Traffic {
     route: Route,
+    len: usize,
     class: Class,
-    clock: Cell<Duration>,
+    advice: Advice,
+    clock: Duration,
     /// Between one message and the next.
     gap: Duration,
+    /// Beside a card, the shared-memory way that goes at 16 GB/s. The others go at 12.
+    best: Way,
 }
 
 impl Traffic {
+    fn on(route: Route, len: usize) -> Self {
+        let (class, (advice, clock, gap)) = (Class::of(len, BufferKind::Heap), Default::default());
+        Self { route, len, class, advice, clock, gap, best: HELPED }
+    }
+
     fn new(movers: Movers, kind: BufferKind) -> Self {
         let place = Place { l3: Some(0), ..Place::default() };
         let config = Config { movers, ..Config::default() };
         let planner = Planner::new(&config, Default::default(), place, Vec::new());
-        let (route, class) = (planner.route(Site::Local(place)), Class::of(LEN, kind));
-        Self { route, class, clock: Cell::default(), gap: Duration::ZERO }
+        Self { class: Class::of(LEN, kind), ..Self::on(planner.route(Site::Local(place)), LEN) }
     }
 
-    /// Moves `count` messages, each in the `micros` that its way takes, and returns their ways.
-    fn run(&mut self, count: usize, mut micros: impl FnMut(Way) -> u64) -> Vec<Way> {
-        let clock = &self.clock;
-        let mut one = || {
-            clock.set(clock.get() + self.gap);
-            let way = self.route.begin(self.class, || clock.get());
-            clock.set(clock.get() + Duration::from_micros(micros(way)));
-            self.route.end(self.class, way, LEN, || clock.get());
+    /// Moves `count` messages, each in the `nanos` that its way takes, and returns their ways.
+    fn run(&mut self, count: usize, mut nanos: impl FnMut(Way) -> u64) -> Vec<Way> {
+        let one = |_| {
+            self.clock += self.gap;
+            let way = if self.advice == Advice::default() {
+                self.route.begin(self.class, || self.clock)
+            } else {
+                self.route.begin_eager(self.class, || self.clock);
+                Way::RING
+            };
+            self.clock += Duration::from_nanos(nanos(way));
+            self.route.end(self.class, way, self.len, || self.clock);
+            self.advice = self.route.advise(self.advice, self.class);
             way
         };
-        (0..count).map(|_| one()).collect()
+        (0..count).map(one).collect()
+    }
+
+    /// The same, with the card at `rate` GB/s.
+    fn run_at(&mut self, count: usize, rate: f64) -> Vec<Way> {
+        let (len, best) = (self.len as f64, self.best);
+        let by_cpu = |way| if way == best { 16.0 } else { 12.0 };
+        self.run(count, |way| (len / if way == Way::RDMA { rate } else { by_cpu(way) }) as u64)
     }
 }
 
@@ -49,7 +67,7 @@ fn movers_of(ways: &[Way]) -> Movers {
 }
 
 fn favouring(best: Way) -> impl Fn(Way) -> u64 {
-    move |way| if way == best { 10 } else { 15 }
+    move |way| if way == best { 10_000 } else { 15_000 }
 }
 
 #[test]
@@ -59,7 +77,7 @@ fn measurement_overrules_the_first_choice_and_trials_stay_a_small_share() {
         assert_eq!(traffic.run(2000, favouring(Way::RING))[0], HELPED);
         let ways = traffic.run(30_000, favouring(Way::RING));
         assert!((0.92..1.0).contains(&share(&ways, Way::RING)), "{}", share(&ways, Way::RING));
-        assert_ne!(traffic.route.advise(Advice::default(), traffic.class), Advice::default());
+        assert_ne!(traffic.advice, Advice::default());
     }
 }
 
@@ -67,7 +85,7 @@ fn measurement_overrules_the_first_choice_and_trials_stay_a_small_share() {
 fn a_leader_that_slows_down_is_replaced() {
     let mut traffic = Traffic::new(Movers::AUTO, BufferKind::Heap);
     traffic.run(5000, favouring(HELPED));
-    let slowed = |way| if way == HELPED { 60 } else { 15 };
+    let slowed = |way| if way == HELPED { 60_000 } else { 15_000 };
     traffic.run(600, slowed);
     assert!(share(&traffic.run(10_000, slowed), HELPED) < 0.05);
 }
@@ -77,14 +95,14 @@ fn occasional_stalls_do_not_unseat_the_best_way() {
     let (mut traffic, mut count) = (Traffic::new(Movers::AUTO, BufferKind::Heap), 0);
     let ways = traffic.run(30_000, |way| {
         count += 1;
-        favouring(HELPED)(way) + if count % 211 == 0 { 3000 } else { 0 }
+        favouring(HELPED)(way) + if count % 211 == 0 { 3_000_000 } else { 0 }
     });
     assert!(share(&ways, HELPED) > 0.9, "{}", share(&ways, HELPED));
 }
 
 #[test]
 fn only_allowed_movers_are_tried_and_the_ring_is_the_last_resort() {
-    let movers_used = |traffic: &mut Traffic| movers_of(&traffic.run(5000, |_| 10));
+    let movers_used = |traffic: &mut Traffic| movers_of(&traffic.run(5000, |_| 10_000));
     let only = |mover| Movers::from_iter([mover]);
     let mut traffic = Traffic::new(only(Mover::Mapped), BufferKind::Private);
     assert_eq!(movers_used(&mut traffic), only(Mover::Ring));
