@@ -123,15 +123,12 @@ impl Producer {
         // SAFETY: as above.
         unsafe {
             self.segment.fill(
-                at + MARK,
-                len,
+                at + MARK + head.len(),
+                body.len(),
                 #[inline(always)]
-                |frame| {
-                    let (start, rest) = frame.split_at_mut(head.len());
-                    copy_slice(body, rest);
-                    start.copy_from_slice(head);
-                },
+                |to| copy_slice(body, to),
             );
+            self.segment.fill(at + MARK, head.len(), |to| to.copy_from_slice(head));
         }
         set_whole(mark, len);
         prefetch_for_write(ahead);

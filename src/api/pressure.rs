@@ -6,7 +6,7 @@
 
 use super::{Envelope, Worker};
 use crate::{
-    engine::{Engine, Memory, Refusal, RequestId},
+    engine::{Engine, Memory, Outbound, Refusal, RequestId},
     error::Result,
     status::Endpoint,
 };
@@ -58,12 +58,11 @@ impl Worker {
             #[inline(always)]
             |engine| {
                 let peer = engine.peer(to)?;
-                if engine.inject_active(peer, id, header, payload) {
+                let message = Outbound::request(peer, id, header, payload);
+                if engine.inject_active(message) {
                     return Ok(None);
                 }
-                engine.send_one_copy(peer, move |engine| {
-                    engine.queue_active(peer, id, header, payload, true)
-                })
+                engine.send_one_copy(peer, move |engine| engine.queue_active(message, true))
             },
         )
     }

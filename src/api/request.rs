@@ -180,7 +180,7 @@ impl Worker {
         match self.finish(id) {
             Ok(status) => Ok((status, request.into_buffer(self))),
             Err(error) => {
-                let is_in_use = self.core.is_inherited() || self.core.lock().holds(id);
+                let is_in_use = self.core.is_inherited() || self.core.lock().requests().holds(id);
                 Err(Failed { error, buffer: (!is_in_use).then(|| request.into_buffer(self)) })
             }
         }
@@ -210,13 +210,13 @@ impl Worker {
     #[inline]
     pub fn watch<B>(&mut self, request: &Request<B>, token: u64) {
         let id = request.id_in(self).unwrap_or(RequestId::NONE);
-        self.core.lock().watch(id, Token { word: token, flags: 0 });
+        self.core.lock().requests().watch(id, Token { word: token, flags: 0 });
     }
 
     /// The token of the [watched](Self::watch) request that was done first. It makes no progress.
     #[inline]
     pub fn next_done(&mut self) -> Option<u64> {
-        self.core.lock().next_completion().map(|(_, token)| token.word)
+        self.core.lock().requests().completions.pop_front().map(|(_, token)| token.word)
     }
 
     /// Posts an operation on the memory that `point` finds in `buffer`, which is kept until the operation

@@ -80,10 +80,8 @@ pub(super) unsafe fn start_or(
         },
     );
     // SAFETY: as above.
-    started
-        .inspect_err(|_| unsafe { offer(request, 0_u64) })
-        .unwrap_or_else(Some)
-        .unwrap_or_else(otherwise)
+    let started = started.inspect_err(|_| unsafe { offer(request, 0_u64) });
+    started.unwrap_or_else(Some).unwrap_or_else(otherwise)
 }
 
 /// The worker, and a request of its that has yet to be waited for.
@@ -97,7 +95,7 @@ unsafe fn find<'a>(
 ) -> Outcome<(&'a mut Worker, RequestId)> {
     // SAFETY: the caller's promise.
     let (host, id) = (unsafe { enter(worker) }?, RequestId::from_bits(request));
-    if host.core.lock().holds(id) { Ok((host, id)) } else { Err(STALE) }
+    if host.core.lock().requests().holds(id) { Ok((host, id)) } else { Err(STALE) }
 }
 
 /// Stores the status of a message that has arrived, whole or cut.
@@ -177,7 +175,7 @@ pub unsafe extern "C" fn nw_watch(
     guard(|| {
         // SAFETY: the header's terms.
         let (host, id) = unsafe { find(worker, request) }?;
-        host.core.lock().watch(id, Token { word: token, flags: 0 });
+        host.core.lock().requests().watch(id, Token { word: token, flags: 0 });
         Ok(())
     })
 }

@@ -68,7 +68,7 @@ impl Call<'_> {
         let posted =
             self.worker.core.enter(|engine| engine.send(peer, label, false, Memory::EMPTY));
         let Ok(Posted::Pending(notice)) = posted else { return None };
-        self.worker.core.lock().detach(notice);
+        self.worker.core.lock().requests().detach(notice);
         Some(notice)
     }
 

@@ -7,14 +7,12 @@ use std::{
     time::Duration,
 };
 
-use super::{parts::Engine, poll::Interest};
+use super::{parts::Engine, poll::HANDLERS};
 use crate::shm::alarm::{Timer, Wakeup};
 
 /// About what it takes a sleeping peer to wake and answer.
 const BUSY_POLL: Duration = Duration::from_micros(20);
 const MOST_SKIPS: u32 = 63;
-/// Active messages stay in their lanes, and count as news.
-const INTEREST: Interest<'_> = Interest { handlers: true, watch: None };
 
 impl Engine {
     /// The epoll descriptor, if the node has one. It is open for as long as the engine lives.
@@ -53,11 +51,11 @@ impl Engine {
             return None;
         }
         // The tick empties the descriptor, and the round takes back the last arming.
-        if self.busy_poll() || self.tick() || self.round(INTEREST) {
+        if self.busy_poll() || self.tick() || self.round(HANDLERS) {
             return None;
         }
         self.base.transport.prepare_sleep(self.base.protocol.backlogged());
-        if self.round(INTEREST) || self.is_woken() || self.news() != self.alarms.news {
+        if self.round(HANDLERS) || self.is_woken() || self.news() != self.alarms.news {
             return None;
         }
         let longest = self.longest_sleep();
@@ -73,7 +71,7 @@ impl Engine {
         if self.alarms.skips == 0 {
             let end = self.base.transport.now() + BUSY_POLL;
             while self.base.transport.now() < end {
-                if self.round(INTEREST) {
+                if self.round(HANDLERS) {
                     self.alarms.backoff = 0;
                     return true;
                 }

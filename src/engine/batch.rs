@@ -10,7 +10,7 @@ impl Batch {
     #[inline]
     pub(crate) fn add(&mut self, engine: &Engine, id: RequestId) {
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|&id| engine.holds(id));
+            self.0.retain(|&id| engine.base.requests.holds(id));
             self.0.reserve(self.0.len() + 16);
         }
         self.0.push_back(id);
@@ -24,7 +24,7 @@ impl Batch {
     /// The oldest that has yet to be collected.
     #[inline]
     pub(crate) fn oldest(&mut self, engine: &Engine) -> Option<RequestId> {
-        while !engine.holds(*self.0.front()?) {
+        while !engine.base.requests.holds(*self.0.front()?) {
             self.0.pop_front();
         }
         self.0.front().copied()

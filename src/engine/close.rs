@@ -6,14 +6,13 @@ use crossbeam_utils::Backoff;
 
 use super::{
     parts::Engine,
-    poll::Interest,
+    poll::NO_INTEREST,
     requests::{Role, State},
 };
 use crate::{error::Loss, protocol::PeerId, shm::lane::CloseReason};
 
 /// How long a closing worker waits for room for the frames that no caller waits for.
 const LINGER: Duration = Duration::from_secs(1);
-const INTEREST: Interest<'_> = Interest { handlers: false, watch: None };
 
 impl Engine {
     /// Ends a connection, and every operation that needs it. The peer is told the `reason`.
@@ -54,7 +53,7 @@ impl Engine {
         // peer has taken all that was sent.
         self.base.transport.close_remotes(reason);
         while !self.base.in_handler && self.base.transport.is_closing() {
-            self.sleep(Duration::MAX, INTEREST);
+            self.sleep(Duration::MAX, NO_INTEREST);
             self.attend();
         }
         self.base.peers.ids().for_each(|peer| self.close(peer, Loss::Closed, reason));
@@ -99,7 +98,7 @@ impl Engine {
                 self.base.transport.tick();
             }
             if backoff.is_completed() && !self.base.in_handler {
-                self.sleep(Duration::MAX, INTEREST);
+                self.sleep(Duration::MAX, NO_INTEREST);
             } else {
                 backoff.snooze();
             }

@@ -47,10 +47,7 @@ impl Core {
     /// The same, to end what an earlier call has begun. No buffer's `drop` can come between, and panic.
     #[inline(always)]
     pub(crate) fn enter_again<R>(&mut self, call: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        (!self.is_inherited()).then(
-            #[inline(always)]
-            || guarded(self.lock(), call),
-        )
+        if self.is_inherited() { None } else { Some(guarded(self.lock(), call)) }
     }
 
     /// The same for a step that may be left undone, as it is unless the engine is free.

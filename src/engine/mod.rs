@@ -37,7 +37,7 @@ mod requests;
 pub(crate) mod rma;
 mod wait;
 
-pub(crate) use active::{ActiveEvent, InLane, Landed, Room};
+pub(crate) use active::{ActiveEvent, InLane, Landed, Outbound, Room};
 pub(crate) use backoff::Backoff;
 pub(crate) use batch::Batch;
 pub(crate) use deferred::{Deferred, Kept};

@@ -103,11 +103,6 @@ impl Engine {
         Endpoint { owner: self.id(), number: peer.0 }
     }
 
-    #[inline(always)]
-    pub(crate) fn status(&self, message: Arrival) -> Status {
-        status_for(self.id(), message)
-    }
-
     /// What errors and reports call the peer.
     pub(crate) fn set_name(&mut self, peer: PeerId, name: Arc<str>) {
         self.base.peers.names.insert(peer, name);

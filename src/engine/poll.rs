@@ -31,7 +31,9 @@ pub(super) struct Interest<'a> {
     pub(super) watch: Option<&'a Pattern>,
 }
 
-const NO_INTEREST: Interest<'_> = Interest { handlers: false, watch: None };
+pub(super) const NO_INTEREST: Interest<'_> = Interest { handlers: false, watch: None };
+/// Active messages stay in their lanes, and count as news.
+pub(super) const HANDLERS: Interest<'_> = Interest { handlers: true, watch: None };
 
 impl Engine {
     /// Says whether anything happened. The caller then asks whether it [`has_active`](Self::has_active).
@@ -47,7 +49,7 @@ impl Engine {
         {
             return attended | self.flush_if_backlogged();
         }
-        attended | self.round_inline(Interest { handlers: true, watch: None })
+        attended | self.round_inline(HANDLERS)
     }
 
     /// For a caller that is only starting an operation, and may hold a lock that a handler needs.

@@ -157,47 +157,29 @@ impl Engine {
         header: &[u8],
         payload: Memory,
     ) -> Result<Posted, Refusal> {
-        if self.inject_active(to, id, header, payload) {
-            return Ok(Posted::Done(sent(
-                Label { context: id.into(), ..Label::default() },
-                payload.len(),
-            )));
+        let message = Outbound::request(to, id, header, payload);
+        if self.inject_active(message) {
+            return Ok(Posted::Done(message.sent()));
         }
-        self.queue_active(to, id, header, payload, false).map(Posted::Pending)
+        self.queue_active(message, false).map(Posted::Pending)
     }
 
     #[inline(always)]
-    pub(crate) fn inject_active(
-        &mut self,
-        to: PeerId,
-        id: u16,
-        header: &[u8],
-        payload: Memory,
-    ) -> bool {
+    pub(crate) fn inject_active(&mut self, message: Outbound) -> bool {
         self.prepare_send();
-        Outbound { to, channel: Channel::Request, id, header, payload }.inject(&mut self.base)
+        message.inject(&mut self.base)
     }
 
     /// With `copy`, the payload is free at once.
     #[inline(never)]
     pub(crate) fn queue_active(
         &mut self,
-        to: PeerId,
-        id: u16,
-        header: &[u8],
-        payload: Memory,
+        message: Outbound,
         copy: bool,
     ) -> Result<RequestId, Refusal> {
-        let message = Outbound { to, channel: Channel::Request, id, header, payload };
-        let request = self.queue(to, header.len().saturating_add(payload.len()), |engine| {
-            engine.active.queue(&mut engine.base, message, copy)
-        })?;
-        // The caller is told the payload's length, and nothing of how it travelled.
-        self.base.describe(
-            request,
-            sent(Label { context: id.into(), ..Label::default() }, payload.len()),
-        );
-        Ok(request)
+        let len = message.header.len().saturating_add(message.payload.len());
+        let queue = |engine: &mut Self| engine.active.queue(&mut engine.base, message, copy);
+        self.queue(message.to, len, queue).inspect(|&id| self.base.describe(id, message.sent()))
     }
 
     /// Answers an active message. The payload is copied, unless `owner` keeps it.
@@ -274,7 +256,7 @@ impl Engine {
         memory: Memory,
     ) -> Result<RequestId, Refusal> {
         let pattern = Pattern { source, context, tag, mask };
-        self.check_room()?;
+        self.base.requests.check_room()?;
         // This dials the source, since only an open link can tell us that it has died.
         if let Some((serial, _)) = self.probe(&pattern) {
             return self.receive_stored(serial, memory);
@@ -297,7 +279,7 @@ impl Engine {
         serial: Serial,
         memory: Memory,
     ) -> Result<RequestId, Refusal> {
-        self.check_room()?;
+        self.base.requests.check_room()?;
         let source = self.stored(serial)?.source;
         let id = self.base.requests.start(memory, Role::Receive, source);
         let receive = Receive { op: id.op(), capacity: memory.len() };
@@ -325,7 +307,9 @@ impl Engine {
 
     /// Receives a stored message into nothing.
     pub(crate) fn discard(&mut self, serial: Serial) {
-        self.receive_stored(serial, Memory::EMPTY).into_iter().for_each(|id| self.detach(id));
+        self.receive_stored(serial, Memory::EMPTY)
+            .into_iter()
+            .for_each(|id| self.base.requests.detach(id));
     }
 
     /// Asks for an operation to end early. It still has to end, one way or the other.
@@ -403,7 +387,7 @@ impl Engine {
         len: usize,
         queue: impl FnOnce(&mut Self) -> Result<RequestId, Refusal>,
     ) -> Result<RequestId, Refusal> {
-        self.check_room()?;
+        self.base.requests.check_room()?;
         self.dial(to);
         self.seek_credit(to, len);
         let request = queue(self);
@@ -416,10 +400,5 @@ impl Engine {
         if len <= EAGER_CEILING && self.base.protocol.lacks_credit(to, len) {
             self.poll_without_handlers();
         }
-    }
-
-    #[inline(always)]
-    fn check_room(&self) -> Result<(), Refusal> {
-        if self.base.requests.is_full() { Err(Refusal::TooMany) } else { Ok(()) }
     }
 }

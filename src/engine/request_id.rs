@@ -3,7 +3,8 @@
 use crate::protocol::OpId;
 
 /// Its slot in the lower half, and a stamp in the upper. That is odd, so it is never zero.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, derive_more::Debug)]
+#[debug("slot {}, generation {}", *_0 as u32, _0 >> 32)]
 pub(crate) struct RequestId(u64);
 
 impl RequestId {
@@ -24,11 +25,5 @@ impl RequestId {
     #[inline(always)]
     pub(super) fn op(self) -> OpId {
         OpId(self.0 as u32)
-    }
-}
-
-impl std::fmt::Debug for RequestId {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "slot {}, generation {}", self.op().0, self.0 >> 32)
     }
 }

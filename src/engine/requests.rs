@@ -6,6 +6,7 @@ pub(crate) use super::request_id::RequestId;
 use super::{
     deferred::{Deferred, Kept},
     memory::{Memory, RawSlice},
+    refusal::Refusal,
 };
 use crate::{
     error::WindowError,
@@ -75,11 +76,6 @@ pub(super) struct Request {
 const _: () = assert!(size_of::<Request>() == 128);
 
 impl Request {
-    /// `None` unless it is watched.
-    pub(super) fn token(&self) -> Option<Token> {
-        (self.flags & QUEUED != 0).then_some(self.token)
-    }
-
     fn note_kept(&mut self) {
         if self.state == State::Done {
             self.state = State::DoneKeeping;
@@ -101,7 +97,7 @@ impl Request {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Requests {
+pub(crate) struct Requests {
     slots: Vec<Request>,
     /// The first free slot. The last names the one past the end.
     free: usize,
@@ -110,10 +106,10 @@ pub(super) struct Requests {
     /// How many have ever been pending, and how many of those have ended.
     started: u32,
     ended: u64,
-    /// The watched requests that have ended, oldest first.
-    pub(super) completions: VecDeque<(RequestId, Token)>,
+    /// The watched requests that have ended, oldest first. Some may have been collected since.
+    pub(crate) completions: VecDeque<(RequestId, Token)>,
     /// Left for the caller to wake, once it holds no lock.
-    pub(super) wakers: Vec<Waker>,
+    pub(crate) wakers: Vec<Waker>,
     pub(super) deferred: Arc<Deferred>,
 }
 
@@ -125,8 +121,8 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub(super) fn is_full(&self) -> bool {
-        self.free >= MOST_REQUESTS
+    pub(super) fn check_room(&self) -> Result<(), Refusal> {
+        if self.free >= MOST_REQUESTS { Err(Refusal::TooMany) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -173,8 +169,13 @@ impl Requests {
 
     /// Whether the request has yet to be collected, and is not detached.
     #[inline(always)]
-    pub(super) fn holds(&self, id: RequestId) -> bool {
+    pub(crate) fn holds(&self, id: RequestId) -> bool {
         self.get(id).is_some_and(|request| request.flags & DETACHED == 0)
+    }
+
+    /// The watched requests that have not ended.
+    pub(crate) fn watched(&self) -> impl Iterator<Item = (RequestId, Token)> {
+        self.all_pending().filter(|(_, it)| it.flags & QUEUED != 0).map(|(id, it)| (id, it.token))
     }
 
     pub(super) fn all_pending(&self) -> impl Iterator<Item = (RequestId, &Request)> {
@@ -213,14 +214,15 @@ impl Requests {
 
     /// Has the request go to the completion queue when it ends, which may be now.
     #[inline(always)]
-    pub(super) fn watch(&mut self, id: RequestId, token: Token) {
+    pub(crate) fn watch(&mut self, id: RequestId, token: Token) {
         match self.get_mut(id).filter(|it| it.state == State::Pending) {
             Some(request) => (request.token, request.flags) = (token, request.flags | QUEUED),
             None => self.completions.push_back((id, token)),
         }
     }
 
-    pub(super) fn set_waker(&mut self, id: RequestId, waker: Waker) {
+    /// Has `waker` left among the `wakers` once the request has ended.
+    pub(crate) fn set_waker(&mut self, id: RequestId, waker: Waker) {
         match self.get_mut(id).filter(|it| it.state == State::Pending) {
             Some(request) => (request.waker, request.flags) = (Some(waker), request.flags | HOLDS),
             None => self.wakers.push(waker),
@@ -228,7 +230,7 @@ impl Requests {
     }
 
     /// Keeps `kept` until the request is freed.
-    pub(super) fn keep(&mut self, id: RequestId, kept: Kept) {
+    pub(crate) fn keep(&mut self, id: RequestId, kept: Kept) {
         let Some(request) = self.get_mut(id) else { return self.deferred.free(kept) };
         request.flags |= HOLDS;
         request.note_kept();
@@ -238,12 +240,12 @@ impl Requests {
         });
     }
 
-    pub(super) fn take_kept(&mut self, id: RequestId) -> Option<Kept> {
+    pub(crate) fn take_kept(&mut self, id: RequestId) -> Option<Kept> {
         self.get_mut(id)?.kept.take()
     }
 
     /// Has the request freed when it ends, which may be now.
-    pub(super) fn detach(&mut self, id: RequestId) {
+    pub(crate) fn detach(&mut self, id: RequestId) {
         if self.take(id).is_none() {
             self.get_mut(id).into_iter().for_each(|request| request.flags |= DETACHED);
         }

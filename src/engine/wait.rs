@@ -96,7 +96,7 @@ impl Engine {
             if peer == PeerId::OWN.into() && role != Role::Access {
                 // A claim keeps a synchronous send from being cancelled, but its bytes have been copied.
                 self.cancel(id);
-                self.detach(id);
+                self.base.requests.detach(id);
                 return Err(Refusal::WaitsForItself);
             }
             if self.base.peers.may_be_deserted() && peer == Source::ANY && self.fail_if_deserted(id)

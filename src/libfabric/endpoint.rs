@@ -149,7 +149,9 @@ impl FiEndpoint {
             |engine| {
                 let posted = post(engine)?;
                 if let Posted::Pending(id) = posted {
-                    engine.watch(id, Token { word: entry.context as u64, flags: entry.flags });
+                    engine
+                        .requests()
+                        .watch(id, Token { word: entry.context as u64, flags: entry.flags });
                 }
                 Ok(posted)
             },
@@ -179,7 +181,10 @@ impl FiEndpoint {
         }
         loop {
             let mut engine = self.worker.core.lock();
-            let Some((id, Token { word, flags })) = engine.next_completion() else { break };
+            let Some((id, Token { word, flags })) = engine.requests().completions.pop_front()
+            else {
+                break;
+            };
             any = true;
             let (buffer, len) = engine.memory(id).map_or((None, 0), |it| (it.start(), it.len()));
             let buffer = buffer.map_or(0, |start| start.expose_provenance());
@@ -200,7 +205,7 @@ impl FiEndpoint {
     fn complete_slow(&mut self, common: &mut Common, id: RequestId, entry: Entry) {
         let mut engine = self.worker.core.lock();
         let (step, result) =
-            (engine.take_kept(id).and_then(|it| it.downcast().ok()), engine.collect(id));
+            (engine.requests().take_kept(id).and_then(|it| it.downcast().ok()), engine.collect(id));
         drop(engine);
         match step {
             Some(step) => self.complete_step(common, *step, result),
@@ -231,7 +236,7 @@ impl FiEndpoint {
     pub(super) fn cancel(&mut self, common: &mut Common, context: usize) -> Answer {
         let is_it =
             |token: &Token| token.word == context as u64 && token.flags & (FI_SEND | FI_RECV) != 0;
-        let found = self.worker.core.lock().watched().find(|(_, token)| is_it(token));
+        let found = self.worker.core.lock().requests().watched().find(|(_, token)| is_it(token));
         let Some((id, token)) = found else { return self.cancel_queued(common, context) };
         self.multi_recv.is_cancelled |= token.flags & FI_MULTI_RECV != 0;
         _ = self.worker.core.run(|engine| engine.cancel(id));
@@ -241,7 +246,8 @@ impl FiEndpoint {
     /// Drops what is unfinished, with no completion.
     pub(super) fn close(mut self) {
         _ = self.worker.core.enter(|engine| {
-            let unfinished = engine.watched().filter(|(_, token)| token.flags & FI_COMPLETION != 0);
+            let unfinished =
+                engine.requests().watched().filter(|(_, token)| token.flags & FI_COMPLETION != 0);
             Vec::from_iter(unfinished).into_iter().for_each(|(id, _)| engine.cancel(id));
             Ok(())
         });

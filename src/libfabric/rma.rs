@@ -200,8 +200,8 @@ impl FiEndpoint {
         match self.worker.core.enter(|engine| post(engine).map(|it| engine.request_for(it))) {
             Ok(id) => {
                 let mut engine = self.worker.core.lock();
-                engine.keep(id, Box::new(step));
-                engine.watch(id, Token::default());
+                engine.requests().keep(id, Box::new(step));
+                engine.requests().watch(id, Token::default());
             }
             Err(refusal) => self.complete_step(common, step, Err(refusal.into())),
         }

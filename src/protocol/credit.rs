@@ -43,7 +43,7 @@ impl Allowance {
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
     /// What the sender would have left, had all our credits reached it.
-    sender: Allowance,
+    pub(super) sender: Allowance,
     /// Freed here, and not yet returned.
     pub(super) owed: usize,
     /// It is returned once there is this much.
@@ -55,34 +55,9 @@ impl Ledger {
         Self { sender: Allowance::new(budget), owed: 0, batch: budget / 8 }
     }
 
+    /// Frees the charge of some messages. Returns the credit to send, once there is enough for a batch.
     #[inline]
-    pub(super) fn covers(&self, len: usize) -> bool {
-        self.sender.covers(len)
-    }
-
-    #[inline]
-    pub(super) fn charge(&mut self, len: usize) {
-        self.sender.spend(len);
-    }
-
-    #[inline]
-    pub(super) fn left(&self) -> usize {
-        self.sender.left
-    }
-
-    #[inline]
-    pub(super) fn charge_run(&mut self, charge: usize) {
-        self.sender.left -= charge;
-    }
-
-    /// Frees a message's charge. Returns the credit to send, once there is enough for a batch.
-    #[inline]
-    pub(super) fn free(&mut self, len: usize) -> Option<usize> {
-        self.free_run(1, len)
-    }
-
-    #[inline]
-    pub(super) fn free_run(&mut self, messages: usize, bytes: usize) -> Option<usize> {
+    pub(super) fn free(&mut self, messages: usize, bytes: usize) -> Option<usize> {
         self.owed += bytes + messages * OVERHEAD;
         (self.owed >= self.batch).then(|| {
             self.sender.left += self.owed;

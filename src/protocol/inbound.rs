@@ -123,9 +123,7 @@ impl Protocol {
                 Some(protocol.has_posted())
             },
         );
-        if let Some(credit) = self.peers[source.index()].inbox.ledger.free_run(frames, bytes) {
-            self.send_control(source, Control::Credit(credit), host);
-        }
+        self.return_credit(source, frames, bytes, host);
         (frames, bytes)
     }
 
@@ -166,7 +164,7 @@ impl Protocol {
     ) -> (usize, usize) {
         let inbox = &self.peers[source.index()].inbox;
         // The bytes are counted in credit, which has to be checked anyway.
-        let allowed = inbox.ledger.left().min(most_bytes + OVERHEAD * most);
+        let allowed = inbox.ledger.sender.left.min(most_bytes + OVERHEAD * most);
         let (mut frames, mut credit, mut goes_on) = (most, allowed, inbox.assembly.is_none());
         while goes_on
             && frames != 0
@@ -180,7 +178,7 @@ impl Protocol {
         }
         let (frames, charge) = (most - frames, allowed - credit);
         let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
-        ledger.charge_run(charge);
+        ledger.sender.left -= charge;
         counts.eager_messages += frames as u64;
         counts.eager_bytes += (charge - frames * OVERHEAD) as u64;
         (frames, charge - frames * OVERHEAD)
@@ -256,11 +254,9 @@ impl Protocol {
     #[inline(always)]
     pub(crate) fn pass(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
         let inbox = &mut self.peers[source.index()].inbox;
-        inbox.ledger.charge(len);
+        inbox.ledger.sender.spend(len);
         inbox.count_eager(len);
-        if let Some(credit) = inbox.ledger.free(len) {
-            self.send_control(source, Control::Credit(credit), host);
-        }
+        self.return_credit(source, 1, len, host);
     }
 
     /// A valid frame that holds a whole message, and needs neither an answer nor a notice.
@@ -459,7 +455,7 @@ impl Protocol {
         if payload.len() > len || (payload.len() < len && ack.is_some()) {
             return Err(Violation("an eager frame disagrees with its length"));
         }
-        if !self.peers[source.index()].inbox.ledger.covers(len) {
+        if !self.peers[source.index()].inbox.ledger.sender.covers(len) {
             return Err(Violation("an eager message was sent without credit"));
         }
         self.check_between_messages(source)
@@ -469,7 +465,7 @@ impl Protocol {
     #[inline(always)]
     fn charge(&mut self, source: PeerId, len: usize, kind: BufferKind) {
         let inbox = &mut self.peers[source.index()].inbox;
-        inbox.ledger.charge(len);
+        inbox.ledger.sender.spend(len);
         inbox.count_eager(len);
         if len > EAGER_FLOOR {
             self.notices.push_back(Notice::Streaming(source, Class::of(len, kind)));
@@ -486,14 +482,20 @@ impl Protocol {
     /// Tells the sender what it needs to know of an eager message that met its receive on arrival.
     #[inline(always)]
     fn matched(&mut self, source: PeerId, len: usize, ack: Option<Ticket>, host: &mut impl Host) {
-        self.return_credit(source, len, host);
+        self.return_credit(source, 1, len, host);
         self.acknowledge(source, ack, host);
     }
 
     #[inline(always)]
-    pub(super) fn return_credit(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
-        if let Some(credit) = self.peers[source.index()].inbox.ledger.free(len) {
-            self.send_control(source, Control::Credit(credit), host);
+    pub(super) fn return_credit(
+        &mut self,
+        to: PeerId,
+        messages: usize,
+        bytes: usize,
+        host: &mut impl Host,
+    ) {
+        if let Some(credit) = self.peers[to.index()].inbox.ledger.free(messages, bytes) {
+            self.send_control(to, Control::Credit(credit), host);
         }
     }
 

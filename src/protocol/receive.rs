@@ -30,7 +30,7 @@ impl Protocol {
 
     #[inline(always)]
     pub(crate) fn has_recent(&self) -> bool {
-        self.unexpected.has_recent()
+        !self.unexpected.recent.is_empty()
     }
 
     #[inline(always)]
@@ -40,11 +40,7 @@ impl Protocol {
 
     /// Cancels a receive, unless a message has matched it. Says whether it did.
     pub(crate) fn cancel_receive(&mut self, op: OpId, host: &mut impl Host) -> bool {
-        let removed = self.posted.remove(op);
-        if removed {
-            host.finish(op, Outcome::Cancelled);
-        }
-        removed
+        self.unpost(op).then(|| host.finish(op, Outcome::Cancelled)).is_some()
     }
 
     /// The same, but the caller ends the receive.
@@ -86,7 +82,9 @@ impl Protocol {
         host: &mut impl Host,
         read: impl FnOnce(&Arrival, &[u8]) -> bool,
     ) -> Option<Arrival> {
-        let message = self.unexpected.take_recent(read)?;
+        let (message, bytes) = (!self.has_listed()).then(|| self.unexpected.recent.front())??;
+        read(&message, bytes).then_some(())?;
+        self.unexpected.recent.pop();
         self.release(message, host);
         Some(message)
     }
@@ -185,7 +183,7 @@ impl Protocol {
     pub(super) fn release(&mut self, Arrival { source, len, .. }: Arrival, host: &mut impl Host) {
         self.peers[source.index()].inbox.counts.held_bytes -= len as u64;
         if source != PeerId::OWN {
-            self.return_credit(source, len, host);
+            self.return_credit(source, 1, len, host);
         }
     }
 }

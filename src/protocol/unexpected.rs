@@ -57,7 +57,7 @@ impl Slot {
 #[derive(Debug)]
 pub(super) struct Unexpected {
     /// All are newer than the listed ones.
-    recent: Recent,
+    pub(super) recent: Recent,
     slots: Vec<Slot>,
     oldest: u32,
     newest: u32,
@@ -154,13 +154,8 @@ impl Unexpected {
     }
 
     #[inline(always)]
-    pub(super) fn has_recent(&self) -> bool {
-        !self.recent.is_empty()
-    }
-
-    #[inline(always)]
     pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Serial> {
-        (self.has_listed() || self.has_recent()).then(|| self.find_stored(*pattern))?
+        (self.has_listed() || !self.recent.is_empty()).then(|| self.find_stored(*pattern))?
     }
 
     #[inline(never)]
@@ -187,18 +182,6 @@ impl Unexpected {
         if self.slots.len() > KEPT_SLOTS && self.oldest == END && self.claimed == 0 {
             (self.slots, self.free) = (Vec::new(), END);
         }
-        Some(message)
-    }
-
-    /// Takes the oldest message, if it is a recent one, and `read` is content with it and its bytes.
-    #[inline(always)]
-    pub(super) fn take_recent(
-        &mut self,
-        read: impl FnOnce(&Arrival, &[u8]) -> bool,
-    ) -> Option<Arrival> {
-        let (message, bytes) = (!self.has_listed()).then(|| self.recent.front())??;
-        read(&message, bytes).then_some(())?;
-        self.recent.pop();
         Some(message)
     }
 
@@ -333,12 +316,15 @@ mod tests {
                 let label = Label { tag, ..Label::default() };
                 unexpected.push_plain(Arrival { source: PeerId::OWN, label, len: 0 }, &[]);
                 let Some(oldest) = tag.checked_sub(depth) else { continue };
-                let message = unexpected.take_recent(|_, _| true).unwrap_or_else(|| {
-                    was_listed = true;
-                    let serial = unexpected.find(&Pattern::default()).unwrap();
-                    unexpected.take(serial).unwrap().0
-                });
+                let message = unexpected.unmatched().next().unwrap();
                 assert_eq!(message.label.tag, oldest);
+                was_listed |= unexpected.has_listed();
+                match unexpected.has_listed().then(|| unexpected.find(&Pattern::default())) {
+                    Some(serial) => {
+                        assert_eq!(unexpected.take(serial.unwrap()).unwrap().0, message)
+                    }
+                    None => unexpected.recent.pop(),
+                }
             }
             assert_eq!(was_listed, is_deep);
         }

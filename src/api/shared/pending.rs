@@ -87,7 +87,7 @@ impl<B> Future for Pending<B> {
             return Poll::Ready(locked.worker.wait(request));
         }
         let id = request.id_in(&locked.worker).unwrap_or(RequestId::NONE);
-        locked.worker.core.lock().set_waker(id, waker);
+        locked.worker.core.lock().requests().set_waker(id, waker);
         drop(locked);
         self.0 = Stage::Started(shared, request);
         Poll::Pending

@@ -79,7 +79,7 @@ impl Drop for Locked<'_> {
         let state = &mut *self.state;
         let (news, wakers) = state.worker.get().map_or_else(Default::default, |worker| {
             let mut engine = worker.core.lock();
-            (engine.news(), engine.take_wakers())
+            (engine.news(), std::mem::take(&mut engine.requests().wakers))
         });
         self.ended.0 = wakers;
         if std::mem::replace(&mut state.news, news) != news || self.changed {

@@ -9,7 +9,7 @@ mod send;
 use std::{any::Any, collections::VecDeque, ops::DerefMut};
 
 use rustc_hash::FxHashMap;
-pub(super) use send::Outbound;
+pub(crate) use send::Outbound;
 use stable_deref_trait::StableDeref;
 
 use super::{

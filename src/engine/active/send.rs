@@ -4,7 +4,7 @@
 use super::Active;
 use crate::{
     engine::{base::Base, deferred::Kept, memory::Memory, refusal::Refusal, requests::RequestId},
-    protocol::{ActiveLabel, Channel, INLINE, Label, Part, PeerId},
+    protocol::{ActiveLabel, Arrival, Channel, INLINE, Label, Part, PeerId},
     shm::copy::copy_slice,
 };
 
@@ -12,7 +12,7 @@ use crate::{
 const OVERHEAD: usize = 256;
 
 #[derive(Clone, Copy)]
-pub(in crate::engine) struct Outbound<'a> {
+pub(crate) struct Outbound<'a> {
     pub(in crate::engine) to: PeerId,
     pub(in crate::engine) channel: Channel,
     pub(in crate::engine) id: u16,
@@ -20,7 +20,20 @@ pub(in crate::engine) struct Outbound<'a> {
     pub(in crate::engine) payload: Memory,
 }
 
-impl Outbound<'_> {
+impl<'a> Outbound<'a> {
+    /// One that is not a handler's reply.
+    #[inline(always)]
+    pub(crate) fn request(to: PeerId, id: u16, header: &'a [u8], payload: Memory) -> Self {
+        Self { to, channel: Channel::Request, id, header, payload }
+    }
+
+    /// What its sender is told: the payload's length, and nothing of how it travelled.
+    #[inline(always)]
+    pub(in crate::engine) fn sent(self) -> Arrival {
+        let label = Label { context: self.id.into(), ..Label::default() };
+        Arrival { source: PeerId::OWN, label, len: self.payload.len() }
+    }
+
     /// Writes the message straight into the lane, if it may go as one frame now.
     #[inline(always)]
     pub(in crate::engine) fn inject(self, base: &mut Base) -> bool {
