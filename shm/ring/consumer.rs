@@ -18,7 +18,7 @@ use crate::shm::{
 
 /// How many lines of a long frame are asked for as soon as it is seen.
 const EARLY_LINES: usize = 8;
-const AHEAD: usize = 64 * LINE;
+const AHEAD: usize = 32 * LINE;
 
 /// Room is handed back once this much has been read.
 fn batch(capacity: usize) -> usize {
@@ -196,10 +196,8 @@ impl Consumer {
             prefetch_for_write(frame.as_ptr().wrapping_add(self.ahead));
         } else {
             // The rest is on its way while the caller reads the head.
-            frame[LINE - MARK..]
-                .chunks(LINE)
-                .take(EARLY_LINES)
-                .for_each(|line| prefetch(line.as_ptr()));
+            let first = (LINE - MARK..len.min(EARLY_LINES * LINE + LINE - MARK)).step_by(LINE);
+            first.for_each(|at| prefetch(frame.as_ptr().wrapping_add(at)));
         }
         frame
     }

@@ -137,7 +137,7 @@ impl Producer {
 
     /// Writes a frame whose `head` fills the rest of the mark's line, so that `body` is aligned.
     /// That line is written last, because the consumer keeps taking it away by polling.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_aligned(
         &mut self,
         head: &[u8; LINE - MARK],

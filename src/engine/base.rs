@@ -87,7 +87,7 @@ impl Base {
 
     /// Writes a message straight into the lane, if it may go as one frame now.
     #[inline(always)]
-    pub(super) fn inject(&mut self, to: PeerId, label: Label, memory: Memory) -> bool {
+    pub(super) fn inject(&mut self, to: PeerId, label: Label, memory: &Memory) -> bool {
         self.transport.warm(to);
         let Some(bytes) = memory.contiguous() else {
             return self.inject_with(to, label, memory.len(), |room| memory.read(0, room));

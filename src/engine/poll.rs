@@ -141,18 +141,14 @@ impl Engine {
         let mut left = (ROUND_FRAMES, ROUND_BYTES);
         while left.0 != 0 && left.1 != 0 {
             let plain = match self.base.transport.peek(peer, false) {
-                Ok(Some(frame)) => Header::decode_plain(frame)
-                    .filter(|(label, _)| !label.is_active())
-                    .map(|(_, it)| it.len()),
+                Ok(Some(frame)) => Header::decode_plain(frame).map(|(_, it)| it.len()),
                 Ok(None) => break,
                 Err(corrupt) => return self.reject(peer, corrupt.into()),
             };
             let ended = self.base.requests.ended();
             let may_store = stop_after.is_none_or(|it| it == ended);
-            let mut taken = (0, 0);
-            if let Some(len) = plain {
-                taken = self.take_run(peer, len, left, may_store && interest.watch.is_none());
-            }
+            let stores = may_store && interest.watch.is_none();
+            let mut taken = plain.map_or((0, 0), |len| self.take_run(peer, len, left, stores));
             if taken.0 == 0 {
                 let Some(frame) = self.take_frame(peer, interest, may_store) else { return true };
                 taken = frame;

@@ -1,7 +1,7 @@
 //! Posting and cancelling messages. None of it blocks.
 //!
 //! A send goes straight into its lane if it can. A receive takes the oldest stored message that it
-//! accepts, or else a short one at the front of its ring. What cannot end now gets a request.
+//! accepts, or else the one at the front of the lane. What cannot end now gets a request.
 
 use super::{
     active::Outbound,
@@ -14,6 +14,7 @@ use super::{
 };
 use crate::protocol::{
     Arrival, Channel, EAGER_CEILING, Label, Pattern, PeerId, Receive, Serial, Source,
+    wire::SHORT_PAYLOAD,
 };
 
 /// How far an operation got when it was posted.
@@ -34,7 +35,7 @@ fn sent(label: Label, len: usize) -> Arrival {
 
 /// Copies a message to a receive that accepts all of it, and says whether this one does.
 #[inline(always)]
-fn fill(pattern: &Pattern, memory: Memory, message: &Arrival, bytes: &[u8]) -> bool {
+fn fill(pattern: &Pattern, memory: &Memory, message: &Arrival, bytes: &[u8]) -> bool {
     if !pattern.accepts(message) || bytes.len() > memory.len() {
         return false;
     }
@@ -56,7 +57,7 @@ impl Engine {
             return Ok(posted);
         }
         let request =
-            self.send_any(to, (label.context, label.tag), label.data, synchronous, memory)?;
+            self.send_any(to, (label.context, label.tag), label.data, synchronous, &memory)?;
         Ok(request.map_or(Posted::Done(sent(label, memory.len())), Posted::Pending))
     }
 
@@ -76,16 +77,15 @@ impl Engine {
         (context, tag): (u64, u64),
         data: u64,
         synchronous: bool,
-        memory: Memory,
+        memory: &Memory,
     ) -> Result<Option<RequestId>, Refusal> {
         let label = Label { context, tag, data };
         if !synchronous && self.base.inject(to, label, memory) {
             return Ok(None);
         }
-        self.queue(to, memory.len(), move |engine| {
-            engine.base.queue_send(to, label, synchronous, memory)
-        })
-        .map(Some)
+        let queue =
+            move |engine: &mut Self| engine.base.queue_send(to, label, synchronous, *memory);
+        self.queue(to, memory.len(), queue).map(Some)
     }
 
     /// Like [`send`](Self::send), but the memory is free at once: a request keeps a copy.
@@ -97,16 +97,15 @@ impl Engine {
         synchronous: bool,
         memory: Memory,
     ) -> Result<RequestId, Refusal> {
-        self.queue(to, memory.len(), move |engine| {
-            engine.base.queue_copy(to, label, synchronous, (memory, &[]))
-        })
+        let queue = move |it: &mut Self| it.base.queue_copy(to, label, synchronous, (memory, &[]));
+        self.queue(to, memory.len(), queue)
     }
 
     /// Writes a message straight into the lane, or says false and does nothing.
     #[inline(always)]
     pub(crate) fn inject(&mut self, to: PeerId, label: Label, memory: Memory) -> bool {
         self.prepare_send();
-        self.base.inject_line(to, label, memory) || self.base.inject(to, label, memory)
+        self.base.inject_line(to, label, memory) || self.base.inject(to, label, &memory)
     }
 
     /// The same, with `write` making the message in the lane. It is called only on success. Nothing else
@@ -203,8 +202,7 @@ impl Engine {
         if let Some(posted) = self.receive_in_order(pattern, memory) {
             return Ok(posted);
         }
-        self.receive_any(pattern.source, pattern.context, (pattern.tag, pattern.mask), memory)
-            .map(Posted::Pending)
+        self.receive_any(pattern.source, pattern.context, (pattern.tag, pattern.mask), &memory)
     }
 
     /// The first step of [`receive`](Self::receive): it takes the oldest stored message. With none stored,
@@ -218,13 +216,14 @@ impl Engine {
             protocol.take_recent(
                 requests,
                 #[inline(always)]
-                |message, bytes| fill(&pattern, memory, message, bytes),
+                |message, bytes| fill(&pattern, &memory, message, bytes),
             )?
         } else if let Some(message) = self.receive_line(pattern, memory) {
             message
         } else {
             let is_dialled = pattern.source.peer().is_none_or(|it| self.base.peers.is_dialled(it));
-            (is_dialled && self.base.requests.has_free_slot()).then_some(())?;
+            let must_wait = self.base.protocol.has_posted() || memory.len() <= SHORT_PAYLOAD;
+            (is_dialled && must_wait && self.base.requests.has_free_slot()).then_some(())?;
             return Some(Posted::Pending(self.post_receive(pattern, memory)));
         };
         self.keeps_up = true;
@@ -239,29 +238,36 @@ impl Engine {
         let Base { transport, protocol, requests, .. } = &mut self.base;
         let mut lines = transport.ring(peer)?.lines();
         let (message, bytes) = protocol.plain(peer, lines.peek()?)?;
-        fill(&pattern, memory, &message, bytes).then_some(())?;
+        fill(&pattern, &memory, &message, bytes).then_some(())?;
         lines.pop();
         drop(lines);
         protocol.pass(peer, message.len, requests);
         Some(message)
     }
 
-    /// For a receive that has to search the stored messages, dial, or grow the pool.
+    /// For a receive that has to search the stored messages, dial, grow the pool, or look at a long frame.
     #[inline(never)]
     fn receive_any(
         &mut self,
         source: Source,
         context: u64,
         (tag, mask): (u64, u64),
-        memory: Memory,
-    ) -> Result<RequestId, Refusal> {
+        memory: &Memory,
+    ) -> Result<Posted, Refusal> {
         let pattern = Pattern { source, context, tag, mask };
         self.base.requests.check_room()?;
         // This dials the source, since only an open link can tell us that it has died.
         if let Some((serial, _)) = self.probe(&pattern) {
-            return self.receive_stored(serial, memory);
+            return self.receive_stored(serial, *memory).map(Posted::Pending);
         }
-        Ok(self.post_receive(pattern, memory))
+        let front = self.front(&pattern).filter(|(it, bytes)| fill(&pattern, memory, it, bytes));
+        let Some((message, _)) = front else {
+            return Ok(Posted::Pending(self.post_receive(pattern, *memory)));
+        };
+        self.base.transport.pop(message.source);
+        self.base.protocol.pass(message.source, message.len, &mut self.base.requests);
+        self.flush_if_backlogged();
+        Ok(Posted::Done(message))
     }
 
     #[inline(always)]

@@ -90,15 +90,9 @@ impl Worker {
             |worker, handler| {
                 let mut message = ActiveMessage::new(worker, source, bytes, landed);
                 // Only the call is inside, so that the message is made where it is used.
-                let outcome =
-                    catch_unwind(AssertUnwindSafe(|| message.lend_to(&mut handler.handle)));
-                if outcome.is_err() {
-                    // Freeing the payload may panic too, and the engine must still be answered.
-                    _ = catch_unwind(AssertUnwindSafe(|| {
-                        message.lend_to(&mut Box::new(|_: &mut _| ()))
-                    }));
-                }
-                outcome.map(Ok)
+                let outcome = catch_unwind(AssertUnwindSafe(|| (handler.handle)(&mut message)));
+                // Freeing the payload may panic too, and the engine must still be answered.
+                outcome.and(catch_unwind(AssertUnwindSafe(|| message.landed = None))).map(Ok)
             },
             #[inline(always)]
             |engine, handled| engine.end_active(source, id, handled),

@@ -28,7 +28,7 @@ pub struct ActiveMessage<'a> {
     header: &'a [u8],
     /// The payload, unless it has landed or been kept.
     lent: &'a [u8],
-    landed: Option<Landed>,
+    pub(super) landed: Option<Landed>,
     /// Later releases may lend what must stay on this thread.
     not_send: PhantomData<*const ()>,
 }
@@ -43,13 +43,6 @@ impl<'a> ActiveMessage<'a> {
     ) -> Self {
         let source = worker.endpoint(source);
         Self { worker: RefCell::new(worker), source, header, lent, landed, not_send: PhantomData }
-    }
-
-    /// Runs a handler, and frees the payload unless that has kept it.
-    #[inline(always)]
-    pub(super) fn lend_to(&mut self, handler: &mut Box<impl FnMut(&mut Self) + ?Sized>) {
-        handler(self);
-        self.landed = None;
     }
 
     /// The worker that runs the handler, for any call that does not block: starting sends to anyone,

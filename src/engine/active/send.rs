@@ -40,7 +40,7 @@ impl<'a> Outbound<'a> {
         let Self { to, header, payload, .. } = self;
         let label = self.label(Part::Whole(header.len()));
         if header.is_empty() {
-            return base.inject_line(to, label, payload) || base.inject(to, label, payload);
+            return base.inject_line(to, label, payload) || base.inject(to, label, &payload);
         }
         let write = |room: &mut [u8]| {
             let (front, back) = room.split_at_mut(payload.len());
@@ -120,7 +120,7 @@ impl Active {
     ) -> Result<bool, Refusal> {
         // SAFETY: the bytes are injected or copied before this returns.
         let memory = unsafe { Memory::new(bytes) };
-        if base.inject(to, label.label(), memory) {
+        if base.inject(to, label.label(), &memory) {
             return Ok(true);
         }
         let request = base.queue_copy(to, label.label(), false, (memory, &[]))?;

@@ -68,7 +68,11 @@ impl Connection {
     #[inline(always)]
     pub(crate) fn send(&mut self, head: &Head, payload: &[u8]) -> bool {
         match *head {
-            Head::Long(long) => self.push(payload.len(), |ring| ring.push_aligned(&long, payload)),
+            Head::Long(long) => self.push(
+                payload.len(),
+                #[inline(always)]
+                |ring| ring.push_aligned(&long, payload),
+            ),
             Head::Short(_) => self.send_with(
                 head,
                 payload.len(),
