@@ -42,6 +42,12 @@ impl Wakeup {
         Ok(Self { pending: AtomicBool::new(false), event: poller.map(open).transpose()? })
     }
 
+    /// Ends a sleep, but does not count as a wake-up.
+    pub(crate) fn interrupt(&self) {
+        // It fails only if the count is full.
+        self.event.iter().for_each(|event| _ = rustix::io::write(event, &1u64.to_ne_bytes()));
+    }
+
     /// Whether there has been a wake-up since the last call. Call it after the last non-blocking
     /// poll, since that poll consumes the edge-triggered event.
     pub(crate) fn take(&self) -> bool {
@@ -58,9 +64,8 @@ impl Wake for Wakeup {
 
     fn wake_by_ref(self: &Arc<Self>) {
         // AcqRel: pairs with the swap in `take`, and publishes whatever the wake-up is about.
-        if let (false, Some(event)) = (self.pending.swap(true, AcqRel), &self.event) {
-            // It fails only if the count is full.
-            let _ = rustix::io::write(event, &1u64.to_ne_bytes());
+        if !self.pending.swap(true, AcqRel) {
+            self.interrupt();
         }
     }
 }

@@ -21,7 +21,11 @@ impl Fences {
     pub(crate) const FULL: Self = Self { registered: false };
 
     pub(crate) fn register() -> Self {
-        Self { registered: membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok() }
+        let kinds = [
+            MembarrierCommand::RegisterGlobalExpedited,
+            MembarrierCommand::RegisterPrivateExpedited,
+        ];
+        Self { registered: kinds.into_iter().all(|kind| membarrier(kind).is_ok()) }
     }
 
     /// Whether [`heavy`](Self::heavy) is likely to work.
@@ -39,5 +43,11 @@ impl Fences {
     #[must_use]
     pub(crate) fn heavy(self) -> bool {
         membarrier(MembarrierCommand::GlobalExpedited).is_ok()
+    }
+
+    /// The same for the threads of this process, which leaves other processes' cores alone.
+    #[must_use]
+    pub(crate) fn heavy_here(self) -> bool {
+        membarrier(MembarrierCommand::PrivateExpedited).is_ok()
     }
 }

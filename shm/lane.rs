@@ -124,8 +124,11 @@ impl<A: Alarm> Lane<A> {
 
     /// Tells the peer whether more frames are to come than are in the ring.
     pub(crate) fn set_backlogged(&self, backlogged: bool) {
-        // Relaxed: only a hint.
+        // Relaxed: only a hint, which `notify` publishes to a peer that may be falling asleep.
         self.outbound.segment().word(BACKLOGGED).store(backlogged.into(), Relaxed);
+        if backlogged {
+            self.notify();
+        }
     }
 
     #[inline]

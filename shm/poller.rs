@@ -9,8 +9,9 @@ use std::{
 };
 
 use rustix::event::{
-    Timespec,
+    PollFd, PollFlags, Timespec,
     epoll::{self, CreateFlags, EventData, EventFlags},
+    poll,
 };
 
 use super::fork::Origin;
@@ -25,18 +26,54 @@ const INTERRUPTION: u64 = u64::MAX;
 #[derive(Clone, Debug)]
 pub(crate) struct Poller {
     epoll: Arc<OwnedFd>,
+    echo: Option<Echo>,
     origin: Origin,
 }
 
+/// Another poller, which is told once of each thing that happens at this one's urgent descriptors.
+#[derive(Clone, Debug)]
+pub(crate) struct Echo {
+    epoll: Arc<OwnedFd>,
+    token: u64,
+}
+
 impl Poller {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC)?), origin: Origin::here()? })
+    pub(crate) fn new(echo: Option<Echo>) -> io::Result<Self> {
+        Ok(Self {
+            epoll: Arc::new(epoll::create(CreateFlags::CLOEXEC)?),
+            echo,
+            origin: Origin::here()?,
+        })
     }
 
     /// Reports `token` for as long as `fd` is readable.
     pub(crate) fn watch(&self, fd: OwnedFd, token: u64) -> io::Result<Watched> {
         epoll::add(&self.epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
         Ok(Watched { fd, poller: self.clone() })
+    }
+
+    /// The same, and tells the echo too.
+    pub(crate) fn watch_urgent(&self, fd: OwnedFd, token: u64) -> io::Result<Watched> {
+        let watched = self.watch(fd, token)?;
+        if let Some(Echo { epoll, token }) = &self.echo {
+            epoll::add(
+                epoll,
+                &watched,
+                EventData::new_u64(*token),
+                EventFlags::IN | EventFlags::ET,
+            )?;
+        }
+        Ok(watched)
+    }
+
+    /// Has this poller report `token` for the urgent descriptors of another.
+    pub(crate) fn echo(&self, token: u64) -> Echo {
+        Echo { epoll: Arc::clone(&self.epoll), token }
+    }
+
+    /// Whether a wait would find something. It takes nothing away.
+    pub(crate) fn is_readable(&self) -> bool {
+        poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
     /// Ends one wait, with no token, each time that `fd` is signalled.
@@ -80,7 +117,13 @@ impl Watched {
         self.poller.origin.is_ancestor()
     }
 
+    pub(crate) fn end_urgency(&self) {
+        // It fails only if there is nothing to end.
+        self.poller.echo.iter().for_each(|echo| _ = epoll::delete(&echo.epoll, &self.fd));
+    }
+
     pub(crate) fn unwatch(&self) {
+        self.end_urgency();
         // It fails only if it has been done before.
         let _ = epoll::delete(&self.poller.epoll, &self.fd);
     }

@@ -119,6 +119,10 @@ settings! {
     loopback: bool = switch("NEARWIRE_LOOPBACK" or "on"),
         help: "Whether an HCA may carry messages within a machine. The network is unaffected.",
         valid: "on (where it is expected to be faster), or off";
+    /// Whether a thread of the library's stands in for a worker's owner while that is away.
+    service: bool = switch("NEARWIRE_SERVICE" or "on"),
+        help: "Whether a service thread does what peers wait for while a worker's owner makes no call.",
+        valid: "on, or off (peers then wait for the owner's next call)";
     rdma_timeout: Option<Duration> = timeout("NEARWIRE_RDMA_TIMEOUT" or "auto"),
         help: "How long no rail may reach a peer before its endpoint fails.",
         valid: "auto (1m, and 15m for the first call), or 100ms to 30d, such as 5s";

@@ -250,6 +250,18 @@ impl Producer {
         }
     }
 
+    /// The bytes used since the ring was made.
+    pub(crate) fn position(&self) -> u64 {
+        self.written
+    }
+
+    /// Whether the consumer has yet to look past the last frame. It may miss that of a long frame.
+    pub(crate) fn is_last_unread(&self) -> bool {
+        let last = self.offset().wrapping_sub(LINE) & (self.capacity - 1);
+        // Relaxed: only a hint. The consumer zeroes this word once it has looked.
+        self.segment.word(FRAMES + last).load(Relaxed) != 0
+    }
+
     /// Where in the ring the next frame goes.
     #[inline]
     pub(crate) fn offset(&self) -> usize {

@@ -104,7 +104,11 @@ impl Worker {
         let status = self.status(message);
         match found {
             Found::InLane(_) => match self.core.lend(|engine| engine.take_in_lane(&message)) {
-                Some(bytes) => return Ok(read(status, bytes)),
+                Some(bytes) => {
+                    let result = read(status, bytes);
+                    self.core.end_loan();
+                    return Ok(result);
+                }
                 None => filter = filter.source(status.source),
             },
             Found::Stored(serial, _) => {

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 use super::{Buffer, Worker, buffer::Allocator, rails::Rails};
 use crate::{
     config::Config,
-    engine::Engine,
+    engine::{Engine, Registration},
     error::{Error, Result},
     route::{Planner, Profile},
     shm::fork::Origin,
@@ -17,7 +17,8 @@ use crate::{
 
 /// A process's settings, topology, RDMA devices and shared heap. One is enough, and clones share it.
 ///
-/// It starts no thread, installs no signal handler and hooks no allocator.
+/// It installs no signal handler and hooks no allocator. A process has one service thread while it has
+/// a worker, unless `NEARWIRE_SERVICE` is `off`.
 #[derive(Clone, Debug)]
 pub struct Context {
     machine: Arc<Machine>,
@@ -53,13 +54,19 @@ impl Context {
         if self.allocator.origin.is_ancestor() {
             return Err(Error::Forked);
         }
-        let mut local = Local::new(Arc::clone(&self.machine))?;
+        let service = self.machine.config.service.then(Registration::new).transpose();
+        let service = service.map_err(Error::system("start the service thread"))?;
+        let mut local =
+            Local::new(Arc::clone(&self.machine), service.as_ref().map(|it| it.echo.clone()))?;
         let Machine { config, heap, topology, fences, .. } = &*self.machine;
         let planner = |hcas| Planner::new(config, Arc::clone(&self.profile), topology.here(), hcas);
         let (planner, remotes) = self.rails.join(config, planner, &mut local)?;
         let transport = Transport::new(AnyNode::Local(local), remotes);
         let engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
-        Ok(Worker::new(engine, Arc::clone(heap), (*fences, self.allocator.origin), config.stats))
+        let mut worker =
+            Worker::new(engine, Arc::clone(heap), (*fences, self.allocator.origin), config.stats);
+        service.into_iter().for_each(|registration| worker.core.join_service(registration));
+        Ok(worker)
     }
 
     /// Allocates `len` zero bytes in the shared heap.

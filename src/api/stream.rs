@@ -116,9 +116,14 @@ impl Stream<'_> {
         let (in_lane, place) = (self.in_lane, self.place());
         let len = in_lane.map_or(place.piece.len(), |message| message.len);
         if (len != 0 || place.ended) && place.read >= len {
-            (place.read, place.piece) = (0, Vec::new());
-            if let Some(message) = self.in_lane.take() {
-                self.worker.core.enter_again(|engine| engine.take_in_lane(&message).is_some());
+            // If the service has stored it meanwhile, it will be found again, and passed then.
+            let is_passed = self.in_lane.take().is_none_or(|message| {
+                let take = |engine: &mut Engine| engine.take_in_lane(&message).is_some();
+                self.worker.core.enter_again(take) == Some(true)
+            });
+            if is_passed {
+                let place = self.place();
+                (place.read, place.piece) = (0, Vec::new());
             }
         }
     }
@@ -144,7 +149,7 @@ impl Stream<'_> {
                         self.in_lane = Some(message);
                         return Ok(());
                     }
-                    // This stores it.
+                    // This stores it, unless the service has.
                     self.worker.progress();
                 }
                 Err(Error::Peer { cause: Loss::Closed, .. }) => {
@@ -173,7 +178,13 @@ impl Stream<'_> {
 impl BufRead for Stream<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         self.worker.core.prepare().map_err(Error::from)?;
-        while !self.has_piece() {
+        // Once a piece is lent, the service stays out until the next call.
+        while !self.has_piece()
+            || self.in_lane.is_some_and(|it| {
+                self.worker.core.lend(|engine| engine.peek_in_lane(&it)).is_none()
+            })
+        {
+            self.in_lane = None;
             self.await_piece()?;
             // It may have been consumed after a write or another view had lost sight of it.
             self.pass_if_read();
@@ -192,6 +203,7 @@ impl BufRead for Stream<'_> {
         place.read = place.read.saturating_add(amount);
         if !self.worker.core.is_inherited() {
             self.pass_if_read();
+            self.worker.core.end_loan();
         }
     }
 }

@@ -19,8 +19,8 @@ use crate::{
     status::{Endpoint, Status},
 };
 
-/// Sends and receives messages. It belongs to one thread at a time, and does its work only inside
-/// that thread's calls.
+/// Sends and receives messages. It belongs to one thread at a time, and does its work inside that thread's
+/// calls. While that thread is away, the library's service thread does what peers are waiting for.
 ///
 /// Messages from one sender match in the order sent, and receives match in the order posted.
 /// Dropping a worker fails its unfinished operations, and its peers' with it.
@@ -73,8 +73,7 @@ impl Worker {
     /// works too.
     ///
     /// It returns at once. The link is opened by the first send or receive that names the endpoint,
-    /// and sends wait until the peer has answered, which it does inside any of its own calls. Only
-    /// one side needs to connect.
+    /// and the peer answers even while it is computing. Only one side needs to connect.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
         Ok(self.core.run(|engine| engine.connect(address))?)
     }
@@ -86,12 +85,12 @@ impl Worker {
 
     /// Describes the message that a receive with this filter would get, if one has arrived.
     pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Status>> {
-        Ok(self.find(filter.into())?.map(|found| found.status))
+        Ok(self.find(filter.into(), false)?.map(|found| found.status))
     }
 
     /// Like [`probe`](Self::probe), but also keeps every other receive from matching the message.
     pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claimed>> {
-        Ok(self.find(filter.into())?.inspect(|found| self.core.lock().claim(found.serial)))
+        self.find(filter.into(), true)
     }
 
     /// The endpoint's failure, if it has failed. Opens the link and makes [`progress`](Self::progress),
@@ -106,11 +105,18 @@ impl Worker {
         self.core.lock().take_error(peer)
     }
 
-    fn find(&mut self, filter: Filter) -> Result<Option<Claimed>> {
-        let mut found = self.core.enter(|engine| filter.probe(engine))?;
+    fn find(&mut self, filter: Filter, claims: bool) -> Result<Option<Claimed>> {
+        let look = |engine: &mut Engine| {
+            Ok(filter.probe(engine)?.inspect(|&(serial, _)| {
+                if claims {
+                    engine.claim(serial)
+                }
+            }))
+        };
+        let mut found = self.core.enter(look)?;
         if found.is_none() {
             self.progress();
-            found = self.core.enter(|engine| filter.probe(engine))?;
+            found = self.core.enter(look)?;
         }
         if let (None, Some(source)) = (found, filter.source) {
             let peer = self.peer(source)?;

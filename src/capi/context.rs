@@ -44,7 +44,8 @@ pub extern "C" fn nw_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Makes a context. It starts no thread, installs no signal handler and hooks no allocator.
+/// Makes a context. It installs no signal handler and hooks no allocator. A process has one service
+/// thread while it has a worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_context_create(
     options: *const nw_context_options,

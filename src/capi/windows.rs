@@ -38,8 +38,8 @@ pub unsafe extern "C" fn nw_window_create(
     unsafe { create(window, || Ok(enter(worker)?.window(length(len)?)?.into())) }
 }
 
-/// Makes a window of the caller's memory, which must outlive it. Its atomics need this worker's
-/// progress, unless the memory is from `nw_alloc`. So do puts and gets, without CMA or an HCA.
+/// Makes a window of the caller's memory, which must outlive it. This worker or the service thread
+/// serves its atomics, unless the memory is from `nw_alloc`, and its puts and gets without CMA or an HCA.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_window_expose(
     worker: *mut nw_worker,

@@ -30,6 +30,9 @@ impl Engine {
 
     /// Makes the descriptor readable at the next news. False if there has been any since the last call.
     pub(crate) fn arm(&mut self) -> io::Result<bool> {
+        // The service thread wakes the owner with it.
+        self.wakeup()?;
+        self.alarms.is_armed = false;
         let longest = self.arm_transport();
         self.alarms.news = self.news();
         let (Some(longest), Some(poller)) = (longest, self.base.transport.poller()) else {
@@ -42,6 +45,7 @@ impl Engine {
             };
             timer.fire_within(self.base.transport.now(), longest)?;
         }
+        self.alarms.is_armed = true;
         Ok(true)
     }
 

@@ -12,7 +12,7 @@ use std::{
     sync::{
         Arc, Weak,
         atomic::{
-            AtomicBool, AtomicU8,
+            AtomicU8,
             Ordering::{Acquire, Relaxed, Release, SeqCst},
             compiler_fence, fence,
         },
@@ -23,12 +23,27 @@ use crossbeam_utils::Backoff;
 
 use crate::shm::fence::Fences;
 
+// Where the owner is. It sets only the first two, which a visitor that has seen them turns into the others.
+const LEFT: u8 = 1;
+const INSIDE: u8 = 2;
+const AWAY: u8 = 0;
+const STILL_INSIDE: u8 = 3;
+
 const VISITING: u8 = 1;
 /// Always set where the kernel has no heavy fence, so that the owner runs a full one.
 const UNFENCED: u8 = 2;
 
+/// What the owner has done since a visitor last asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    Away,
+    Active,
+    /// It has stayed in one call.
+    Inside,
+}
+
 struct Shared<T> {
-    inside: AtomicBool,
+    owner: AtomicU8,
     visitor: AtomicU8,
     fences: Fences,
     value: UnsafeCell<T>,
@@ -47,9 +62,9 @@ pub(crate) struct Guard<'a, T>(&'a Shared<T>, PhantomData<&'a mut T>);
 
 impl<T> Owner<T> {
     pub(super) fn new(value: T, fences: Fences) -> Self {
-        let (inside, value) = (AtomicBool::new(false), UnsafeCell::new(value));
+        let (owner, value) = (AtomicU8::new(LEFT), UnsafeCell::new(value));
         let visitor = AtomicU8::new(if fences.has_heavy() { 0 } else { UNFENCED });
-        Self(Arc::new(Shared { inside, visitor, fences, value }), PhantomData)
+        Self(Arc::new(Shared { owner, visitor, fences, value }), PhantomData)
     }
 
     #[inline(always)]
@@ -68,17 +83,16 @@ impl<T> Owner<T> {
 
     #[inline(always)]
     pub(super) fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
-        // Relaxed: only the owner writes it. It is set in a nested call, and after a `leak`.
-        let was_inside = self.0.inside.load(Relaxed);
+        // Relaxed: only the owner moves it in or out. It is inside in a nested call, and after a `leak`.
+        let before = self.0.owner.load(Relaxed);
         self.0.enter();
         // SAFETY: no visitor is inside, and `&self` rules out a guard.
         let result = read(unsafe { &*self.0.value.get() });
         // Release: pairs with the load in `visit`.
-        self.0.inside.store(was_inside, Release);
+        self.0.owner.store(before, Release);
         result
     }
 
-    #[cfg_attr(not(test), expect(dead_code, reason = "no thread of the library's visits yet"))]
     pub(super) fn visitor(&self) -> Visitor<T> {
         Visitor(Arc::downgrade(&self.0))
     }
@@ -96,7 +110,7 @@ impl<T> Shared<T> {
     #[inline(always)]
     fn announce(&self) -> bool {
         // Relaxed: the fence orders it before the load. That pairs with the heavy fence in `visit`.
-        self.inside.store(true, Relaxed);
+        self.owner.store(INSIDE, Relaxed);
         compiler_fence(SeqCst);
         // Acquire: pairs with the release that ends a visit.
         self.visitor.load(Acquire) == 0
@@ -115,9 +129,19 @@ impl<T> Shared<T> {
 }
 
 impl<T> Visitor<T> {
-    /// Runs `work` on the value, unless its owner or another visitor has it, or it is gone.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no thread of the library's visits yet"))]
-    pub(crate) fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    pub(super) fn presence(&self) -> Presence {
+        let seen = |place| Some(if place < INSIDE { AWAY } else { STILL_INSIDE });
+        // Relaxed: as an update, it carries on the release with which the owner has left.
+        match self.0.upgrade().map(|shared| shared.owner.fetch_update(Relaxed, Relaxed, seen)) {
+            Some(Ok(LEFT | INSIDE)) => Presence::Active,
+            Some(Ok(STILL_INSIDE)) => Presence::Inside,
+            _ => Presence::Away,
+        }
+    }
+
+    /// Runs `work` on the value, unless its owner or another visitor has it, or it is gone. It can ask
+    /// whether the owner is waiting to come in.
+    pub(crate) fn visit<R>(&self, work: impl FnOnce(&mut T, &dyn Fn() -> bool) -> R) -> Option<R> {
         struct Visit<'a>(&'a AtomicU8);
         impl Drop for Visit<'_> {
             fn drop(&mut self) {
@@ -131,11 +155,13 @@ impl<T> Visitor<T> {
         let _visit = (before & VISITING == 0).then(|| Visit(&shared.visitor))?;
         // One of these pairs with the owner's fence in `announce` or `await_visitor`.
         fence(SeqCst);
-        (before & UNFENCED != 0 || shared.fences.heavy()).then_some(())?;
+        (before & UNFENCED != 0 || shared.fences.heavy_here()).then_some(())?;
         // Acquire: pairs with the release as the owner leaves.
-        (!shared.inside.load(Acquire)).then_some(())?;
+        (shared.owner.load(Acquire) < INSIDE).then_some(())?;
+        // Relaxed: only a hint.
+        let owner_waits = || shared.owner.load(Relaxed) >= INSIDE;
         // SAFETY: the owner is outside, and will see our flag before it comes in.
-        Some(work(unsafe { &mut *shared.value.get() }))
+        Some(work(unsafe { &mut *shared.value.get() }, &owner_waits))
     }
 }
 
@@ -170,7 +196,7 @@ impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         // Release: pairs with the load in `visit`.
-        self.0.inside.store(false, Release);
+        self.0.owner.store(LEFT, Release);
     }
 }
 
@@ -184,14 +210,27 @@ mod tests {
     fn a_visitor_gets_in_only_while_the_owner_is_away() {
         let mut owner = Owner::new(0, Fences::register());
         let visitor = owner.visitor();
-        let visit = || visitor.visit(|value| *value);
-        assert_eq!((visitor.visit(|_| visit()), owner.read(|_| visit())), (Some(None), None));
+        let visit = || visitor.visit(|value, _| *value);
+        assert_eq!((visitor.visit(|_, _| visit()), owner.read(|_| visit())), (Some(None), None));
         *owner.lock().leak() = 7;
         assert_eq!((owner.read(|&value| value), visit()), (7, None));
         drop(owner.lock());
         assert_eq!(visit(), Some(7));
         drop(owner);
         assert_eq!(visit(), None);
+    }
+
+    #[test]
+    fn a_visitor_can_tell_what_the_owner_has_done_since_it_last_asked() {
+        use Presence::*;
+        let mut owner = Owner::new(0, Fences::register());
+        let visitor = owner.visitor();
+        let twice = || [visitor.presence(), visitor.presence()];
+        let guard = owner.lock();
+        assert_eq!((twice(), visitor.visit(|_, _| ())), ([Active, Inside], None));
+        drop(guard);
+        assert_eq!(twice(), [Active, Away]);
+        assert_eq!(visitor.visit(|_, owner_waits| owner_waits()), Some(false));
     }
 
     #[test]
@@ -202,7 +241,7 @@ mod tests {
             let mut owner = Owner::new(0, fences);
             let visitor = owner.visitor();
             let visits = thread::spawn(move || {
-                (0..VISITS).for_each(|_| while visitor.visit(add).is_none() {});
+                (0..VISITS).for_each(|_| while visitor.visit(|count, _| add(count)).is_none() {});
             });
             let mut own = 0;
             while !visits.is_finished() {

@@ -105,3 +105,21 @@ impl Engine {
         }
     }
 }
+
+/// Makes a call, and shuts the engine down if that panics.
+#[inline(always)]
+pub(super) fn guarded<R>(engine: &mut Engine, call: impl FnOnce(&mut Engine) -> R) -> R {
+    let guard = ShutDownOnUnwind(engine);
+    let result = call(guard.0);
+    std::mem::forget(guard);
+    result
+}
+
+pub(super) struct ShutDownOnUnwind<'a>(pub(super) &'a mut Engine);
+
+impl Drop for ShutDownOnUnwind<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.shut_down();
+    }
+}

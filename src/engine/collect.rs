@@ -74,8 +74,16 @@ impl Engine {
         None
     }
 
-    /// Takes over a request that its caller has dropped. A receive is cancelled.
-    pub(super) fn adopt(&mut self, id: RequestId, buffer: Kept) {
+    /// Takes over the requests that their callers have dropped. A receive is cancelled.
+    pub(super) fn adopt_dropped(&mut self) {
+        if self.base.requests.deferred.is_occupied() {
+            for (id, buffer) in self.base.requests.deferred.take_dropped() {
+                self.adopt(id, buffer);
+            }
+        }
+    }
+
+    fn adopt(&mut self, id: RequestId, buffer: Kept) {
         self.base.requests.keep(id, buffer);
         let role = self.base.requests.pending(id).map(|request| request.role);
         if role == Some(Role::Receive) {

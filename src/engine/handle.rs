@@ -1,13 +1,16 @@
 //! The owner's way into its engine.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     biased::{Guard, Owner},
+    close::{ShutDownOnUnwind, guarded},
     deferred::Deferred,
     parts::Engine,
     refusal::Refusal,
+    service::Registration,
+    stand_in::visit,
 };
 use crate::shm::{fence::Fences, fork::Origin};
 
@@ -16,12 +19,31 @@ pub(crate) struct Core {
     engine: Owner<Engine>,
     deferred: Arc<Deferred>,
     origin: Origin,
+    service: Option<Registration>,
 }
 
 impl Core {
     pub(crate) fn new(engine: Engine, fences: Fences, origin: Origin) -> Self {
         let deferred = Arc::clone(&engine.base.requests.deferred);
-        Self { engine: Owner::new(engine, fences), deferred, origin }
+        Self { engine: Owner::new(engine, fences), deferred, origin, service: None }
+    }
+
+    /// Lets the service thread stand in for the owner.
+    pub(crate) fn join_service(&mut self, registration: Registration) {
+        let engine = self.lock();
+        let transport = &engine.base.transport;
+        let (poller, has_remotes) = (transport.poller().cloned(), transport.has_remotes());
+        drop(engine);
+        poller
+            .into_iter()
+            .for_each(|it| registration.attach(self.engine.visitor(), it, has_remotes));
+        self.service = Some(registration);
+    }
+
+    /// Does on this thread what the service thread would, until it `must_end`. Says how soon that is due
+    /// again.
+    pub(crate) fn stand_in(&self, must_end: &dyn Fn() -> bool) -> Option<Duration> {
+        visit(&self.engine.visitor(), true, must_end)
     }
 
     /// Makes a call that may touch shared memory or match a message.
@@ -34,20 +56,20 @@ impl Core {
         call: impl FnOnce(&mut Engine) -> Result<R, Refusal>,
     ) -> Result<R, Refusal> {
         self.prepare()?;
-        guarded(self.lock(), call)
+        guarded(&mut self.lock(), call)
     }
 
     /// The same, for a call that refuses nothing.
     #[inline(always)]
     pub(crate) fn run<R>(&mut self, call: impl FnOnce(&mut Engine) -> R) -> Result<R, Refusal> {
         self.prepare()?;
-        Ok(guarded(self.lock(), call))
+        Ok(guarded(&mut self.lock(), call))
     }
 
     /// The same, to end what an earlier call has begun. No buffer's `drop` can come between, and panic.
     #[inline(always)]
     pub(crate) fn enter_again<R>(&mut self, call: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        if self.is_inherited() { None } else { Some(guarded(self.lock(), call)) }
+        if self.is_inherited() { None } else { Some(guarded(&mut self.lock(), call)) }
     }
 
     /// The same for a step that may be left undone, as it is unless the engine is free.
@@ -57,7 +79,7 @@ impl Core {
         step: impl FnOnce(&mut Engine) -> Option<R>,
     ) -> Option<R> {
         (!self.is_inherited()).then_some(())?;
-        guarded(self.try_lock()?, step)
+        guarded(&mut *self.try_lock()?, step)
     }
 
     /// For a call that only changes the engine's books, and so works in a forked child too.
@@ -90,6 +112,12 @@ impl Core {
         bytes.map(|bytes| unsafe { &*bytes })
     }
 
+    /// Lets the service in again, once nothing that was lent is in use.
+    #[inline(always)]
+    pub(crate) fn end_loan(&mut self) {
+        drop(self.lock());
+    }
+
     /// What [`enter`](Self::enter) does first.
     #[inline(always)]
     pub(crate) fn prepare(&mut self) -> Result<(), Refusal> {
@@ -114,36 +142,19 @@ impl Core {
     /// A buffer's `drop` is the user's code, so it runs with the engine free.
     #[cold]
     fn free_deferred(&mut self) {
-        for (id, buffer) in self.deferred.take_dropped() {
-            self.engine.lock().adopt(id, buffer);
-        }
+        self.engine.lock().adopt_dropped();
         drop(self.deferred.take_unused());
     }
 }
 
 impl Drop for Core {
     fn drop(&mut self) {
+        self.service = None;
         if self.is_inherited() {
             self.lock().base.transport.leak_remotes();
         } else {
             // The first try may have to send, and so to run a caller's `pack`. A second, while unwinding, does not.
-            guarded(self.lock(), Engine::shut_down);
+            guarded(&mut self.lock(), Engine::shut_down);
         }
-    }
-}
-
-#[inline(always)]
-fn guarded<R>(mut engine: Guard<'_, Engine>, call: impl FnOnce(&mut Engine) -> R) -> R {
-    let guard = ShutDownOnUnwind(&mut engine);
-    let result = call(guard.0);
-    std::mem::forget(guard);
-    result
-}
-
-struct ShutDownOnUnwind<'a>(&'a mut Engine);
-impl Drop for ShutDownOnUnwind<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.shut_down();
     }
 }

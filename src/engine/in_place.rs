@@ -11,7 +11,7 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Found {
     Stored(Serial, Arrival),
-    /// At the front of its lane, until the next poll or receive.
+    /// At the front of its lane, until the next poll or receive, which may be the service's.
     InLane(Arrival),
 }
 
@@ -32,13 +32,15 @@ impl Engine {
         if let Some((serial, message)) = self.probe(pattern) {
             return Some(Found::Stored(serial, message));
         }
-        let left = self.found.take_if(|message| !self.base.in_handler && pattern.accepts(message));
-        left.or_else(|| Some(self.front(pattern)?.0)).map(Found::InLane)
+        let left = self.found.filter(|message| !self.base.in_handler && pattern.accepts(message));
+        self.found = left.or_else(|| Some(self.front(pattern)?.0));
+        self.found.map(Found::InLane)
     }
 
     /// The bytes of the message [`Found::InLane`], if it is one plain frame. It stays there.
     #[inline]
     pub(crate) fn peek_in_lane(&mut self, message: &Arrival) -> Option<&[u8]> {
+        (self.found == Some(*message)).then_some(())?;
         let frame = self.base.transport.peek(message.source, false).ok()??;
         let (label, bytes) = Header::decode_plain(frame)?;
         (label == message.label && bytes.len() == message.len).then_some(bytes)
@@ -47,6 +49,7 @@ impl Engine {
     /// Receives the message [`Found::InLane`], if it is one whole frame.
     #[inline]
     pub(crate) fn take_in_lane(&mut self, message: &Arrival) -> Option<&[u8]> {
+        self.found.take_if(|found| found == message)?;
         let (base, peer) = (&mut self.base, message.source);
         let frame = base.transport.peek(peer, false).ok()??;
         let end = frame.len();

@@ -6,6 +6,7 @@
 //!
 //! ```text
 //! handle                        the owner's way in, and the hand-over to another thread
+//! service stand_in              that thread, and what it does
 //! post poll wait arm close ...  the calls, on `Engine`
 //! rendezvous  active  rma       the parts; each owns its state, and knows no other
 //! base                          what they all work with: requests, peers, protocol and transport
@@ -35,6 +36,8 @@ mod rendezvous;
 mod request_id;
 mod requests;
 pub(crate) mod rma;
+mod service;
+mod stand_in;
 mod wait;
 
 pub(crate) use active::{ActiveEvent, InLane, Landed, Outbound, Room};
@@ -50,4 +53,5 @@ pub(crate) use parts::{Engine, status_for};
 pub(crate) use post::Posted;
 pub(crate) use refusal::Refusal;
 pub(crate) use requests::{RequestId, Token};
+pub(crate) use service::Registration;
 pub(crate) use wait::Wait;

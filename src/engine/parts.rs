@@ -20,7 +20,7 @@ pub(crate) struct Engine {
     pub(super) rendezvous: Rendezvous,
     pub(super) active: Active,
     pub(super) rma: Rma,
-    /// The message that the last poll has left in its lane for a [`Wait`](super::Wait).
+    /// The message that has been found at the front of its lane, until a lane is next read.
     pub(super) found: Option<Arrival>,
     /// Counts the operations since the last poll that needed none. One is due when it is full.
     pub(super) unpolled: u8,
@@ -30,6 +30,10 @@ pub(crate) struct Engine {
     pub(super) unattended_sends: u8,
     /// A tick or an event has been put off until the running handler has returned.
     pub(super) tick_owed: bool,
+    /// The service has done work of which no poll has told the owner.
+    pub(super) stood_in: bool,
+    /// Counts the polls that have found nothing.
+    pub(super) idle_polls: u8,
     pub(super) alarms: Alarms,
 }
 
@@ -40,6 +44,8 @@ pub(super) struct Alarms {
     pub(super) timer: Option<Timer>,
     /// [`Engine::news`] at the end of the last `arm`.
     pub(super) news: u64,
+    /// The last `arm` let the owner sleep.
+    pub(super) is_armed: bool,
     /// There has been news since the last arming.
     pub(super) lively: bool,
     /// How many more calls of `arm` skip the busy-poll.
@@ -66,6 +72,8 @@ impl Engine {
             keeps_up: false,
             unattended_sends: 0,
             tick_owed: false,
+            stood_in: false,
+            idle_polls: 0,
             alarms: Alarms::default(),
         }
     }

@@ -49,7 +49,14 @@ impl Engine {
         {
             return attended | self.flush_if_backlogged();
         }
-        attended | self.round_inline(HANDLERS)
+        let busy = attended | self.round_inline(HANDLERS);
+        if !busy {
+            self.idle_polls = self.idle_polls.wrapping_add(1);
+            if self.idle_polls == 0 {
+                self.knock(false);
+            }
+        }
+        busy
     }
 
     /// For a caller that is only starting an operation, and may hold a lock that a handler needs.
@@ -73,7 +80,9 @@ impl Engine {
         self.unattended_sends = 0;
         self.base.transport.tick();
         self.stop_if_asked(None);
-        self.handle_events() | self.flush()
+        let busy = self.handle_events() | self.flush();
+        self.knock(false);
+        busy | std::mem::take(&mut self.stood_in)
     }
 
     #[inline(never)]
@@ -275,6 +284,7 @@ impl Engine {
                 }
                 Event::Lost(peer, loss) => {
                     base.admit(peer);
+                    self.found.take_if(|message| message.source == peer);
                     // What it sent before it went is still delivered.
                     (0..MOST_LAST_FRAMES).find(|_| !self.drain(peer, NO_INTEREST, None));
                     self.close(peer, loss, CloseReason::Closed);

@@ -110,6 +110,8 @@ pub(crate) struct Requests {
     pub(crate) completions: VecDeque<(RequestId, Token)>,
     /// Left for the caller to wake, once it holds no lock.
     pub(crate) wakers: Vec<Waker>,
+    /// Those whose memory calls the user's code. Some may have ended.
+    packed: Vec<RequestId>,
     pub(super) deferred: Arc<Deferred>,
 }
 
@@ -140,6 +142,9 @@ impl Requests {
         self.started = self.started.wrapping_add(1);
         let (id, request) = self.allocate(State::Pending);
         (request.memory, request.role, request.peer) = (memory, role, peer.into());
+        if memory.contiguous().is_none() {
+            self.note_packed(id);
+        }
         id
     }
 
@@ -259,6 +264,21 @@ impl Requests {
     #[inline(always)]
     pub(super) fn any_pending(&self) -> bool {
         self.started != self.ended as u32
+    }
+
+    pub(super) fn any_packed(&self) -> bool {
+        self.packed.iter().any(|&id| self.pending(id).is_some())
+    }
+
+    #[cold]
+    fn note_packed(&mut self, id: RequestId) {
+        let mut packed = std::mem::take(&mut self.packed);
+        if packed.len() == packed.capacity() {
+            packed.retain(|&id| self.pending(id).is_some());
+            packed.reserve(packed.len());
+        }
+        packed.push(id);
+        self.packed = packed;
     }
 
     /// The memory of an operation that the protocol or a transfer still holds.

@@ -80,7 +80,10 @@ impl Engine {
             wait.idleness.rounds = wait.idleness.rounds.max(wait.is_for_memory.into());
             match self.base.transport.pause(&mut wait.idleness) {
                 Next::Poll => {}
-                Next::Attend => _ = self.attend(),
+                Next::Attend => {
+                    self.attend();
+                    self.knock(false);
+                }
                 Next::Sleep => wait.is_drowsy = true,
             }
         }
@@ -162,8 +165,9 @@ impl Engine {
         }
     }
 
-    pub(super) fn longest_sleep(&self) -> Duration {
-        if self.rendezvous.any_aborting() || self.rma.has_feeds() { NAP } else { Duration::MAX }
+    pub(super) fn longest_sleep(&mut self) -> Duration {
+        let must_watch = self.rendezvous.any_aborting() || self.rma.has_feeds();
+        self.knock(true).min(if must_watch { NAP } else { Duration::MAX })
     }
 
     /// Whether another thread has asked to end this sleep. That counts as news.

@@ -1,6 +1,6 @@
 //! A look inside, for reports of what a worker waits for, and audits of its credit.
 
-use super::{Arrival, Pattern, PeerId, Protocol, credit::OVERHEAD, wire::Control};
+use super::{Arrival, Pattern, Peer, PeerId, Protocol, credit::OVERHEAD, wire::Control};
 
 /// What a worker has left unfinished.
 #[derive(Debug, Default)]
@@ -27,6 +27,13 @@ impl Flow {
 }
 
 impl Protocol {
+    /// Whether anything of ours is waiting for the peer's worker to act.
+    pub(crate) fn awaits(&self, peer: PeerId) -> bool {
+        self.peers.get(peer.index()).is_some_and(|Peer { inbox, outbox, .. }| {
+            outbox.awaits_peer() || !inbox.pulls.is_empty() || inbox.assembly.is_some()
+        })
+    }
+
     /// What the posted receives accept, oldest first.
     pub(crate) fn wanted(&self) -> Vec<Pattern> {
         self.posted.all(|_| true).into_iter().map(|(pattern, _)| pattern).collect()

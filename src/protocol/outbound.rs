@@ -65,6 +65,10 @@ impl Outbox {
         streams.chain(self.waiting.into_keys()).chain(self.queued.into_ops())
     }
 
+    pub(super) fn awaits_peer(&self) -> bool {
+        self.scheduled || !self.is_clear() || !self.waiting.is_empty()
+    }
+
     /// Whether a new message could go without passing anything that it must follow.
     #[inline]
     fn is_clear(&self) -> bool {

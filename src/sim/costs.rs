@@ -43,3 +43,6 @@ pub(super) fn chunk(mover: Mover, len: usize, distance: Distance) -> Duration {
 pub(super) fn spin(count: u32) -> Duration {
     (CALL * (1 << count.min(16))).min(LONGEST_SPIN)
 }
+
+/// From a call for a rank's service to its start.
+pub(super) const KNOCK: Duration = Duration::from_micros(200);

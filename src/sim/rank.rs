@@ -2,6 +2,7 @@
 
 use std::{error::Error, fmt, time::Duration};
 
+use super::costs;
 use crate::{
     Endpoint, Group, Worker,
     protocol::PeerId,
@@ -75,11 +76,23 @@ impl Rank {
         self.port.medium.lock().now
     }
 
-    /// Lets virtual time pass with no progress on the worker, as a computation would.
+    /// Lets virtual time pass with no call to the worker, as a computation would. Meanwhile its service
+    /// does what peers are waiting for, as the service thread would.
     pub fn work(&self, time: Duration) {
-        if self.port.pause(Pause::Work(time)) == Cue::Stop {
-            self.leave_word();
-            self.port.unwind();
+        let end = self.now().saturating_add(time);
+        let is_knocked = self.port.medium.lock().ranks[self.index()].knocked;
+        let mut next = if is_knocked { costs::KNOCK } else { Duration::MAX };
+        loop {
+            if self.port.pause(Pause::Work(end.saturating_sub(self.now()).min(next))) == Cue::Stop {
+                self.leave_word();
+                return self.port.unwind();
+            }
+            if self.now() >= end {
+                // What it has not got to yet is for the next work.
+                self.port.medium.lock().ranks[self.index()].knocked &= time <= costs::KNOCK;
+                return;
+            }
+            next = self.worker.core.stand_in(&|| self.now() >= end).unwrap_or(Duration::MAX);
         }
     }
 

@@ -88,6 +88,7 @@ pub(super) struct Scheduler {
     pub(super) active_until: Duration,
     /// After this long with only network timers firing, the run is deadlocked.
     longest_silence: Duration,
+    has_service: bool,
 }
 
 impl Scheduler {
@@ -98,6 +99,7 @@ impl Scheduler {
             layout: sim.layout,
             rails: sim.rails.clone(),
             longest_silence: SILENCE + 2 * sim.config.rdma_timeout.unwrap_or_default(),
+            has_service: sim.config.service,
             ..Self::default()
         };
         for rank in 0..sim.ranks {
@@ -157,6 +159,9 @@ impl Scheduler {
             Event::Arrive(packet) => self.arrive(packet, state),
             Event::Timer(timer) => state.cards.on_timer(timer),
             Event::Parcel(from, to, parcel) => {
+                if state.ranks[to].knocked || matches!(parcel, Parcel::Hello) {
+                    self.knock(to, state);
+                }
                 state.ranks[to].arrived.push((from, parcel));
                 return self.wake(to, time);
             }
@@ -222,6 +227,7 @@ impl Scheduler {
                     self.timeline.record(now, rank, Entry::Loses { peer, closed });
                 }
                 Act::Wake(other) => self.wake(other, now),
+                Act::Knock(other) => self.knock(other, state),
                 Act::Rail(rail, change) => {
                     self.change(End { rank, rail }, change, state);
                     self.obey_cards(state);
@@ -241,6 +247,7 @@ impl Scheduler {
                     Command::Send(packet) => self.send(packet, state),
                     Command::Timer(wait, timer) => self.schedule(now + wait, Event::Timer(timer)),
                     Command::Notify(rank) => {
+                        self.knock(rank, state);
                         // A sleeper must have armed its card.
                         let polls = matches!(self.life(rank), Life::Paused(Pause::Spin(_)));
                         if polls || state.cards.has_rung(rank) {
@@ -276,6 +283,9 @@ impl Scheduler {
         self.set_due(rank, due);
         if matches!(pause, Pause::Sleep(_) | Pause::Work(_) | Pause::Spin(_)) {
             self.expect(due);
+        }
+        if state.ranks[rank].knocked && !state.ranks[rank].arrived.is_empty() {
+            self.knock(rank, state);
         }
         let rung = matches!(pause, Pause::Sleep(_) | Pause::Doze(_)) && state.cards.has_rung(rank);
         if rung || !state.ranks[rank].arrived.is_empty() {
@@ -338,6 +348,15 @@ impl Scheduler {
     pub(super) fn expect(&mut self, news: Duration) {
         if news != NEVER {
             self.active_until = self.active_until.max(news);
+        }
+    }
+
+    /// Interrupts a rank's work, so that its service runs.
+    fn knock(&mut self, rank: usize, state: &mut World) {
+        state.ranks[rank].knocked = self.has_service;
+        let Actor { life, due, stalled, .. } = self.actors[rank];
+        if self.has_service && matches!(life, Life::Paused(Pause::Work(_))) && !stalled {
+            self.set_due(rank, due.min(state.now.saturating_add(costs::KNOCK)));
         }
     }
 

@@ -195,6 +195,12 @@ pub(crate) trait Reactor {
         None
     }
 
+    /// Calls the service of the peers that have long been silent, though we `await` them or they have a
+    /// backlog for us. Says how soon to ask again. It may put the question off, unless it is the `last`.
+    fn knock(&mut self, awaits: &dyn Fn(PeerId) -> bool, last: bool) -> Duration;
+    /// Tells a peer whether we have frames for it that are not yet in the lane.
+    fn set_backlogged(&mut self, peer: PeerId, backlogged: bool);
+
     /// Whether the node wants its worker to end, after a tick or a sleep.
     fn is_stopped(&self) -> bool {
         false

@@ -69,6 +69,10 @@ impl Transport {
         self.remotes.iter_mut().find_map(|lanes| (&mut **lanes as &mut dyn Any).downcast_mut())
     }
 
+    pub(crate) fn has_remotes(&self) -> bool {
+        !self.remotes.is_empty()
+    }
+
     /// Whether the peer's lane is not the node's.
     #[inline]
     pub(crate) fn is_remote(&self, peer: PeerId) -> bool {
@@ -176,12 +180,9 @@ impl Transport {
         matches!(&self.node, AnyNode::Local(it) if self.remotes.is_empty() && it.rings.can_wait())
     }
 
-    /// Tells a local peer whether we have frames for it that are not yet in the ring.
     #[inline]
     pub(crate) fn set_backlogged(&mut self, peer: PeerId, backlogged: bool) {
-        if let AnyNode::Local(local) = &mut self.node {
-            local.rings.set_backlogged(peer, backlogged);
-        }
+        on_node!(&mut self.node, node => node.set_backlogged(peer, backlogged));
     }
 
     /// One of the round's lanes.
@@ -277,6 +278,10 @@ impl Transport {
 
     pub(crate) fn prepare_sleep(&mut self, blocked: &[PeerId]) {
         (**self).prepare_sleep(blocked);
+        self.arm_remotes(blocked);
+    }
+
+    pub(crate) fn arm_remotes(&mut self, blocked: &[PeerId]) {
         self.remotes.iter_mut().for_each(|lanes| lanes.prepare_sleep(blocked));
     }
 
@@ -291,11 +296,11 @@ impl Transport {
         (**self).arm(longest)
     }
 
-    fn next_timer(&self) -> Duration {
+    pub(crate) fn next_timer(&self) -> Duration {
         self.remotes.iter().map(|lanes| lanes.longest_sleep()).min().unwrap_or(Duration::MAX)
     }
 
-    fn tick_remotes(&mut self) {
+    pub(crate) fn tick_remotes(&mut self) {
         for lanes in &mut self.remotes {
             lanes.tick(&mut |address| on_node!(&mut self.node, node => node.resolve(address)));
         }

@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports, reason = "each test program uses its own share")]
 
 pub mod board;
+pub mod busy;
 mod event_loop;
 mod job;
 pub mod machine;

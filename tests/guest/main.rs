@@ -4,6 +4,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+#[cfg(feature = "rdma")]
+mod busy;
 #[cfg(all(feature = "placement", feature = "rdma"))]
 mod experiments;
 #[cfg(feature = "rdma")]

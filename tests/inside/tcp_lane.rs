@@ -128,7 +128,7 @@ fn worker(socket: TcpStream) -> Worker {
     let (peer, opened, unsent, received, taken) = Default::default();
     let tcp = Box::new(Tcp { socket, peer, opened, unsent, received, taken });
     let transport =
-        Transport::new(AnyNode::Local(Local::new(Arc::clone(&machine)).unwrap()), vec![tcp]);
+        Transport::new(AnyNode::Local(Local::new(Arc::clone(&machine), None).unwrap()), vec![tcp]);
     let profile = Arc::new(Profile::of(&config, None).unwrap());
     let planner = Planner::new(&config, profile, machine.topology.here(), Vec::new());
     let engine = Engine::new(transport, &config, planner, Arc::default());

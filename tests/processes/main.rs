@@ -4,6 +4,7 @@
 mod common;
 
 mod abandoned;
+mod busy;
 mod closing;
 mod collectives;
 mod connecting;

@@ -1,5 +1,6 @@
 //! The simulator itself: its faults, reports, replays, and how it treats the ranks' code.
 
+mod busy;
 mod faults;
 mod loopback;
 #[path = "../common/pattern.rs"]

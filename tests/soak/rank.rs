@@ -49,6 +49,8 @@ pub fn live(life: usize) {
                 conversations.insert(other, Conversation::new(life, other, window));
             }
         }
+        // Some compute between rolls, so that the service thread works in the middle of everything.
+        std::thread::sleep(BETWEEN_ROLLS / 4 * u32::from(life.is_multiple_of(3)));
         let start = Instant::now();
         while start.elapsed() < BETWEEN_ROLLS {
             let before = checked;

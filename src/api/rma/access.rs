@@ -53,8 +53,7 @@ impl RemoteWindow {
 impl Worker {
     /// The window that `key` names, which may be this worker's own.
     ///
-    /// Like [`connect`](Self::connect), it returns at once. The first access waits until the owner
-    /// has answered, which it does inside any of its own calls.
+    /// Like [`connect`](Self::connect), it returns at once. The first access opens the link.
     pub fn attach(&mut self, key: &WindowKey) -> Result<RemoteWindow> {
         let owner = self.connect(&key.owner)?;
         Ok(RemoteWindow { worker: self.id, remote: Remote::new(self.peer(owner)?, key.layout) })

@@ -60,7 +60,7 @@ impl Worker {
     /// Makes a window of memory that the caller manages. Once the window's drop has returned, no
     /// peer touches the memory; for that, the drop waits for a local peer that is in mid-copy.
     ///
-    /// Atomics on it are served by this worker's progress, unless it lies in a
+    /// Atomics on it are served by this worker or the service thread, unless it lies in a
     /// [`Buffer`](crate::Buffer). So are puts and gets, where CMA and the HCA cannot be used.
     ///
     /// # Safety

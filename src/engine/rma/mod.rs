@@ -103,6 +103,12 @@ impl Rma {
         self.has_work() || Arc::strong_count(&self.table) > 1
     }
 
+    /// Whether any access may be waiting for the peer's worker to act.
+    pub(super) fn awaits(&self, peer: PeerId) -> bool {
+        let exchange = self.links.get(peer.index()).and_then(|link| link.exchange.as_ref());
+        exchange.is_some_and(|exchange| !exchange.origin.is_settled())
+    }
+
     pub(super) fn has_link(&self, peer: PeerId) -> bool {
         peer.index() < self.links.len()
     }
@@ -229,6 +235,7 @@ impl Rma {
         link.clear = is_near && movers.contains(Mover::Mapped) && exchange.origin.is_clear();
         if more {
             base.protocol.schedule(peer);
+            base.transport.set_backlogged(peer, true);
         }
         if let Some((mover, error)) = denial {
             base.report_denial(peer, mover, &error);

@@ -70,7 +70,7 @@ impl Listener {
             fs::create_dir_all(directory)?;
             sweep(directory, own);
         }
-        let socket = poller.watch(open(SocketType::SEQPACKET)?, token)?;
+        let socket = poller.watch_urgent(open(SocketType::SEQPACKET)?, token)?;
         net::bind(&socket, &address)?;
         let listener = Self { socket, own: own.clone(), directory: directory.map(Path::to_owned) };
         net::listen(&listener.socket, i32::MAX)?;

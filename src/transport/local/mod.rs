@@ -2,6 +2,7 @@
 
 mod bulk;
 mod connect;
+mod knock;
 mod listener;
 pub(crate) mod pace;
 mod rings;
@@ -16,6 +17,7 @@ use std::{
 };
 
 use connect::Handshake;
+use knock::Knocks;
 use listener::Listener;
 use pace::Pace;
 use rings::{Connection, Rings};
@@ -37,7 +39,7 @@ use crate::{
         fence::Fences,
         heap::Heap,
         lane::CloseReason,
-        poller::{self, Poller, Watched},
+        poller::{self, Echo, Poller, Watched},
         ring::Corrupt,
         socket::Socket,
     },
@@ -90,6 +92,7 @@ impl Machine {
 pub(crate) struct Local {
     pub(super) rings: Rings,
     pace: Pace,
+    knocks: Knocks,
     /// By peer number. A worker has one number, whichever side spoke first.
     addresses: Vec<Address>,
     by_worker: FxHashMap<u64, PeerId>,
@@ -119,18 +122,19 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    pub(crate) fn new(machine: Arc<Machine>) -> Result<Self> {
+    pub(crate) fn new(machine: Arc<Machine>, service: Option<Echo>) -> Result<Self> {
         let make_doorbell = || -> io::Result<_> {
             let file = Doorbell::create()?;
             Ok((Doorbell::attach(file.as_fd())?, file))
         };
         let (doorbell, file) = make_doorbell().map_err(Error::system("make a doorbell"))?;
         let own = Address::new(random()?, machine.host);
-        let poller = Poller::new().map_err(Error::system("make an epoll descriptor"))?;
+        let poller = Poller::new(service).map_err(Error::system("make an epoll descriptor"))?;
         let listeners = connect::listen(&own, &machine.config, &poller)?;
         Ok(Self {
             rings: Rings::new(doorbell, machine.fences),
             pace: Pace::new(),
+            knocks: Knocks::default(),
             by_worker: FxHashMap::from_iter([(own.worker, PeerId::OWN)]),
             addresses: vec![own],
             place: machine.topology.here(),
@@ -270,6 +274,15 @@ impl Reactor for Local {
     fn arm(&mut self, longest: Duration) -> Option<Duration> {
         // An edge-triggered host would never hear of what was left.
         (!self.behind && self.rings.fall_asleep()).then(|| self.longest_sleep(longest))
+    }
+
+    fn knock(&mut self, awaits: &dyn Fn(PeerId) -> bool, last: bool) -> Duration {
+        self.knock_if_due(awaits, last)
+    }
+
+    #[inline]
+    fn set_backlogged(&mut self, peer: PeerId, backlogged: bool) {
+        self.rings.set_backlogged(peer, backlogged);
     }
 
     fn poller(&self) -> Option<&Poller> {

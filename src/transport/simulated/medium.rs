@@ -38,6 +38,8 @@ pub(crate) enum Act {
     /// It has learnt of this rank's end.
     Lose(usize, Loss),
     Wake(usize),
+    /// It calls this rank's service.
+    Knock(usize),
     /// It changes its host's link on this rail.
     Rail(u8, Change),
     Note(String),
@@ -50,6 +52,8 @@ pub(crate) struct RankState {
     pub(crate) gone: bool,
     /// It ended by dropping its worker, which waits for the claims of its helpers.
     pub(crate) closed: bool,
+    /// Its service has been called since it last finished some work.
+    pub(crate) knocked: bool,
     pub(crate) arrived: Vec<(usize, Parcel)>,
     pub(crate) standing: Option<Snapshot>,
 }
@@ -62,6 +66,7 @@ pub(super) struct RingState {
     /// The room that unread frames take.
     pub(super) used: usize,
     pub(super) wants_room: bool,
+    pub(super) backlogged: bool,
     /// The sender has taken its offers back.
     pub(super) left: bool,
     pub(super) claims: Claims,
@@ -83,6 +88,7 @@ impl World {
         self.lanes.entry((from, to)).or_insert_with(|| RingState {
             used: 0,
             wants_room: false,
+            backlogged: false,
             left: false,
             claims: Arc::new(std::array::from_fn(|_| AtomicU64::new(0))),
         })

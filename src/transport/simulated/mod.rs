@@ -309,6 +309,25 @@ impl Reactor for Simulated {
         });
     }
 
+    /// The scheduler keeps the peer's service coming for as long as it works, so no knock is repeated.
+    fn knock(&mut self, awaits: &dyn Fn(PeerId) -> bool, _: bool) -> Duration {
+        let own = self.port.rank;
+        let Some(mut state) = self.port.enter() else { return Duration::MAX };
+        for &peer in self.links.keys() {
+            let rank = rank_of(own, peer);
+            if awaits(peer) || state.lane(rank, own).backlogged {
+                state.acts.push(Act::Knock(rank));
+            }
+        }
+        Duration::MAX
+    }
+
+    fn set_backlogged(&mut self, peer: PeerId, backlogged: bool) {
+        if let (true, Some(mut state)) = (self.links.contains_key(&peer), self.port.enter()) {
+            state.lane(self.port.rank, rank_of(self.port.rank, peer)).backlogged = backlogged;
+        }
+    }
+
     fn is_stopped(&self) -> bool {
         self.stopped
     }

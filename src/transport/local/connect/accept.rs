@@ -26,7 +26,9 @@ impl Local {
                 };
                 let number = self.next_unidentified;
                 self.next_unidentified = number.wrapping_add(1);
-                if let Ok(socket) = self.poller.watch(socket, Token::Unidentified(number).pack()) {
+                if let Ok(socket) =
+                    self.poller.watch_urgent(socket, Token::Unidentified(number).pack())
+                {
                     self.unidentified.insert(number, Socket(socket));
                     self.receive_hello(number);
                 }

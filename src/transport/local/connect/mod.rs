@@ -54,7 +54,7 @@ pub(super) enum Handshake {
 impl Local {
     /// Has a sleep end when `alarm` is readable.
     pub(crate) fn wake_on(&mut self, alarm: OwnedFd) -> io::Result<()> {
-        self.alarms.push(self.poller.watch(alarm, Token::Alarm.pack())?);
+        self.alarms.push(self.poller.watch_urgent(alarm, Token::Alarm.pack())?);
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl Local {
         }
         let socket = match listener::dial(address, self.machine.config.socket_dir.as_deref()) {
             Ok(Some(socket)) => {
-                Socket(self.poller.watch(socket, Token::Socket(peer).pack()).map_err(local)?)
+                Socket(self.poller.watch_urgent(socket, Token::Socket(peer).pack()).map_err(local)?)
             }
             Ok(None) => return Ok(Handshake::Redial),
             Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {

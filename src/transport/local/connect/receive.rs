@@ -71,6 +71,9 @@ impl Local {
             }
             _ => return Err(Loss::Corrupt(OUT_OF_TURN)),
         };
+        // From now on the socket only wakes the owner.
+        link.socket().0.end_urgency();
+        self.knocks.open(peer);
         self.rings.open(peer, link);
         self.settled.insert(peer);
         self.events.push_back(Event::Opened(peer, TERMS, Site::Local(place)));

@@ -1,0 +1,100 @@
+//! What is done for a worker while its owner is away, and how a worker asks that of its peers.
+
+use std::{task::Wake, thread, time::Duration};
+
+use super::{biased::Visitor, close::guarded, parts::Engine, poll::NO_INTEREST};
+use crate::shm::lane::CloseReason;
+
+/// A visit goes on for this long after its last work, since a peer's next step is often on its way.
+const LINGER: Duration = Duration::from_micros(100);
+/// After this long, other workers get their turn.
+const STINT: Duration = Duration::from_millis(4);
+const EXIT_POLL: Duration = Duration::from_millis(1);
+/// At exit, a worker that stays in another thread's call for this many polls is left to that thread.
+const EXIT_TRIES: u32 = 100;
+
+/// Does what peers are waiting for, until the owner is back or it `must_end`. Says how soon the next
+/// visit is due, or `None` if the engine could not be had. With `is_away`, it arms the remote lanes.
+pub(super) fn visit(
+    visitor: &Visitor<Engine>,
+    is_away: bool,
+    must_end: &dyn Fn() -> bool,
+) -> Option<Duration> {
+    visitor.visit(|engine, owner_waits| {
+        guarded(engine, |engine| engine.stand_in(is_away, &|| owner_waits() || must_end()))
+    })?
+}
+
+/// A frame outlives its sender in a ring, but not in a network. So this waits until each remote peer has
+/// taken what was sent. It touches none of the user's buffers, which may have gone with `main`.
+pub(super) fn deliver_before_exit<'a>(workers: impl Iterator<Item = &'a Visitor<Engine>>) {
+    let is_closing = |engine: &mut Engine| {
+        // To its peers, a process that exits with its worker open has died.
+        engine.base.transport.close_remotes(CloseReason::Panicked);
+        engine.base.transport.tick_remotes();
+        engine.base.transport.is_closing()
+    };
+    // All at once, since they may be each other's peers.
+    let mut left = Vec::from_iter(workers.map(|visitor| (visitor, EXIT_TRIES)));
+    while !left.is_empty() {
+        left.retain_mut(|(visitor, tries)| {
+            visitor.visit(|engine, _| is_closing(engine)).unwrap_or_else(|| {
+                *tries -= 1;
+                *tries != 0
+            })
+        });
+        thread::sleep(EXIT_POLL);
+    }
+}
+
+impl Engine {
+    /// Calls the service of each local peer that has kept us waiting, and says when to look again. It
+    /// looks only now and then, unless it is `last` to do so before a sleep.
+    #[inline(never)]
+    pub(super) fn knock(&mut self, last: bool) -> Duration {
+        let (protocol, rma) = (&self.base.protocol, &self.rma);
+        let awaits = |peer| protocol.awaits(peer) || rma.awaits(peer);
+        self.base.transport.knock(&awaits, last)
+    }
+
+    /// `None` if a round might run the user's code, or read a lane under a handler.
+    fn stand_in(&mut self, is_away: bool, must_end: &dyn Fn() -> bool) -> Option<Duration> {
+        (!self.base.in_handler && !self.base.requests.any_packed()).then_some(())?;
+        let (news, unreported) = (self.news(), std::mem::take(&mut self.stood_in));
+        let next = self.serve_peers(is_away, must_end);
+        self.stood_in = unreported || self.news() != news;
+        // The visit has emptied the descriptor on which the owner may be asleep.
+        if self.alarms.is_armed {
+            let stood_in = std::mem::take(&mut self.stood_in);
+            if !self.arm().unwrap_or(false) {
+                self.alarms.wakeup.iter().for_each(Wake::wake_by_ref);
+            }
+            (self.alarms.is_armed, self.stood_in) = (true, stood_in);
+        }
+        self.tick_owed |= self.stood_in;
+        Some(next)
+    }
+
+    fn serve_peers(&mut self, is_away: bool, must_end: &dyn Fn() -> bool) -> Duration {
+        let (start, mut last_work) = (self.base.transport.now(), None);
+        self.tick_owed = true;
+        loop {
+            // A receive that has been dropped must not take a message.
+            self.adopt_dropped();
+            let busy = self.attend() | self.round(NO_INTEREST);
+            let now = self.base.transport.now();
+            last_work = if busy { Some(now) } else { last_work };
+            if last_work.is_none_or(|then| now - then >= LINGER) {
+                break;
+            }
+            if must_end() || now - start >= STINT {
+                return Duration::ZERO;
+            }
+        }
+        if !is_away {
+            return Duration::MAX;
+        }
+        self.base.transport.arm_remotes(self.base.protocol.backlogged());
+        if self.round(NO_INTEREST) { Duration::ZERO } else { self.base.transport.next_timer() }
+    }
+}
