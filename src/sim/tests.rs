@@ -86,7 +86,9 @@ fn join(card: &mut Card, path: &Path) -> (QueuePair, QueuePair) {
 }
 
 fn run(faults: &[Fault], body: impl Fn(&mut Bench, &Rank)) -> Result<(), Failure> {
-    let sim = Sim::new(1).rails([Rail::gbps(8)]).faults(faults.iter().copied());
+    // The worker's service would take the card's completions.
+    let config = crate::Config::default().set("NEARWIRE_SERVICE", "off").unwrap();
+    let sim = Sim::new(1).config(config).rails([Rail::gbps(8)]).faults(faults.iter().copied());
     let run = sim.run(|rank| {
         let mut bench = Bench::new(rank);
         body(&mut bench, rank);

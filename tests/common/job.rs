@@ -62,6 +62,11 @@ impl<'a> Job<'a> {
         self
     }
 
+    /// So that a rank that makes no call stands still.
+    pub fn without_service(self) -> Self {
+        self.env("NEARWIRE_SERVICE", "off")
+    }
+
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.environment.push((None, name.as_ref().into(), value.as_ref().into()));
         self

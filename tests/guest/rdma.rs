@@ -89,7 +89,7 @@ fn a_registered_buffer_is_read_while_its_sender_makes_no_call() {
     if !need_devices(1) {
         return;
     }
-    apart(Job::new())
+    apart(Job::new().without_service())
         .rank(|rank| {
             let peer = rank.greet(1);
             let message = rank.register(pattern::new(1, MIB)).unwrap();
@@ -176,7 +176,7 @@ fn a_busy_peer_is_not_dead_even_with_all_its_slots_full() {
     // Longer than a queue pair's retries and the timeout together. After the second, a software
     // queue pair is suspected of being stuck, and may be replaced.
     for busy in [11, 17] {
-        apart(Job::case(busy))
+        apart(Job::case(busy).without_service())
             .env("NEARWIRE_RDMA_TIMEOUT", TIMEOUT)
             .rank(|rank| {
                 let peer = rank.greet(1);
@@ -271,7 +271,7 @@ fn an_idle_peer_costs_one_queue_pair_and_no_buffer() {
         return;
     }
     const PEERS: usize = 12;
-    remote(Job::new())
+    remote(Job::new().without_service())
         .env("NEARWIRE_DEVICES", "rxe0,rxe1")
         .rank(|rank| {
             let mut pinned = 0;

@@ -9,7 +9,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use crate::common::{Job, KIB, MIB, Rank, board, machine, pattern, system};
 
 fn job<'a>() -> Job<'a> {
-    Job::new().env("NEARWIRE_MOVERS", "xpmem").env("NEARWIRE_EAGER_LIMIT", "128")
+    Job::new().without_service().env("NEARWIRE_MOVERS", "xpmem").env("NEARWIRE_EAGER_LIMIT", "128")
 }
 
 fn assert_moved(rank: &Rank, peer: Endpoint, bytes: usize) {
@@ -231,7 +231,7 @@ fn the_probe_of_cma_names_yama() {
         return;
     }
     let probe_under = |scope: &'static str| {
-        Job::case(scope).process(move || {
+        Job::case(scope).without_service().process(move || {
             let before = fs::read_to_string(SCOPE).unwrap();
             fs::write(SCOPE, scope).unwrap();
             let privileged = nearwire::Config::default().obstacle(Mover::Cma);

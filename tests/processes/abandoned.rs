@@ -16,6 +16,7 @@ const LEN: usize = 64 * MIB;
 fn leaves_alone<M: std::ops::Deref<Target = [u8]>>(abandon: impl Fn(&mut Rank, Endpoint) -> M) {
     for mover in crate::common::LOCAL_MOVERS {
         Job::case(mover)
+            .without_service()
             .env("NEARWIRE_MOVERS", mover.name())
             .rank(|rank| {
                 let peer = rank.greet(1);

@@ -7,7 +7,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use nearwire::{Context, Pack};
+use nearwire::{Context, Envelope, Pack};
 use rustix::process::{WaitOptions, waitpid};
 
 use crate::common::{Host, Job, KIB, MIB, board, busy, pattern, system};
@@ -46,7 +46,7 @@ fn an_owner_that_has_armed_its_worker_hears_of_what_the_service_has_done() {
     Job::new()
         .rank(|rank| {
             let (peer, host) = (rank.greet(1), Host::new(rank));
-            let receive = rank.start_recv((peer, 1), vec![0; MIB]);
+            let receive = rank.start_recv((peer, 1), vec![0; 8]);
             while rank.progress() || !rank.arm().unwrap() {}
             board::announce("armed");
             board::wait("sent");
@@ -56,7 +56,7 @@ fn an_owner_that_has_armed_its_worker_hears_of_what_the_service_has_done() {
         .rank(|rank| {
             let peer = rank.greet(0);
             board::wait("armed");
-            rank.put(peer, 1, MIB);
+            rank.send(peer, Envelope::new(1).synchronous(), &[0; 8]).unwrap();
             board::announce("sent");
             // Its end would wake the other too.
             board::wait("finished-0");

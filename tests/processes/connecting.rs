@@ -88,6 +88,7 @@ fn a_peer_that_is_already_gone_is_unreachable() {
 #[test]
 fn a_peer_killed_before_it_answers_fails_the_waiting_sends() {
     Job::new()
+        .without_service()
         .rank(|rank| {
             let peer = rank.peer(1);
             let send = rank.start_send(peer, 0, vec![1]);

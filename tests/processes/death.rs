@@ -115,7 +115,7 @@ fn a_sender_killed_in_mid_rendezvous_fails_the_receive() {
             pause();
             Ok(rank.wait(receive)?.0)
         };
-        let job = Job::case(mover).env("NEARWIRE_MOVERS", mover.name());
+        let job = Job::case(mover).without_service().env("NEARWIRE_MOVERS", mover.name());
         outlives(job, survivor, |rank, survivor| {
             let message = rank.context.buffer(LEN).unwrap();
             let _send = rank.start_send(survivor, 1, message);
@@ -135,7 +135,7 @@ fn a_receiver_killed_in_mid_rendezvous_fails_the_send() {
             board::wait("midway");
             Ok(rank.wait(send)?.0)
         };
-        let job = Job::case(mover).env("NEARWIRE_MOVERS", mover.name());
+        let job = Job::case(mover).without_service().env("NEARWIRE_MOVERS", mover.name());
         outlives(job, survivor, |rank, survivor| {
             rank.await_arrival(survivor, 1);
             let room = rank.context.buffer(LEN).unwrap();

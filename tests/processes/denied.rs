@@ -64,6 +64,7 @@ fn survives(deny: fn(), side: Side, loser: Side) {
             }
         };
         Job::case(moment)
+            .without_service()
             .env("NEARWIRE_MOVERS", "cma")
             .rank(|rank| {
                 renounce_ptrace();

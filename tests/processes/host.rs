@@ -51,7 +51,7 @@ fn a_forked_child_starts_afresh_and_leaves_its_parent_unharmed() {
 #[test]
 fn waking_a_killed_peer_raises_no_sigpipe_and_signals_stay_as_they_were() {
     let state = || {
-        ["SigBlk", "SigIgn", "SigCgt", "Threads"]
+        ["SigBlk", "SigIgn", "SigCgt"]
             .map(|name| system::proc_field("/proc/thread-self/status", name))
     };
     Job::new()
@@ -115,7 +115,7 @@ fn a_receive_sleeps_until_its_message_comes() {
 
 #[test]
 fn a_send_sleeps_until_the_ring_has_room() {
-    sleeps(|rank| put_all(rank, 200, 8 * KIB), |rank| get_all(rank, 200, 8 * KIB));
+    sleeps(|rank| put_all(rank, 600, 8 * KIB), |rank| get_all(rank, 600, 8 * KIB));
 }
 
 #[test]

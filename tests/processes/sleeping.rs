@@ -111,7 +111,7 @@ fn a_timer_wakes_a_host_that_nothing_else_would() {
             host.finish(&mut second, refused).unwrap();
         });
     };
-    Job::new().under(&["unshare", "-rn"]).process(role).run();
+    Job::new().without_service().under(&["unshare", "-rn"]).process(role).run();
 }
 
 #[test]

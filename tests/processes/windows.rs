@@ -46,6 +46,7 @@ fn a_local_peer_needs_no_call_from_the_owner() {
     let cma = system::may_use_cma().then_some(Some(Memory::Malloc));
     for lent in [None, Some(Memory::Heap)].into_iter().chain(cma) {
         Job::case(lent)
+            .without_service()
             .rank(|rank| {
                 let window = match lent {
                     Some(memory) => expose(rank, memory, 3 * MIB).0,
@@ -76,6 +77,7 @@ fn a_local_peer_needs_no_call_from_the_owner() {
 fn a_mover_that_either_side_leaves_out_is_not_used() {
     for (side, lent) in [(0, false), (1, false), (0, true), (1, true)] {
         Job::case((side, lent))
+            .without_service()
             .rank(|rank| {
                 let window =
                     if lent { expose(rank, Memory::Malloc, 8).0 } else { rank.window(8).unwrap() };

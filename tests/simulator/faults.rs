@@ -162,18 +162,19 @@ fn a_rank_that_never_began_and_a_real_worker_are_unreachable() {
 #[test]
 fn tiny_rings_make_a_sender_wait_for_its_reader() {
     let sent_at = |sim: Sim| {
-        let run = sim.run(|rank| {
-            let peer = rank.peer(1 - rank.index());
-            if rank.index() == 0 {
-                rank.worker.recv(peer, &mut [])?;
-                rank.worker.send(peer, 7, &[1; 1000])?;
-            } else {
-                rank.worker.send(peer, 7, &[])?;
-                rank.work(SECOND);
-                rank.worker.recv_with(peer, |_, bytes| assert_eq!(bytes, [1; 1000]))?;
-            }
-            Ok(rank.now())
-        });
+        let run =
+            sim.config(Config::default().set("NEARWIRE_SERVICE", "off").unwrap()).run(|rank| {
+                let peer = rank.peer(1 - rank.index());
+                if rank.index() == 0 {
+                    rank.worker.recv(peer, &mut [])?;
+                    rank.worker.send(peer, 7, &[1; 1000])?;
+                } else {
+                    rank.worker.send(peer, 7, &[])?;
+                    rank.work(SECOND);
+                    rank.worker.recv_with(peer, |_, bytes| assert_eq!(bytes, [1; 1000]))?;
+                }
+                Ok(rank.now())
+            });
         run.unwrap().results[0].unwrap()
     };
     assert!(sent_at(Sim::new(2)) < SECOND);

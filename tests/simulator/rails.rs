@@ -19,6 +19,11 @@ fn two_hosts(gbps: &[u32]) -> Sim {
         .rails(gbps.iter().copied().map(Rail::gbps))
 }
 
+/// So that a rank stands still while it works.
+fn unserved(config: Config) -> Config {
+    config.set("NEARWIRE_SERVICE", "off").unwrap()
+}
+
 fn timeout(time: &str) -> Config {
     Config::default().set("NEARWIRE_RDMA_TIMEOUT", time).unwrap()
 }
@@ -176,7 +181,8 @@ fn a_peer_that_no_rail_reaches_fails_in_time_with_both_addresses() {
 
 #[test]
 fn a_busy_peer_is_not_dead_even_with_its_slots_full() {
-    let sim = two_hosts(&[100]).config(timeout("5s")).fault(Fault::TinyRings { bytes: 256 });
+    let sim =
+        two_hosts(&[100]).config(unserved(timeout("5s"))).fault(Fault::TinyRings { bytes: 256 });
     let run = sim.run(|rank| {
         meet(rank)?;
         if rank.index() == 1 {
@@ -363,7 +369,7 @@ fn a_put_under_a_cut_is_whole_or_fails_with_no_signal_and_can_be_repeated() {
 #[test]
 fn an_interrupted_put_ends_when_the_owner_has_halted_its_end_or_at_the_timeout() {
     for (busy, least) in [(0, 0), (15, 15), (100, 30)] {
-        let run = two_hosts(&[10, 10]).config(timeout("30s")).run(|rank| {
+        let run = two_hosts(&[10, 10]).config(unserved(timeout("30s"))).run(|rank| {
             if rank.index() == 0 {
                 let window = rank.worker.window(MIB)?;
                 rank.worker.send(rank.peer(1), 0, &window.key().to_bytes())?;
