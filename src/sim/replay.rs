@@ -73,6 +73,7 @@ impl Sim {
         let lanes = self.config.lanes;
         words.extend((lanes != Lanes::Both).then(|| format!("lanes={lanes}")));
         words.extend((!self.config.loopback).then(|| "loopback=off".into()));
+        words.extend((!self.config.service).then(|| "service=off".into()));
         words.extend(self.config.rdma_timeout.map(|time| format!("timeout={}", time.as_nanos())));
         words.extend(self.config.local_ranks.map(|ranks| format!("local-ranks={ranks}")));
         if self.stack_size != plain.stack_size {
@@ -105,6 +106,7 @@ impl Sim {
             }
             ("lanes", _) => self.config = set("NEARWIRE_LANES", value)?,
             ("loopback", _) => self.config.loopback = false,
+            ("service", _) => self.config.service = false,
             ("timeout", &[ns]) => self.config = set("NEARWIRE_RDMA_TIMEOUT", &format!("{ns}ns"))?,
             ("local-ranks", _) => self.config = set("NEARWIRE_LOCAL_RANKS", value)?,
             ("stack", &[bytes]) => self.stack_size = bytes as usize,

@@ -108,8 +108,13 @@ fn both_versions_still_read_and_the_words_are_written_the_same() {
 
 #[test]
 fn so_do_the_words_of_rails() {
-    let settings =
-        [("LANES", "rdma"), ("LOOPBACK", "off"), ("RDMA_TIMEOUT", "5s"), ("LOCAL_RANKS", "9")];
+    let settings = [
+        ("LANES", "rdma"),
+        ("LOOPBACK", "off"),
+        ("RDMA_TIMEOUT", "5s"),
+        ("LOCAL_RANKS", "9"),
+        ("SERVICE", "off"),
+    ];
     let set =
         |config: Config, (name, value)| config.set(&format!("NEARWIRE_{name}"), value).unwrap();
     let (by, rails) = (Duration::from_micros(7), [Rail::gbps(200), Rail::mbps(40).on_socket(1)]);
