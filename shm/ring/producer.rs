@@ -47,6 +47,8 @@ pub struct Producer {
     end: u64,
     /// Before this, a line and those ahead of it are free. Zero until the whole ring is in use.
     line_end: u64,
+    /// What had been written when it was last found full.
+    full_at: u64,
     /// How much of the ring is in use.
     lap: usize,
     /// How many lines to warm for the next frame, which is likely to be as long as the last.
@@ -75,6 +77,7 @@ impl Producer {
             limit: capacity as u64,
             end: 0,
             line_end: 0,
+            full_at: u64::MAX,
             lap: capacity,
             expected_lines: 1,
         })
@@ -234,8 +237,12 @@ impl Producer {
         self.check_room(size)
     }
 
-    fn check_room(&self, size: usize) -> Result<(), PushError> {
-        if self.written + size as u64 > self.limit { Err(PushError::Full) } else { Ok(()) }
+    fn check_room(&mut self, size: usize) -> Result<(), PushError> {
+        if self.written + size as u64 <= self.limit {
+            return Ok(());
+        }
+        self.full_at = self.written;
+        Err(PushError::Full)
     }
 
     #[inline(always)]
@@ -253,6 +260,11 @@ impl Producer {
     /// The bytes used since the ring was made.
     pub(crate) fn position(&self) -> u64 {
         self.written
+    }
+
+    /// Whether a frame has been turned away since the last was written.
+    pub(crate) fn was_full(&self) -> bool {
+        self.full_at == self.written
     }
 
     /// Whether the consumer has yet to look past the last frame. It may miss that of a long frame.

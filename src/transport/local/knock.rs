@@ -46,7 +46,9 @@ impl Local {
         self.knocks.peers.retain_mut(|(peer, waiting)| {
             let Some(lane) = self.rings.link(*peer).map(|link| &link.lane) else { return false };
             let has_more = lane.peer_is_backlogged();
-            if !(has_more || awaits(*peer)) {
+            // A sender that is turned away keeps nothing here, but is likely to try again.
+            let is_refused = lane.outbound.was_full() && lane.outbound.is_last_unread();
+            if !(has_more || is_refused || awaits(*peer)) {
                 *waiting = None;
                 return true;
             }
