@@ -86,6 +86,20 @@ impl Lines<'_> {
     pub(crate) fn pop(&mut self) {
         self.at = self.next;
     }
+
+    /// Drops so many frames, which an earlier run over the same lines has shown.
+    #[inline(always)]
+    pub(crate) fn skip(mut self, frames: usize) {
+        self.at = self.at.wrapping_add(
+            LINE * frames.min((self.end.addr().saturating_sub(self.at.addr())) / LINE),
+        );
+    }
+
+    /// Leaves all the frames in the ring after all.
+    #[inline(always)]
+    pub(crate) fn rewind(mut self) {
+        self.at = self.start;
+    }
 }
 
 impl Drop for Lines<'_> {

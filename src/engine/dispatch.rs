@@ -32,6 +32,27 @@ impl Engine {
         self.begin_active(message)
     }
 
+    /// Fills the start of `run` with the messages that follow in the same lane, and says how many there are.
+    /// If there are any, the engine refuses to block until [`end_active_run`](Self::end_active_run).
+    pub(crate) fn begin_active_run(&mut self, run: &mut [InLane]) -> usize {
+        let count = self.active.peek_run(&mut self.base, run).filter(|&count| count != 0);
+        self.begin_active(count).unwrap_or(0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn may_go_on_in_run(&self) -> bool {
+        self.active.may_go_on()
+    }
+
+    /// `handled` is the start of the run, and `outcome` that of its last message. The rest stay in the lane.
+    #[inline(never)]
+    pub(crate) fn end_active_run(&mut self, handled: &[InLane], outcome: Result<(), Nack>) {
+        let Some(&InLane { source, id, .. }) = handled.last() else { return };
+        self.active.pass_run(&mut self.base, source, handled);
+        self.end_active(source, id, outcome);
+        self.flush_if_backlogged();
+    }
+
     #[inline(always)]
     fn begin_active<E>(&mut self, event: Option<E>) -> Option<E> {
         self.base.events += u64::from(event.is_some());

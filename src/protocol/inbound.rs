@@ -10,7 +10,7 @@ use super::{
     posted::Receive,
     stored::{Body, Content, Offer},
     unexpected::Serial,
-    wire::{Control, Header, Violation},
+    wire::{Control, Header, SHORT_PAYLOAD, Violation},
 };
 
 /// What became of a frame.
@@ -257,6 +257,27 @@ impl Protocol {
         inbox.ledger.sender.spend(len);
         inbox.count_eager(len);
         self.return_credit(source, 1, len, host);
+    }
+
+    /// Whether `source` has the credit for so many messages of one line.
+    #[inline]
+    pub(crate) fn covers_lines(&self, source: PeerId, messages: usize) -> bool {
+        messages * (SHORT_PAYLOAD + OVERHEAD) <= self.peers[source.index()].inbox.ledger.sender.left
+    }
+
+    /// [`pass`](Self::pass) for several messages that their credit [covers](Self::covers_lines).
+    pub(crate) fn pass_run(
+        &mut self,
+        source: PeerId,
+        messages: usize,
+        bytes: usize,
+        host: &mut impl Host,
+    ) {
+        let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
+        ledger.sender.left -= bytes + messages * OVERHEAD;
+        counts.eager_messages += messages as u64;
+        counts.eager_bytes += bytes as u64;
+        self.return_credit(source, messages, bytes, host);
     }
 
     /// A valid frame that holds a whole message, and needs neither an answer nor a notice.

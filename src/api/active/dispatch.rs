@@ -19,6 +19,14 @@ use crate::{
 pub(crate) type Place =
     dyn FnMut(&mut Worker, Endpoint, &[u8], usize) -> Option<Box<dyn Room>> + Send;
 
+/// The most messages that are looked at before the first is handled.
+const RUN: usize = 32;
+
+/// Tells the engine what a handler has done, and whether the caller may unwind next. Says whether to go on.
+trait Answer<T>: FnOnce(&mut Engine, Result<T, Nack>, bool) -> bool {}
+
+impl<T, F: FnOnce(&mut Engine, Result<T, Nack>, bool) -> bool> Answer<T> for F {}
+
 pub(crate) struct Handler {
     pub(crate) handle: Box<dyn FnMut(&mut ActiveMessage<'_>) + Send>,
     pub(crate) place: Option<Box<Place>>,
@@ -44,19 +52,57 @@ impl Worker {
     #[inline(never)]
     pub(in crate::api) fn run_handlers(&mut self) -> bool {
         let mut any = false;
-        while let Some(Some(InLane { source, id, bytes, header_len })) = self.core.enter_again(
+        while let Some(Some(message)) = self.core.enter_again(
             #[inline(always)]
             |engine| engine.next_active_in_lane(),
         ) {
             any = true;
-            // SAFETY: the engine keeps the bytes until it is answered. Meanwhile the worker can be
-            // neither dropped nor left replaced.
-            let (payload, header) = unsafe { &*bytes }.split_at(bytes.len() - header_len);
-            if !self.handle(source, id, (header, payload), None) {
+            let end = |engine: &mut Engine, handled, _| {
+                engine.end_active(message.source, message.id, handled);
+                engine.has_active()
+            };
+            if !self.handle_in_lane(&message, end) {
                 return true;
             }
+            while self.handle_run() {}
         }
         (self.core.lock().has_active() && self.run_queued()) | any
+    }
+
+    /// Handles the short messages that follow in the same lane, and says whether there were any.
+    #[inline(never)]
+    fn handle_run(&mut self) -> bool {
+        let mut run = [InLane::NONE; RUN];
+        let count = self.core.enter_again(|engine| engine.begin_active_run(&mut run)).unwrap_or(0);
+        for (at, message) in run[..count].iter().enumerate() {
+            let goes_on = self.handle_in_lane(
+                message,
+                #[inline(always)]
+                |engine, handled, may_unwind| {
+                    let goes_on = at + 1 < count
+                        && handled.is_ok()
+                        && !may_unwind
+                        && engine.may_go_on_in_run();
+                    if !goes_on {
+                        engine.end_active_run(&run[..=at], handled);
+                    }
+                    goes_on
+                },
+            );
+            if !goes_on {
+                break;
+            }
+        }
+        count != 0
+    }
+
+    #[inline(always)]
+    fn handle_in_lane(&mut self, message: &InLane, answer: impl Answer<()>) -> bool {
+        let InLane { source, id, bytes, header_len } = *message;
+        // SAFETY: the engine keeps the bytes until it is answered. Meanwhile the worker can be neither
+        // dropped nor left replaced.
+        let (payload, header) = unsafe { &*bytes }.split_at(bytes.len() - header_len);
+        self.handle(source, id, (header, payload), None, answer)
     }
 
     #[inline(never)]
@@ -66,7 +112,10 @@ impl Worker {
             any = true;
             match event {
                 ActiveEvent::Landed { source, id, header, payload } => {
-                    self.handle(source, id, (&header, &[]), Some(payload));
+                    self.handle(source, id, (&header, &[]), Some(payload), |engine, handled, _| {
+                        engine.end_active(source, id, handled);
+                        true
+                    });
                 }
                 ActiveEvent::NeedsRoom { source, id, header, len, is_stored } => {
                     self.place(source, id, &header, len, is_stored);
@@ -83,6 +132,7 @@ impl Worker {
         id: u16,
         bytes: (&[u8], &[u8]),
         landed: Option<Landed>,
+        answer: impl Answer<()>,
     ) -> bool {
         self.call(
             id,
@@ -94,8 +144,7 @@ impl Worker {
                 // Freeing the payload may panic too, and the engine must still be answered.
                 outcome.and(catch_unwind(AssertUnwindSafe(|| message.landed = None))).map(Ok)
             },
-            #[inline(always)]
-            |engine, handled| engine.end_active(source, id, handled),
+            answer,
         )
     }
 
@@ -117,27 +166,26 @@ impl Worker {
         let place = |worker: &mut Self, handler: &mut Handler| {
             catch_unwind(AssertUnwindSafe(|| place(worker, handler)))
         };
-        self.call(id, place, |engine, room| engine.land_active(room));
+        self.call(id, place, |engine, room, _| {
+            engine.land_active(room);
+            true
+        });
     }
 
-    /// Has `run` use the handler of `id`, and `answer` tell the engine, even after a panic. Says whether
-    /// there may be more to do.
+    /// Has `run` use the handler of `id`, and `answer` tell the engine, even after a panic. Says what that did.
     #[inline(always)]
     fn call<T>(
         &mut self,
         id: u16,
         run: impl FnOnce(&mut Self, &mut Handler) -> thread::Result<Result<T, Nack>>,
-        answer: impl FnOnce(&mut Engine, Result<T, Nack>),
+        answer: impl Answer<T>,
     ) -> bool {
-        let answer = |engine: &mut Engine, result| {
-            answer(engine, result);
-            engine.has_active()
-        };
         let (owner, at) = (self.id, usize::from(id));
         let slot = self.handlers.get_mut(at).filter(|slot| matches!(slot, Slot::Idle(_)));
         let Some(Slot::Idle(mut handler)) = slot.map(|slot| std::mem::replace(slot, Slot::Running))
         else {
-            return self.core.enter_again(|engine| answer(engine, Err(Nack::NoHandler))).is_some();
+            return self.core.enter_again(|engine| answer(engine, Err(Nack::NoHandler), false))
+                == Some(true);
         };
         let (result, panic) = match run(self, &mut handler) {
             Ok(result) => (result, None),
@@ -146,9 +194,11 @@ impl Worker {
         if self.id != owner {
             abort("a handler has replaced its worker");
         }
+        // Dropping a handler that has been replaced runs the user's code.
+        let may_unwind = !matches!(self.handlers[at], Slot::Running);
         let more = self.core.enter_again(
             #[inline(always)]
-            |engine| answer(engine, result),
+            |engine| answer(engine, result, may_unwind),
         );
         if let slot @ Slot::Running = &mut self.handlers[at] {
             *slot = Slot::Idle(handler);

@@ -18,7 +18,7 @@ use super::{
     requests::RequestId,
 };
 use crate::{
-    protocol::{ActiveLabel, Arrival, Channel, Nack, Part, PeerId, Protocol, Serial},
+    protocol::{ActiveLabel, Arrival, Channel, Nack, Part, PeerId, Protocol, Serial, wire::Header},
     shm::ring::Consumer,
 };
 use queue::{Landing, Queue};
@@ -43,11 +43,17 @@ pub(crate) type Landed = (Box<dyn Room>, usize);
 pub(crate) type Placed = Result<Option<(Box<dyn Room>, Memory)>, Nack>;
 
 /// A message whose bytes are valid until it is answered. The header is at their end.
+#[derive(Clone, Copy)]
 pub(crate) struct InLane {
     pub(crate) source: PeerId,
     pub(crate) id: u16,
     pub(crate) bytes: *const [u8],
     pub(crate) header_len: usize,
+}
+
+impl InLane {
+    pub(crate) const NONE: Self =
+        Self { source: PeerId::OWN, id: 0, bytes: &[] as &[u8], header_len: 0 };
 }
 
 /// Something for the front end to do for a stored message.
@@ -203,6 +209,43 @@ impl Active {
             }
             base.protocol.pass(source, message.bytes.len(), &mut base.requests);
             return Some(message);
+        }
+    }
+
+    /// Describes as many of the next messages of this lane's turn as are one line each, and leaves them in
+    /// the ring. A stream then costs one look for its lane, and one for its credit, in each run.
+    pub(super) fn peek_run(&mut self, base: &mut Base, run: &mut [InLane]) -> Option<usize> {
+        let source = *self.lanes.last().filter(|_| self.spent != 0 && self.may_go_on())?;
+        base.protocol.covers_lines(source, run.len()).then_some(())?;
+        let (mut lines, mut count) = (base.transport.ring(source)?.lines(), 0);
+        for place in run.iter_mut().take(ROUND_BYTES.saturating_sub(self.spent) / LEAST_SPENT) {
+            let Some((label, bytes)) = lines.peek().and_then(Header::decode_plain) else { break };
+            let Some((id, header_len)) = self.in_lane(&Arrival { source, label, len: bytes.len() })
+            else {
+                break;
+            };
+            *place = InLane { source, id, bytes, header_len };
+            count += 1;
+            lines.pop();
+        }
+        lines.rewind();
+        Some(count)
+    }
+
+    /// Whether nothing has happened that could make the next message of a run wait.
+    #[inline(always)]
+    pub(super) fn may_go_on(&self) -> bool {
+        self.backlogs.is_empty() && !self.closed
+    }
+
+    /// Takes the start of a run out of its ring.
+    pub(super) fn pass_run(&mut self, base: &mut Base, source: PeerId, handled: &[InLane]) {
+        base.transport.ring(source).into_iter().for_each(|ring| ring.lines().skip(handled.len()));
+        let bytes = handled.iter().map(|message| message.bytes.len()).sum();
+        base.protocol.pass_run(source, handled.len(), bytes, &mut base.requests);
+        (self.spent, self.was_first) = (self.spent + handled.len() * LEAST_SPENT, false);
+        if self.spent >= ROUND_BYTES {
+            self.end_lane_turn();
         }
     }
 
