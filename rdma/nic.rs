@@ -24,6 +24,9 @@ pub(crate) const LONGEST_DATAGRAM: usize = 1024;
 pub(crate) const SEND_QUEUE: usize = 160;
 /// About how long a queue pair tries before it reports that its retries are exceeded.
 pub(crate) const RETRY_SPAN: Duration = Duration::from_millis(4300);
+/// No packet is taken to stay in the fabric for longer. On RoCE, Linux's connection manager assumes
+/// about half of this (`CMA_IBOE_PACKET_LIFETIME`).
+pub(crate) const PACKET_LIFETIME: Duration = Duration::from_secs(2);
 
 /// One port, as a worker holds it.
 #[derive(Clone, Debug)]

@@ -30,7 +30,7 @@ pub fn datagrams(bytes: &[u8]) {
 
     let from = Address { worker: 1, host: 2, rails }.to_bytes();
     let len = (from.len() as u16).to_le_bytes();
-    decode(&[&[1][..], &[0; 8], &len, &from, rest].concat());
+    decode(&[&[2][..], &[0; 8], &len, &from, rest].concat());
 }
 
 fn decode(bytes: &[u8]) {

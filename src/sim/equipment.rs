@@ -42,7 +42,8 @@ impl Sim {
         let planner = self.planner(port.rank, profile);
         let network = (self.usable_rails() != 0).then(|| {
             let speeds = self.rails.iter().map(|rail| rail.speed());
-            let card = Box::new(Card::new(port.clone(), speeds));
+            let software = self.all_faults().any(|fault| fault.gives_software_devices(port.rank));
+            let card = Box::new(Card::new(port.clone(), speeds, software));
             let own = port.medium.addresses[port.rank].clone();
             Box::new(Network::new(card, own, &planner.rails_by_nearness(), &self.config))
                 as Box<dyn RemoteLanes>

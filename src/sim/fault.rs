@@ -44,7 +44,8 @@ pub enum Fault {
     #[display("there is credit for {bytes} eager bytes")]
     FewCredits { bytes: usize },
     /// This packet of those from one rank to another is late. It holds up only its own queue pair,
-    /// which after a second takes it for lost. A datagram holds up nothing, and comes however late.
+    /// which after a second takes it for lost, though it still arrives if it is under two seconds
+    /// late. A datagram holds up nothing, and comes however late.
     #[display("packet {packet} from rank {from} to rank {to} is {by:?} late")]
     LatePacket { from: usize, to: usize, packet: u64, by: Duration },
     /// This packet is lost. Unless it is a datagram, its card tries again after a second.
@@ -60,10 +61,19 @@ pub enum Fault {
     /// Each rank may register only this many bytes with its rails.
     #[display("a rank may register {bytes} bytes")]
     LowMemlock { bytes: usize },
+    /// Rank `from` has software devices, like Soft-RoCE. If this packet is a request, it is lost, and
+    /// its queue pair neither completes nor fails anything more until it is halted. So does any of
+    /// the rank's queue pairs that sends while its own link is cut.
+    #[display("rank {from}'s software queue pair sticks at packet {packet} to rank {to}")]
+    StuckQueuePair { from: usize, to: usize, packet: u64 },
 }
 
 impl Fault {
     pub(super) const LEAST_RING: usize = 256;
+
+    pub(super) fn gives_software_devices(self, rank: usize) -> bool {
+        matches!(self, Self::StuckQueuePair { from, .. } if from == rank)
+    }
 
     /// Why it cannot happen in `sim`.
     pub(super) fn why_invalid(self, sim: &Sim) -> Option<String> {
@@ -71,6 +81,7 @@ impl Fault {
         let highest = match self {
             Self::Delay { from, to, .. }
             | Self::LatePacket { from, to, .. }
+            | Self::StuckQueuePair { from, to, .. }
             | Self::LostPacket { from, to, .. } => from.max(to),
             Self::CutRail { host, rail, .. } | Self::SlowRail { host, rail, .. } => {
                 return (host >= hosts || rail >= rails).then(|| {

@@ -41,6 +41,11 @@ impl Plan {
                 Fault::TinyRings { .. } | Fault::FewCredits { .. } | Fault::LowMemlock { .. } => {
                     plan.struck.push(fault);
                 }
+                // It changes its rank's devices, even if its packet never comes.
+                Fault::StuckQueuePair { .. } => {
+                    plan.struck.push(fault);
+                    plan.other_faults.insert(fault);
+                }
                 _ => _ = plan.other_faults.insert(fault),
             }
         }
@@ -49,8 +54,12 @@ impl Plan {
 
     pub(super) fn strikes(&mut self, fault: Fault) -> bool {
         let strikes = self.other_faults.remove(&fault);
-        self.struck.extend(strikes.then_some(fault));
+        self.struck.extend((strikes && !self.struck.contains(&fault)).then_some(fault));
         strikes
+    }
+
+    pub(super) fn has_software_devices(&self, rank: usize) -> bool {
+        self.struck.iter().any(|fault| fault.gives_software_devices(rank))
     }
 
     /// What happens to a port as this packet of its is sent.

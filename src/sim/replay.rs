@@ -159,4 +159,5 @@ fault_words! {
     "cut": CutRail(host, rail, packet; lasting),
     "slow": SlowRail(host, rail, packet, factor),
     "memlock": LowMemlock(bytes),
+    "stuck": StuckQueuePair(from, to, packet),
 }

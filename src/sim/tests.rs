@@ -30,7 +30,7 @@ struct Bench {
 
 impl Bench {
     fn new(rank: &Rank) -> Self {
-        let mut card = Card::new(rank.port.clone(), [1e9].into_iter());
+        let mut card = Card::new(rank.port.clone(), [1e9].into_iter(), false);
         let address = [card.rails()[0].address.clone()];
         let (path, bytes) = (pair(&address, &address, true)[0], vec![7; 4 << 20]);
         let (from, to) = join(&mut card, &path);

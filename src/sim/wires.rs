@@ -11,12 +11,15 @@ use super::{
     scheduler::{Event, NEVER, Scheduler},
     timeline::Entry,
 };
-use crate::transport::simulated::{
-    World,
-    rails::{Change, End, Packet},
+use crate::{
+    rdma::nic::PACKET_LIFETIME,
+    transport::simulated::{
+        World,
+        rails::{Change, End, Packet},
+    },
 };
 
-/// A queue pair does not wait longer than this for a packet.
+/// A queue pair does not wait longer than this for a packet, which may still arrive afterwards.
 const TOO_LATE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -56,8 +59,11 @@ impl Scheduler {
         let number = std::mem::replace(count, *count + 1);
         let late =
             self.plan.lateness(Moment::Packet { from, to, packet: number }).unwrap_or_default();
+        if self.plan.strikes(Fault::StuckQueuePair { from, to, packet: number }) {
+            state.cards.stick(&packet);
+        }
         let lost = self.plan.strikes(Fault::LostPacket { from, to, packet: number })
-            || late >= if packet.flow().is_some() { TOO_LATE } else { NEVER };
+            || late >= if packet.flow().is_some() { PACKET_LIFETIME } else { NEVER };
 
         // A card takes turns among its queue pairs, so a packet with no payload does not queue.
         let mut leaves = now;
@@ -73,6 +79,11 @@ impl Scheduler {
 
     pub(super) fn leave(&mut self, mut packet: Packet, late: Option<Duration>, state: &mut World) {
         let now = state.now;
+        if now < self.port(packet.from).down_until
+            && self.plan.has_software_devices(packet.from.rank)
+        {
+            state.cards.stick(&packet);
+        }
         if !state.cards.load(&mut packet) {
             return;
         }
@@ -87,7 +98,12 @@ impl Scheduler {
             received = port.received;
         }
         let unhindered = received.saturating_add(costs::WIRE).saturating_add(late);
-        let arrives = self.in_order(&packet, 1, unhindered);
+        let arrives = if late < TOO_LATE {
+            self.in_order(&packet, 1, unhindered)
+        } else {
+            state.cards.lose(&packet);
+            unhindered
+        };
         if !packet.is_background() {
             self.active_until = self.active_until.max(arrives);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nearwire::{Endpoint, Error, Loss, Mover, RailStats, WindowError};
 
 use crate::{
-    common::{Job, KIB, MIB, Rank, board, machine::Links, pattern},
+    common::{Job, KIB, MIB, Rank, board, machine::Links, pattern, system},
     rdma::{TIMEOUT, apart},
 };
 
@@ -188,4 +188,71 @@ fn an_interrupted_put_does_not_land_after_the_one_that_repeats_it() {
             board::announce("done");
         })
         .run();
+}
+
+/// A window of long messages over three slow rails, as in `perftest -t tag_bw`. `midway` runs at the
+/// receiver while all three are busy.
+fn stream(rank: &mut Rank, midway: impl Fn()) -> nearwire::Result<Endpoint> {
+    const LEN: usize = 500_000;
+    let peer = rank.greet(1 - rank.index);
+    let start = |tag| {
+        let mut bytes = rank.buffer(LEN).unwrap();
+        if rank.index == 0 {
+            return rank.start_recv((peer, tag), bytes);
+        }
+        pattern::fill(tag, &mut bytes);
+        rank.start_send(peer, tag, bytes)
+    };
+    for (tag, request) in (0..).zip(Vec::from_iter((0..12).map(start))) {
+        pattern::check(tag, &rank.wait(request).map_err(|failure| failure.error)?.1);
+        if tag == 1 && rank.index == 0 {
+            midway();
+        }
+    }
+    Ok(peer)
+}
+
+#[test]
+#[ignore = "slow; run by `make test-full`"]
+fn a_stream_goes_on_over_two_rails_when_any_one_is_cut_at_either_end() {
+    for link in 0..2 * THEIRS {
+        let Some(links) = Links::take(6) else { return };
+        (0..2 * THEIRS).for_each(|link| links.limit(link, "16mbit"));
+        let role = |rank: &mut Rank| {
+            let peer = stream(rank, || links.cut(link)).unwrap();
+            if rank.index == 0 {
+                let failed = (0..THEIRS).filter(|&ours| rail(rank, peer, ours).failures != 0);
+                assert_eq!(Vec::from_iter(failed), [link % THEIRS]);
+            }
+        };
+        apart(Job::case(link)).env("NEARWIRE_RDMA_TIMEOUT", TIMEOUT).rank(role).rank(role).run();
+    }
+}
+
+#[test]
+#[ignore = "slow; run by `make test-full`"]
+fn a_sender_fails_when_its_receiver_is_killed_after_a_cut_or_on_the_only_rail() {
+    for (ours, theirs) in [("rxe0,rxe1,rxe2", "rxe3,rxe4,rxe5"), ("rxe1", "rxe4")] {
+        let Some(links) = Links::take(6) else { return };
+        (0..2 * THEIRS).for_each(|link| links.limit(link, "16mbit"));
+        apart(Job::case(ours))
+            .env("NEARWIRE_RDMA_TIMEOUT", TIMEOUT)
+            .env_of(0, "NEARWIRE_DEVICES", ours)
+            .env_of(1, "NEARWIRE_DEVICES", theirs)
+            .rank(|rank| {
+                let die = || {
+                    links.cut(0);
+                    system::die()
+                };
+                stream(rank, die).unwrap();
+            })
+            .rank(|rank| {
+                let error = stream(rank, || ()).unwrap_err();
+                assert!(
+                    matches!(error, Error::Peer { cause: Loss::Unreachable(_), .. }),
+                    "{error}"
+                );
+            })
+            .run();
+    }
 }

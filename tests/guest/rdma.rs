@@ -266,7 +266,7 @@ fn a_sleeper_of_every_kind_learns_of_a_killed_peer() {
 }
 
 #[test]
-fn an_idle_peer_costs_one_queue_pair_and_no_buffer() {
+fn an_idle_peer_costs_one_link_and_no_buffer() {
     if !(need_guest() && need_devices(1)) {
         return;
     }
@@ -285,7 +285,8 @@ fn an_idle_peer_costs_one_queue_pair_and_no_buffer() {
             }
             // Spare ones from a slow first call are destroyed after a moment.
             rank.serve_for(Duration::from_secs(1));
-            assert_eq!(queue_pairs(), PEERS);
+            // A software link has a second one, for its keepalives.
+            assert_eq!(queue_pairs(), 2 * PEERS);
             // The other rail may have been given its slots, but no peer has any.
             assert!(pinned_bytes() <= 2 * pinned);
             board::announce("counted");

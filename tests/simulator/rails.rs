@@ -183,15 +183,17 @@ fn a_peer_that_no_rail_reaches_fails_in_time_with_both_addresses() {
 fn a_busy_peer_is_not_dead_even_with_its_slots_full() {
     let sim =
         two_hosts(&[100]).config(unserved(timeout("5s"))).fault(Fault::TinyRings { bytes: 256 });
-    let run = sim.run(|rank| {
-        meet(rank)?;
-        if rank.index() == 1 {
-            rank.work(3600 * SECOND);
-        }
-        (0..300).try_for_each(|tag| pass(rank, tag, 100))?;
-        meet(rank)
-    });
-    assert!(run.unwrap().elapsed > 3600 * SECOND);
+    for sim in [sim.clone(), sim.fault(software(0))] {
+        let run = sim.run(|rank| {
+            meet(rank)?;
+            if rank.index() == 1 {
+                rank.work(3600 * SECOND);
+            }
+            (0..300).try_for_each(|tag| pass(rank, tag, 100))?;
+            meet(rank)
+        });
+        assert!(run.unwrap().elapsed > 3600 * SECOND);
+    }
 }
 
 #[test]
@@ -392,5 +394,168 @@ fn an_interrupted_put_ends_when_the_owner_has_halted_its_end_or_at_the_timeout()
         });
         let waited = run.unwrap().results[1].unwrap();
         assert!((least..least + 6).contains(&waited), "{waited} s for an owner busy for {busy}");
+    }
+}
+
+/// Only the put's last try gets through, and it is so late that the origin has given up by then.
+#[test]
+fn a_put_does_not_land_after_the_error_of_its_endpoint() {
+    const STEP: Duration = Duration::from_millis(50);
+    let owner = |rank: &mut Rank, len: usize| -> RankResult<Option<Duration>> {
+        let (window, mut landed) = (rank.worker.window(len)?, None);
+        rank.worker.send(rank.peer(1), 0, &window.key().to_bytes())?;
+        meet(rank)?;
+        serve(rank, STEP / 2);
+        rank.cut_rail(0);
+        for step in 0..160 {
+            match step {
+                60 | 100 => rank.restore_rail(0),
+                72 => rank.cut_rail(0),
+                _ => {}
+            }
+            rank.work(STEP);
+            landed = landed.or((window.load::<u64>(0)? != 0).then(|| rank.now() - STEP));
+        }
+        Ok(landed)
+    };
+    let origin = |rank: &mut Rank, len: usize, flushes: bool| -> RankResult<Option<Duration>> {
+        let key = rank.worker.recv_with(0, |_, key| WindowKey::from_bytes(key))??;
+        let (window, bytes) = (rank.worker.attach(&key)?, vec![1; len]);
+        meet(rank)?;
+        serve(rank, STEP);
+        let outcome = rank.worker.put(&window, 0, &bytes).and_then(|()| {
+            if flushes {
+                return rank.worker.flush_all();
+            }
+            // The next put is refused, and that must not be taken for the end of the first.
+            assert!(rank.worker.recv(rank.peer(0), &mut []).is_err());
+            rank.worker.put(&window, 0, &bytes)
+        });
+        Ok(matches!(outcome, Err(Error::Peer { .. })).then(|| rank.now()))
+    };
+    // A short put is staged, and so returns at once.
+    for (len, flushes) in [(8, true), (8, false), (MIB, true)] {
+        let mut late_landings = 0;
+        for packet in 0..40 {
+            let late = Fault::LatePacket { from: 1, to: 0, packet, by: SECOND * 19 / 10 };
+            let run = two_hosts(&[100]).config(timeout("1s")).fault(late).run(|rank| {
+                if rank.index() == 0 { owner(rank, len) } else { origin(rank, len, flushes) }
+            });
+            // A late handshake outlasts so short a timeout.
+            let Ok(run) = run else { continue };
+            if let [Some(Some(landed)), Some(Some(failed))] = run.results[..] {
+                assert!(landed < failed, "{len} bytes landed at {landed:?}, after {failed:?}");
+                late_landings += usize::from(landed > 5 * SECOND);
+            }
+        }
+        assert_ne!(late_landings, 0, "no put of {len} bytes was late enough");
+    }
+}
+
+/// Gives a rank software devices, and never strikes.
+fn software(from: usize) -> Fault {
+    Fault::StuckQueuePair { from, to: 1 - from, packet: u64::MAX }
+}
+
+#[test]
+fn a_killed_peer_is_noticed_within_the_timeout_whichever_queue_pair_sticks() {
+    let program = |rank: &mut Rank| {
+        meet(rank)?;
+        if rank.index() == 1 {
+            serve(rank, 2 * SECOND);
+            rank.die();
+        }
+        // More than a rail with tiny queues has room for.
+        serve(rank, SECOND);
+        let sent = (0..50).try_for_each(|tag| rank.worker.send(rank.peer(1), tag, &[]));
+        let error = sent.and_then(|()| rank.worker.recv(rank.peer(1), &mut [])).unwrap_err();
+        assert!(matches!(error, Error::Peer { cause: Loss::Unreachable(_), .. }), "{error}");
+        Ok(rank.now())
+    };
+    let tiny = Fault::TinyRings { bytes: 256 };
+    for (rails, others) in [(1, &[][..]), (1, &[software(1)]), (1, &[tiny]), (3, &[software(1)])] {
+        let sim = two_hosts(&vec![100; rails]).faults(others.iter().copied());
+        // The earlier packets are those of `meet`.
+        for packet in 8..80 {
+            let stuck = Fault::StuckQueuePair { from: 0, to: 1, packet };
+            let noticed = sim.clone().fault(stuck).run(program).unwrap().results[0].unwrap();
+            assert!(noticed <= 62 * SECOND + SECOND / 100, "{noticed:?} when {stuck}");
+        }
+    }
+}
+
+#[test]
+fn a_queue_pair_that_sticks_at_any_packet_is_replaced() {
+    for (from, both) in [(0, false), (1, false), (0, true), (1, true)] {
+        let sim = two_hosts(&[100]).faults(both.then(|| software(1 - from)));
+        let replaced = (0..40).filter(|&packet| {
+            let stuck = Fault::StuckQueuePair { from, to: 1 - from, packet };
+            sim.clone().fault(stuck).run(mixture).unwrap().elapsed > 10 * SECOND
+        });
+        assert!(replaced.count() >= 5);
+    }
+}
+
+#[test]
+fn a_software_device_and_a_card_connect_whatever_is_lost_or_cut() {
+    let sim = two_hosts(&[100]).fault(software(0));
+    for (from, packet) in (0..2).flat_map(|from| (0..12).map(move |packet| (from, packet))) {
+        let lost = Fault::LostPacket { from, to: 1 - from, packet };
+        let cut = Fault::CutRail { host: from, rail: 0, packet, lasting: 10 * SECOND };
+        for fault in [lost, cut] {
+            sim.clone().fault(fault).run(mixture).unwrap();
+        }
+    }
+}
+
+/// A window of long messages, as in `perftest -t tag_bw`. Rank `cutter` cuts `rails` part way.
+fn stream_under_a_cut(rank: &mut Rank, cutter: usize, rails: &[usize]) -> nearwire::Result<()> {
+    const LEN: usize = 500_000;
+    let other = rank.peer(1 - rank.index());
+    let start = |tag| match rank.index() {
+        0 => rank.worker.start_send(other, tag, pattern::new(tag, LEN)),
+        _ => rank.worker.start_recv((other, tag), vec![0; LEN]),
+    };
+    for (tag, request) in (0..).zip(Vec::from_iter((0..12).map(start))) {
+        pattern::check(tag, &rank.worker.wait(request).map_err(|failure| failure.error)?.1);
+        if tag == 2 && rank.index() == cutter {
+            rails.iter().for_each(|&rail| rank.cut_rail(rail));
+        }
+    }
+    Ok(())
+}
+
+fn three_slow_rails(is_software: bool, time: &str) -> Sim {
+    let devices = (0..2).filter(|_| is_software).map(software);
+    two_hosts(&[]).rails([Rail::mbps(16); 3]).config(timeout(time)).faults(devices)
+}
+
+#[test]
+fn a_stream_goes_on_over_two_rails_when_any_one_is_cut_at_either_end() {
+    for (cutter, rail) in (0..2).flat_map(|cutter| (0..3).map(move |rail| (cutter, rail))) {
+        for is_software in [false, true] {
+            let run = three_slow_rails(is_software, "5s").run(|rank| {
+                stream_under_a_cut(rank, cutter, &[rail])?;
+                meet(rank)?;
+                Ok(rank.worker.stats(rank.peer(1 - rank.index()))?.rails)
+            });
+            for stats in run.unwrap().results[1].as_ref().unwrap() {
+                let was_cut = stats.name == format!("sim{rail}:1");
+                assert_eq!(stats.failures, u64::from(was_cut), "{stats:?}, cut by {cutter}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_stream_fails_at_both_ends_within_the_timeout_when_every_rail_is_cut() {
+    for (cutter, is_software) in [(0, false), (1, false), (0, true), (1, true)] {
+        let run = three_slow_rails(is_software, "20s").run(|rank| {
+            let error = stream_under_a_cut(rank, cutter, &[0, 1, 2]).unwrap_err();
+            assert!(matches!(error, Error::Peer { cause: Loss::Unreachable(_), .. }), "{error}");
+            Ok(rank.now())
+        });
+        // The cut comes in the first second.
+        assert!(run.unwrap().results.iter().all(|time| time.unwrap() < 21 * SECOND));
     }
 }

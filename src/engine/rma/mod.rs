@@ -138,7 +138,7 @@ impl Rma {
         let (op, window) = (id.op(), WindowId(to.layout.id.get()));
         let ending = match to.check(order) {
             Err(error) => Some(Ending::Failed(error)),
-            Ok(()) if base.peers.loss(peer).is_some() => Some(Ending::Lost),
+            Ok(()) if base.peers.loss(peer).is_some() => return self.fail(base, peer, id),
             Ok(()) => (peer == PeerId::OWN).then(|| self.access_own(base, to, order)),
         };
         if let Some(ending) = ending {
@@ -253,11 +253,17 @@ impl Rma {
     fn queue_flush(&mut self, base: &mut Base, peer: PeerId) -> RequestId {
         let id = base.requests.start(Memory::EMPTY, Role::Access, peer);
         if base.peers.loss(peer).is_some() {
-            Ends { requests: &mut base.requests, peer }.end(id.op(), Ending::Lost);
-        } else {
-            self.exchange(peer).origin.flush(id.op());
-            self.advance(base, peer);
+            return self.fail(base, peer, id);
         }
+        self.exchange(peer).origin.flush(id.op());
+        self.advance(base, peer);
+        id
+    }
+
+    /// Fails a new operation on a lost peer, once the earlier puts can no longer land.
+    #[cold]
+    fn fail(&mut self, base: &mut Base, peer: PeerId, id: RequestId) -> RequestId {
+        self.exchange(peer).origin.fail(id.op(), &mut Ends { requests: &mut base.requests, peer });
         id
     }
 

@@ -68,7 +68,7 @@ impl<W: Copy> Exchange<W> {
         !self.target.reply(ways) | self.origin.advance(frame_payload, ways)
     }
 
-    /// Ends every operation, each as soon as no transfer holds its buffer.
+    /// Ends every operation, as soon as no transfer is left.
     pub(crate) fn lose(&mut self, buffers: &mut impl Buffers) {
         self.target = Target::default();
         self.origin.lose(buffers);

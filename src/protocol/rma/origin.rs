@@ -71,6 +71,9 @@ pub(crate) struct Origin<W> {
     /// A fence has followed a put that may be missing, so nothing more may take effect.
     barred: bool,
     wake_due: bool,
+    /// The peer is lost, and these operations fail when the last transfer has ended. An earlier
+    /// error would let the caller think that an earlier put can no longer land.
+    failing: Vec<OpId>,
 }
 
 impl<W> Default for Origin<W> {
@@ -88,6 +91,7 @@ impl<W> Default for Origin<W> {
             deferred: None,
             barred: false,
             wake_due: false,
+            failing: Vec::new(),
         }
     }
 }
@@ -155,6 +159,14 @@ impl<W: Copy> Origin<W> {
         if let Some(op) = holder {
             self.end_part(op, outcome.map_or_else(Ending::Failed, |()| Ending::Done(0)), buffers);
         }
+        self.end_failing(buffers);
+    }
+
+    /// Fails an operation on a peer that is lost, once no transfer is left.
+    pub(crate) fn fail(&mut self, op: OpId, buffers: &mut impl Buffers) {
+        self.add_part(op);
+        self.failing.push(op);
+        self.end_failing(buffers);
     }
 
     pub(super) fn on_reply(
@@ -197,13 +209,27 @@ impl<W: Copy> Origin<W> {
     }
 
     pub(super) fn lose(&mut self, buffers: &mut impl Buffers) {
+        if self.transfers != 0 {
+            Vec::from_iter(self.unfinished.keys().copied())
+                .into_iter()
+                .for_each(|op| self.fail(op, buffers));
+        }
         let queued = take(&mut self.steps).into_iter().filter_map(|step| step.op());
         for op in take(&mut self.asked).into_iter().filter_map(|(op, _)| op).chain(queued) {
             self.end_part(op, Ending::Lost, buffers);
         }
         let (mut unfinished, transfers) = (take(&mut self.unfinished), self.transfers);
         unfinished.values_mut().for_each(|op| op.ending = Ending::Lost);
-        *self = Self { unfinished, transfers, ..Self::default() };
+        let failing = take(&mut self.failing);
+        *self = Self { unfinished, transfers, failing, ..Self::default() };
+    }
+
+    fn end_failing(&mut self, buffers: &mut impl Buffers) {
+        if self.transfers == 0 && !self.failing.is_empty() {
+            for op in take(&mut self.failing) {
+                self.end_part(op, Ending::Lost, buffers);
+            }
+        }
     }
 
     /// Does the next part of the step at the front, and removes it if that was the last.

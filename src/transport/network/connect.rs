@@ -64,7 +64,9 @@ impl Network {
         } else {
             let (leads, rails) = (self.own.worker < state.address.worker, self.pairs.nic.rails());
             let paths = rail::pair(&self.own.rails, &state.address.rails, leads).into_iter();
-            state.links = paths.map(|it| Link::new(it, &rails[usize::from(it.rail)])).collect();
+            let link =
+                |path: rail::Path| Link::new(path, &rails[usize::from(path.rail)], state.remote);
+            state.links = paths.map(link).collect();
             if state.links.is_empty() {
                 let loss = mismatch(&self.own.rails, &state.address.rails);
                 return self.lose(peer, loss);
@@ -119,6 +121,7 @@ impl Network {
             self.wake_at(now);
         }
         if fresh {
+            self.peers[peer].links[at].needs_keepalive |= msg.keepalive.is_some();
             if self.peers[peer].links[at].is_bound() {
                 self.fail_link(peer, at, "the peer has reconnected");
             }
@@ -135,6 +138,8 @@ impl Network {
         // another.
         if let Phase::Connecting(pair) = link.phase
             && (bound_to_ours || (fresh && msg.bound_to == 0))
+            // Otherwise the peer makes a keepalive pair when it sees ours, and answers again.
+            && link.keepalive.is_some() == msg.keepalive.is_some()
             && let Err(error) = self.bind(peer, at, pair, msg)
         {
             return self.fail_link(peer, at, &error.to_string());
@@ -155,6 +160,9 @@ impl Network {
         let first = ((self.own.worker ^ state.address.worker) as u32)
             .wrapping_add(link.epoch.wrapping_add(msg.epoch).wrapping_mul(0x9e37_79b1));
         self.pairs.nic.connect(pair, &link.path, msg.queue_pair, first)?;
+        if let Some((ours, theirs)) = link.keepalive.zip(msg.keepalive) {
+            self.pairs.nic.connect(ours, &link.path, theirs, first)?;
+        }
         (link.phase, link.since, link.attempts) = (Phase::Bound(pair), self.last_tick, 0);
         Ok(())
     }
@@ -189,37 +197,42 @@ impl Network {
         self.post_pending(peer);
     }
 
-    /// Makes the link's queue pair if it has none.
+    /// Makes the link's queue pairs if it lacks them.
     pub(super) fn ensure_pair(&mut self, peer: PeerId, at: usize) -> Option<QueuePair> {
-        let state = &mut self.peers[peer];
-        let link = &mut state.links[at];
-        if link.phase == Phase::Down {
-            let slots =
-                if state.remote { self.pool.ensure_slots(&*self.pairs.nic) } else { Ok(()) };
-            match slots.and_then(|()| self.pairs.create(peer, at, link.path.rail, state.remote)) {
-                Ok(pair) => (link.phase, link.epoch) = (Phase::Connecting(pair), link.epoch + 1),
-                Err(error) => {
-                    let why = format!(
-                        "cannot make a queue pair on {}: {}",
-                        link.counters.name,
-                        explain(&error)
-                    );
-                    // Waiting does not cure a lack of memory, and the peer would wait long.
-                    if error.kind() == io::ErrorKind::OutOfMemory
-                        && state.status == PeerStatus::Connecting
-                        && state.links.iter().all(|link| link.phase == Phase::Down)
-                    {
-                        self.reject(peer, CloseReason::Failed, &why);
-                        self.lose(peer, Loss::Refused(why.into()));
-                    } else {
-                        let link = &mut state.links[at];
-                        (link.last_fault, link.next_attempt) =
-                            (Some(why), self.last_tick + LONGEST_WAIT);
-                    }
-                }
+        if let Err(error) = self.create_pairs(peer, at) {
+            self.take_down(peer, at);
+            let state = &mut self.peers[peer];
+            let name = &state.links[at].counters.name;
+            let why = format!("cannot make a queue pair on {name}: {}", explain(&error));
+            // Waiting does not cure a lack of memory, and the peer would wait long.
+            if error.kind() == io::ErrorKind::OutOfMemory
+                && state.status == PeerStatus::Connecting
+                && state.links.iter().all(|link| link.phase == Phase::Down)
+            {
+                self.reject(peer, CloseReason::Failed, &why);
+                self.lose(peer, Loss::Refused(why.into()));
+            } else {
+                let link = &mut state.links[at];
+                (link.last_fault, link.next_attempt) = (Some(why), self.last_tick + LONGEST_WAIT);
             }
         }
         self.peers[peer].links[at].pair()
+    }
+
+    fn create_pairs(&mut self, peer: PeerId, at: usize) -> io::Result<()> {
+        let state = &mut self.peers[peer];
+        let link = &mut state.links[at];
+        if link.phase == Phase::Down {
+            if state.remote {
+                self.pool.ensure_slots(&*self.pairs.nic)?;
+            }
+            let pair = self.pairs.create(peer, at, link.path.rail, state.remote)?;
+            (link.phase, link.epoch) = (Phase::Connecting(pair), link.epoch + 1);
+        }
+        if link.needs_keepalive && link.keepalive.is_none() {
+            link.keepalive = Some(self.pairs.create_keepalive(peer, at, link.path.rail)?);
+        }
+        Ok(())
     }
 
     /// Sends our end's state, and schedules the retransmission.
@@ -230,6 +243,7 @@ impl Network {
         let msg = Connect {
             epoch: link.epoch,
             queue_pair: pair.number,
+            keepalive: link.keepalive.map(|pair| pair.number),
             bound_to: if link.is_bound() { link.their_epoch } else { 0 },
             open: link.open_pair().is_some(),
             all: state.wants_all,

@@ -2,7 +2,7 @@
 
 use crate::{address::Address, codec::take, shm::lane::CloseReason};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const ADDRESS_REQUEST: u8 = 0x80;
 const ADDRESS_REPLY: u8 = 0x81;
 const HALT: u8 = 0x82;
@@ -45,6 +45,8 @@ pub(crate) struct Connect {
     /// Counts the sender's queue pairs on this link, from 1.
     pub(crate) epoch: u32,
     pub(crate) queue_pair: u32,
+    /// The sender's keepalive queue pair, if it has one. No RC queue pair has the number zero.
+    pub(crate) keepalive: Option<u32>,
     /// The epoch of the receiver's queue pair that the sender is bound to, or zero.
     pub(crate) bound_to: u32,
     /// The sender knows that the receiver is bound to it, and needs no answer.
@@ -63,7 +65,8 @@ impl Datagram {
         match &self.body {
             Body::Connect(connect) => {
                 bytes.extend([0, connect.open.into(), connect.all.into()]);
-                let words = [connect.epoch, connect.queue_pair, connect.bound_to];
+                let keepalive = connect.keepalive.unwrap_or(0);
+                let words = [connect.epoch, connect.queue_pair, connect.bound_to, keepalive];
                 bytes.extend(words.into_iter().flat_map(u32::to_le_bytes));
             }
             Body::AddressRequest => bytes.push(ADDRESS_REQUEST),
@@ -91,7 +94,8 @@ impl Datagram {
                 let mut word = || take(bytes).map(u32::from_le_bytes);
                 let (epoch, queue_pair, bound_to) =
                     (word().filter(|&it| it != 0)?, word()?, word()?);
-                Body::Connect(Connect { epoch, queue_pair, bound_to, open, all })
+                let keepalive = Some(word()?).filter(|&it| it != 0);
+                Body::Connect(Connect { epoch, queue_pair, keepalive, bound_to, open, all })
             }
             [ADDRESS_REQUEST] => Body::AddressRequest,
             [ADDRESS_REPLY] => Body::AddressReply,

@@ -2,6 +2,9 @@
 //!
 //! A peer counts as alive while a link to it is open. That needs only its HCA, which acknowledges
 //! our probes or sends RNR NAKs, however busy its worker is.
+//!
+//! A software queue pair can get stuck, which looks the same as endless RNR NAKs. So a software link
+//! has a second, keepalive queue pair. Its probes wait behind no frame, so their silence is a fault.
 #![allow(unsafe_code)]
 
 use std::time::Duration;
@@ -48,6 +51,7 @@ impl Network {
             self.pairs.forget(pair);
         }
         self.peers.active().into_iter().for_each(|peer| self.run_peer_timers(peer));
+        self.expire_writes();
         self.wake_at(self.pairs.next_destruction());
         if self.closing.is_some() {
             self.wake_at(self.last_tick + FAN_OUT);
@@ -115,23 +119,29 @@ impl Network {
         (0..self.peers[peer].links.len()).for_each(|at| self.probe(peer, at));
     }
 
-    /// After a link outage, a software queue pair may neither complete a request nor fail it.
+    /// After lost packets, a software queue pair may neither complete a request nor fail it.
     fn check_stuck(&mut self, peer: PeerId, at: usize) {
-        let link = &self.peers[peer].links[at];
+        let (now, link) = (self.last_tick, &self.peers[peer].links[at]);
         let is_software = self.pairs.nic.rails()[usize::from(link.path.rail)].software;
-        let Some(pair) = link.open_pair().filter(|_| is_software) else { return };
-        if self.pairs.stalled_for(pair, self.last_tick) < STABLE_AFTER {
+        let Some((pair, keepalive)) = link.open_pair().zip(link.keepalive).filter(|_| is_software)
+        else {
             return;
+        };
+        if self.pairs.has_no_signalled(keepalive)
+            // SAFETY: a probe has no bytes.
+            && let Err(error) = unsafe { self.pairs.post(keepalive, Posted::Keepalive, Work::Probe) }
+        {
+            return self.fail_link(peer, at, &error.to_string());
         }
-        // The peer may only be too busy to take frames, and then it could not reconnect. But if all
-        // its other links have failed, it has more likely died.
-        let links = &self.peers[peer].links;
-        let failed = links.iter().filter(|link| link.last_fault.is_some()).count();
-        if self.pairs.holds_frames(pair) && (failed == 0 || failed < links.len() - 1) {
+        let is_stalled = self.pairs.stalled_for(pair, now) >= STABLE_AFTER;
+        if self.pairs.stalled_for(keepalive, now) >= RETRY_SPAN
+            || (is_stalled && !self.pairs.holds_frames(pair))
+        {
+            self.fail_link(peer, at, "its queue pair has stopped working");
+        } else if is_stalled {
+            // The peer may only be too busy to take frames, and then it could not reconnect.
             let theirs = QpId { rail: link.path.their_rail, epoch: link.their_epoch };
             self.send_control(peer, Body::Halt(theirs));
-        } else {
-            self.fail_link(peer, at, "its queue pair has stopped working");
         }
     }
 
@@ -186,15 +196,13 @@ impl Network {
         let state = &mut self.peers[peer];
         state.outbound.lose_link(at);
         let link = &mut state.links[at];
-        let pair = link.pair();
+        let pairs = link.pair().into_iter().chain(link.keepalive.take());
+        let end = pairs.map(|pair| self.pairs.halt(pair)).min();
         if link.is_bound() {
-            link.in_doubt.epoch = Some(link.their_epoch);
+            link.in_doubt.begin(link.their_epoch, self.pairs.nic.now());
         }
         (link.phase, link.attempts) = (Phase::Down, 0);
-        if let Some(pair) = pair {
-            let end = self.pairs.halt(pair);
-            self.wake_at(end);
-        }
+        self.wake_at(end.unwrap_or(Duration::MAX));
     }
 
     #[cold]

@@ -103,7 +103,7 @@ impl Lanes for Network {
     }
 
     /// Once this returns, the peer can reach none of our memory. Our transfers with it end as their
-    /// chunks are flushed.
+    /// chunks are flushed, and writes once they can no longer land.
     fn leave(&mut self, peer: PeerId, reason: CloseReason) {
         let Some(state) = self.peers.get(peer) else {
             self.left_unknown.insert(peer);

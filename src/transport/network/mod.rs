@@ -28,7 +28,7 @@ use pairs::{Pairs, Posted};
 pub use peer::RailStats;
 use peer::{Peer, PeerStatus, Peers};
 use pool::Pool;
-use transfer::Transfers;
+use transfer::{Chunk, Transfers};
 pub(crate) use transfer::{Direction, Transfer, TransferError, TransferId};
 
 use super::{Event, Lanes, RemoteLanes};
@@ -59,6 +59,8 @@ pub(crate) struct Network {
     pairs: Pairs,
     pool: Pool,
     transfers: Transfers,
+    /// Failed writes that no peer will vouch for, each with the time after which it cannot land.
+    expiring: Vec<(Duration, Chunk)>,
     own: Address,
     peers: Peers,
     /// The peers that we have left without ever knowing their rails.
@@ -180,6 +182,7 @@ impl Network {
             pairs: Pairs::new(nic),
             pool: Pool::default(),
             transfers: Transfers::default(),
+            expiring: Vec::new(),
             own,
             peers: Peers::default(),
             left_unknown: FxHashSet::default(),
@@ -285,7 +288,7 @@ impl Network {
                 // Once it has been replayed, a frame's slot must be kept until the replay is over.
                 Posted::Frame(number) if live => self.acknowledge(peer, number),
                 Posted::Chunk(chunk) => self.end_chunk(on, link, chunk, result),
-                Posted::Frame(_) | Posted::Probe => {}
+                Posted::Frame(_) | Posted::Probe | Posted::Keepalive => {}
             }
         }
         if live {

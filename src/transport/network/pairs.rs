@@ -24,7 +24,17 @@ const GRACE: Duration = Duration::from_millis(250);
 pub(super) enum Posted {
     Frame(u32),
     Probe,
+    /// A probe on a keepalive pair, which has an entry of the completion queue set aside for it.
+    Keepalive,
     Chunk(Chunk),
+}
+
+impl Posted {
+    /// What it takes of its rail's room.
+    #[inline]
+    fn room(self) -> usize {
+        usize::from(!matches!(self, Self::Keepalive))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -32,6 +42,7 @@ struct Pair {
     peer: PeerId,
     link: usize,
     live: bool,
+    is_keepalive: bool,
     /// A request had an access error, so the peer executed none after it.
     refused: bool,
     posted: VecDeque<Posted>,
@@ -74,6 +85,21 @@ impl Pairs {
         Ok(pair)
     }
 
+    /// Makes a pair that holds one [`Posted::Keepalive`] at a time, however full the rail is.
+    pub(super) fn create_keepalive(
+        &mut self,
+        peer: PeerId,
+        link: usize,
+        rail: u8,
+    ) -> io::Result<QueuePair> {
+        let room = self.room[usize::from(rail)].checked_sub(1);
+        let room = room.ok_or_else(|| io::Error::other("its completion queue is full"))?;
+        let pair = self.create(peer, link, rail, false)?;
+        self.pairs.entry(pair).and_modify(|state| state.is_keepalive = true);
+        self.room[usize::from(rail)] = room;
+        Ok(pair)
+    }
+
     /// Its peer and link, and whether it has yet to be halted.
     #[inline]
     pub(super) fn owner(&self, pair: QueuePair) -> Option<(PeerId, usize, bool)> {
@@ -93,7 +119,7 @@ impl Pairs {
     ) -> io::Result<bool> {
         let room = &mut self.room[usize::from(on.rail)];
         let pair = self.pairs.get_mut(&on).ok_or(io::ErrorKind::NotFound)?;
-        if *room == 0 || pair.posted.len() == SEND_QUEUE {
+        if *room < what.room() || pair.posted.len() == SEND_QUEUE {
             return Ok(false);
         }
         let id = pair.first + pair.posted.len() as u64;
@@ -104,7 +130,7 @@ impl Pairs {
             || id + 1 - pair.signalled >= SIGNAL_EVERY;
         // SAFETY: the caller's promise.
         unsafe { self.nic.post(on, id, signal, work)? };
-        *room -= 1;
+        *room -= what.room();
         pair.posted.push_back(what);
         if signal {
             pair.signalled = id + 1;
@@ -118,7 +144,7 @@ impl Pairs {
         let pair = self.pairs.get_mut(&on).filter(|pair| pair.first <= id)?;
         let posted = pair.posted.pop_front()?;
         pair.first += 1;
-        self.room[usize::from(on.rail)] += 1;
+        self.room[usize::from(on.rail)] += posted.room();
         Some(posted)
     }
 
@@ -177,7 +203,8 @@ impl Pairs {
     }
 
     pub(super) fn forget(&mut self, pair: QueuePair) {
-        self.pairs.remove(&pair);
+        let is_keepalive = self.pairs.remove(&pair).is_some_and(|state| state.is_keepalive);
+        self.room[usize::from(pair.rail)] += usize::from(is_keepalive);
         if self.pairs.keys().all(|other| other.rail != pair.rail) {
             self.in_use &= !(1 << pair.rail);
         }

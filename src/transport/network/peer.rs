@@ -99,6 +99,10 @@ pub(super) enum Phase {
 pub(super) struct Link {
     pub(super) path: Path,
     pub(super) phase: Phase,
+    /// A second queue pair that carries only probes. It is made, bound and halted with the first.
+    pub(super) keepalive: Option<QueuePair>,
+    /// The peer is remote, and either end is a software device.
+    pub(super) needs_keepalive: bool,
     /// When it was last bound.
     pub(super) since: Duration,
     pub(super) epoch: u32,
@@ -131,10 +135,12 @@ pub struct RailStats {
 }
 
 impl Link {
-    pub(super) fn new(path: Path, rail: &Rail) -> Self {
+    pub(super) fn new(path: Path, rail: &Rail, remote: bool) -> Self {
         Self {
             path,
             phase: Phase::Down,
+            keepalive: None,
+            needs_keepalive: remote && rail.software,
             since: Duration::ZERO,
             epoch: 0,
             their_epoch: 0,

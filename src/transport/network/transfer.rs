@@ -55,8 +55,7 @@ pub(crate) struct TransferId(u64);
 pub(crate) enum TransferError {
     /// The keys do not cover the bytes.
     Refused,
-    /// A link failed under a write, which may or may not have arrived. It cannot arrive later,
-    /// unless the peer was declared lost or made no progress for the timeout.
+    /// A link failed under a write, which may or may not have arrived. It cannot arrive later.
     Unknown,
     /// The peer has been left, or no rail reaches it.
     Unreachable,
@@ -167,7 +166,7 @@ impl Network {
         for chunk in std::mem::take(&mut state.pending) {
             self.transfers.settle(chunk, Err(TransferError::Unreachable));
         }
-        (0..self.peers[peer].links.len()).for_each(|at| self.settle_in_doubt(peer, at, u32::MAX));
+        (0..self.peers[peer].links.len()).for_each(|at| self.await_expiry(peer, at));
     }
 
     pub(super) fn post_chunks(&mut self, peer: PeerId) {

@@ -39,7 +39,7 @@ pub(crate) struct Card {
 
 impl Card {
     /// `speeds` has each rail's bytes a second.
-    pub(crate) fn new(port: Port, speeds: impl Iterator<Item = f64>) -> Self {
+    pub(crate) fn new(port: Port, speeds: impl Iterator<Item = f64>, software: bool) -> Self {
         let Limits { longest, requests, .. } = port.medium.lock().cards.limits;
         let describe = |(rail, (speed, address)): (usize, (f64, &RailAddress))| Rail {
             name: format!("sim{rail}:1"),
@@ -47,7 +47,7 @@ impl Card {
             longest,
             requests,
             speed,
-            software: false,
+            software,
         };
         let addresses = &port.medium.addresses[port.rank].rails;
         let rails = speeds.zip(addresses).enumerate().map(describe).collect();

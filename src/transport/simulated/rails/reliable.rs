@@ -33,6 +33,8 @@ pub(super) struct Pair {
     pub(super) id: PairId,
     pub(super) peer: Option<Peer>,
     pub(super) failed: bool,
+    /// It sends no request, and its timer never runs. It still answers its peer.
+    stuck: bool,
     /// Unacknowledged. The first has the sequence number `oldest`.
     pub(super) queue: VecDeque<Request>,
     /// Its share of [`Queues::requests`](super::Queues).
@@ -60,7 +62,8 @@ impl Pair {
 
     /// The packet for the request `at` this place in the queue.
     pub(super) fn packet(&self, at: usize) -> Option<Packet> {
-        let (peer, work) = (self.peer.filter(|_| !self.waiting)?, self.queue.get(at)?.work);
+        let (peer, work) =
+            (self.peer.filter(|_| !self.waiting && !self.stuck)?, self.queue.get(at)?.work);
         let sequence = (self.oldest + at as u32) % SEQUENCES;
         let body = Body::Request(
             Attempt { pair: self.id, round: self.round, sequence, work },
@@ -103,8 +106,8 @@ impl Cards {
                 !gone
             }
             Body::Request(attempt, _) => {
-                let wanted =
-                    self.working(attempt.pair).and_then(|pair| pair.place(attempt)).is_some();
+                let pair = self.working(attempt.pair).filter(|pair| !pair.stuck);
+                let wanted = pair.and_then(|pair| pair.place(attempt)).is_some();
                 if let Some(span) = source(attempt.work).filter(|_| wanted) {
                     packet.bytes =
                         self.pins.read(packet.from, span, Use::OwnRead).unwrap_or_default();
@@ -124,6 +127,16 @@ impl Cards {
             }
             // The card has sent it before software could know of the request.
             Body::Ack(..) | Body::Nak(_) => true,
+        }
+    }
+
+    /// Makes the queue pair that sends this request stick, as Soft-RoCE's do when a retransmission
+    /// leaves them with no timer running.
+    pub(crate) fn stick(&mut self, packet: &Packet) {
+        if let Body::Request(attempt, _) = packet.body
+            && let Some(pair) = self.working(attempt.pair)
+        {
+            pair.stuck = true;
         }
     }
 
@@ -161,7 +174,9 @@ impl Cards {
 
     /// Sends a queue again, or gives up.
     pub(crate) fn on_timer(&mut self, timer: Timer) {
-        let Some(pair) = self.working(timer.pair).filter(|pair| pair.round == timer.round) else {
+        let Some(pair) =
+            self.working(timer.pair).filter(|pair| pair.round == timer.round && !pair.stuck)
+        else {
             return;
         };
         (pair.round, pair.waiting) = (pair.round + 1, false);
