@@ -78,7 +78,7 @@ fn waiting(len: usize) -> Result<()> {
     rustix::thread::disable_transparent_huge_pages(true)?;
     let mut job = Job::from_env()?;
     let (world, own) = (job.world()?, job.rank());
-    // Well within a sender's 3 MiB of credit, past which the bytes would stay with it.
+    // Well within a sender's 3 MiB of credit, past which it would need loans.
     let each = (2 << 20) / (len + 128);
     let tags = |rank: usize| (rank * each) as u64..((rank + 1) * each) as u64;
     let mut bytes = vec![0; len];

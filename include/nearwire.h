@@ -278,7 +278,8 @@ extern "C" {
 #endif // __cplusplus
 
 // Has `handler` run for each active message to `id`, in the order that each peer sent them. NULL
-// removes it. A message with no handler is dropped, and its sender's `nw_check` says so.
+// removes it, after which messages are dropped, and their senders' `nw_check` says so. Those that
+// come before the first call for `id` are kept.
 enum nw_error nw_set_handler(struct nw_worker *worker,
                              uint16_t id,
                              nw_handler handler,

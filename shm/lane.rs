@@ -41,6 +41,8 @@ pub(crate) enum CloseReason {
     Failed = 2,
     /// Its thread was unwinding, so the peer takes it for dead.
     Panicked = 3,
+    /// It could hold no more of the peer's unexpected messages.
+    Overrun = 4,
 }
 
 /// What is needed to notify the peer, and to wake it if it sleeps.

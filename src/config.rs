@@ -104,6 +104,9 @@ settings! {
     eager_limit: Option<usize> = eager_limit("NEARWIRE_EAGER_LIMIT" or "auto"),
         help: "The largest message that is sent without waiting for its receive.",
         valid: "auto, or a size from 0 to 1m, such as 4088 or 64k";
+    unexpected_limit: usize = bytes("NEARWIRE_UNEXPECTED_LIMIT" or "4g"),
+        help: "How much a worker may hold of early messages, besides 3 MiB from each peer.",
+        valid: "a size, such as 512m or 16g";
     /// An absolute path. `None` is the abstract namespace.
     socket_dir: Option<PathBuf> = directory("NEARWIRE_SOCKET_DIR" or "auto"),
         help: "Where workers listen. Set it if peers are in different network namespaces.",

@@ -48,9 +48,10 @@ pub enum Error {
         cause: Loss,
     },
 
-    /// A message was longer than the buffer, which holds its start. The rest is gone.
+    /// A message was longer than the buffer, which holds its start. The rest is gone. Only
+    /// [`recv_with`](crate::Worker::recv_with) leaves the whole message for another receive.
     #[error(
-        "a message of {} bytes was cut to its buffer of {capacity}; use a longer buffer, or probe first",
+        "a message of {} bytes is longer than its buffer of {capacity}; use a longer buffer, or probe first",
         status.len
     )]
     #[non_exhaustive]
@@ -131,6 +132,17 @@ pub enum Loss {
     /// It sent something that nearwire never sends.
     #[error("sent corrupt data: {0}; look for a stray write in either process")]
     Corrupt(&'static str),
+}
+
+impl Loss {
+    /// What both ends are told when the receiver has reached its limit.
+    pub(crate) fn overrun() -> Self {
+        Self::Refused(
+            "the receiver holds too many messages that it has not asked for; receive them sooner, or \
+             raise its NEARWIRE_UNEXPECTED_LIMIT"
+                .into(),
+        )
+    }
 }
 
 /// Why an access to a window failed.

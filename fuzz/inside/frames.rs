@@ -57,7 +57,7 @@ fn header(input: &mut Input<'_>) -> Header {
     let [ticket, slot, generation] = [(); 3].map(|()| input.word() as u32);
     let [address, heap_offset] = [(); 2].map(|()| Some(input.word()).filter(|&at| at != u64::MAX));
     let (ticket, region) = (Ticket(ticket), Region { address, heap_offset });
-    Header::Control(match input.below(11) {
+    Header::Control(match input.below(13) {
         0 => return Header::Eager { label, len, kind: region.kind(), ack: None },
         1 => return Header::Eager { label, len, kind: region.kind(), ack: Some(ticket) },
         2 => return Header::Offer { label, len, ticket, region },
@@ -68,6 +68,8 @@ fn header(input: &mut Input<'_>) -> Header {
         7 => Control::Withdrawn(ticket),
         8 => Control::Expose { ticket, len },
         9 => Control::Keys(ticket),
+        10 => Control::Starved(len),
+        11 => Control::Loan(len),
         _ => Control::Credit(len),
     })
 }

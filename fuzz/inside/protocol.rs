@@ -12,7 +12,9 @@ const HOSTILE: PeerId = PeerId(1);
 /// Never says anything.
 const BYSTANDER: PeerId = PeerId(2);
 /// Small, so that short inputs reach the limits.
-const TERMS: Terms = Terms { frame_payload: 64, eager_budget: 1024 };
+const TERMS: Terms = Terms { frame_payload: 64, eager_budget: 1024, loans: true };
+/// The most that may be lent.
+const LIMIT: usize = 1500;
 
 #[derive(Clone, Copy, Debug)]
 enum Operation {
@@ -113,21 +115,24 @@ pub fn protocol(bytes: &[u8]) {
     let input = &mut Input(bytes);
     let mut protocol = Protocol::new([None, Some(0), Some(100)][input.below(3)]);
     protocol.admit(BYSTANDER);
-    [HOSTILE, BYSTANDER].into_iter().for_each(|peer| protocol.open(peer, TERMS));
+    let terms = Terms { loans: input.below(4) != 1, ..TERMS };
+    [HOSTILE, BYSTANDER].into_iter().for_each(|peer| protocol.open(peer, terms));
     let mut victim =
         Victim { protocol, table: Table::default(), fetches: vec![], claimed: vec![], lost: false };
     while input.has_more() {
-        match input.below(12) {
+        match input.below(13) {
             0 => victim.send(input),
             1 | 2 => victim.receive(input),
             3 => victim.claim(input),
             4 => victim.cancel(OpId(input.below(8) as u32)),
             5 => victim.flush(input.below(8)),
             6 => victim.fetch(input),
+            12 => victim.lend(),
             _ => victim.hear(input),
         }
         victim.take_notices();
-        assert!(victim.protocol.counts(HOSTILE).held_bytes <= TERMS.eager_budget as u64);
+        let (held, lent) = (victim.protocol.counts(HOSTILE).held_bytes, victim.protocol.lent());
+        assert!(held <= (TERMS.eager_budget + lent) as u64 && lent <= LIMIT);
     }
     victim.shut_down();
 }
@@ -169,6 +174,16 @@ impl Victim {
             Some(Operation::Send { to, .. }) => self.protocol.cancel_send(to, op, &mut self.table),
             Some(_) => _ = self.protocol.cancel_receive(op, &mut self.table),
             None => {}
+        }
+    }
+
+    fn lend(&mut self) {
+        self.protocol.prune_starved();
+        let Some(&peer) = self.protocol.starved().first() else { return };
+        assert!(peer == HOSTILE && !self.lost);
+        if self.protocol.lend(peer, LIMIT, &mut self.table).is_err() {
+            self.lost = true;
+            self.protocol.lose(peer, &mut self.table);
         }
     }
 
@@ -267,7 +282,7 @@ fn pattern(input: &mut Input<'_>) -> Pattern {
 
 /// Seven words and some payload, or fewer bytes than that.
 fn frame(input: &mut Input<'_>) -> Vec<u8> {
-    let first = input.below(23) as u64 | input.word() << 32;
+    let first = input.below(25) as u64 | input.word() << 32;
     let rest = [(); 6].map(|()| input.word());
     let mut frame: Vec<u8> = [first].into_iter().chain(rest).flat_map(u64::to_le_bytes).collect();
     if input.below(2) == 1 {

@@ -4,7 +4,7 @@
 use super::{Buffer, Envelope, Filter, Worker, envelope::claimed};
 use crate::{
     engine::{Found, Memory},
-    error::Result,
+    error::{Error, Result},
     status::{Endpoint, Status},
 };
 
@@ -17,9 +17,10 @@ impl Worker {
     /// Sends a message, and returns once `bytes` may be reused. From then on the message is
     /// delivered even if this process exits.
     ///
-    /// A message of up to 8 KiB needs no receive, unless 3 MiB are already waiting for theirs. It
-    /// does wait for the peer to make progress when the ring is full, and a new ring holds only
-    /// 20 KiB. A longer message may wait until it is received, so two peers must not both `send` one
+    /// A message of up to 8 KiB needs no receive, unless 3 MiB are already waiting for theirs and the
+    /// peer is not waiting for this worker. It does wait for the peer to make progress when the ring is
+    /// full, and a new ring holds only 20 KiB.
+    /// A longer message may wait until it is received, so two peers must not both `send` one
     /// first: use a [`scope`](Self::scope).
     #[inline]
     pub fn send(
@@ -86,8 +87,8 @@ impl Worker {
     /// Like [`recv`](Self::recv), but lends the message to `read`, and so needs no buffer.
     /// An eager message of up to 16 KiB is read where it arrived, with no copy.
     ///
-    /// A peer's message of more than 1 GiB is discarded, and gives
-    /// [`Error::Truncated`](crate::Error::Truncated) with its status. Use `recv` for those.
+    /// A message of more than 1 GiB gives [`Error::Truncated`](crate::Error::Truncated) with its status, and
+    /// is left for a `recv` with the same [`Filter`].
     #[inline]
     pub fn recv_with<R>(
         &mut self,
@@ -118,8 +119,10 @@ impl Worker {
                 }
             }
         }
-        let len = if status.len > MOST_STAGED { 0 } else { status.len };
-        self.staged(len, |worker, room| {
+        if status.len > MOST_STAGED {
+            return Err(Error::Truncated { status, capacity: 0 });
+        }
+        self.staged(status.len, |worker, room| {
             let status = worker.recv(filter, room)?;
             Ok(read(status, &room[..status.len]))
         })

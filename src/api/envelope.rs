@@ -120,7 +120,7 @@ impl Filter {
     /// The stored message that it accepts.
     pub(super) fn probe(self, engine: &mut Engine) -> Result<Option<(Serial, Arrival)>, Refusal> {
         match self.claimed {
-            None => Ok(engine.probe(&self.pattern(engine)?)),
+            None => Ok(engine.seek(&self.pattern(engine)?)),
             Some(claim) => Ok(Some((claim.0, claimed(engine, claim)?))),
         }
     }

@@ -78,7 +78,7 @@ pub struct Stats {
     pub unhandled: u64,
     /// How often our messages have had to wait for room in the lane.
     pub stalls: u64,
-    /// Our messages that would have been eager, had the endpoint not held too many of ours.
+    /// How often our messages have been held up because the endpoint held too many of ours.
     pub throttled: u64,
     /// Each rail that is paired with one of the endpoint's, nearest first.
     pub rails: Vec<RailStats>,

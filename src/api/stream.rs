@@ -25,7 +25,7 @@ const PIECE: Envelope =
 ///
 /// Reads and writes block. [`fill_buf`](BufRead::fill_buf) lends up to 8 KiB where they arrived.
 /// A write returns once its bytes are safe from this process's exit, so `flush` has nothing to do.
-/// It waits for the reader only when 3 MiB are unread.
+/// It waits for the reader only when 3 MiB are unread, and the reader waits for nothing from this side.
 ///
 /// The stream ends when the peer [finishes](Self::finish) it or drops its worker. If the peer dies,
 /// the bytes that came before are read, and then reads fail with [`ErrorKind::ConnectionReset`].
@@ -90,7 +90,7 @@ impl Stream<'_> {
         let (pattern, peer) = (self.pattern(), self.peer);
         let has_news = |worker: &mut Worker| {
             let look = |engine: &mut Engine| {
-                Ok(engine.probe(&pattern).is_some() || engine.loss(peer).is_some())
+                Ok(engine.seek(&pattern).is_some() || engine.loss(peer).is_some())
             };
             worker.core.enter(look).unwrap_or(true)
         };

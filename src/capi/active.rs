@@ -70,7 +70,8 @@ pub struct nw_handler_options {
 }
 
 /// Has `handler` run for each active message to `id`, in the order that each peer sent them. NULL
-/// removes it. A message with no handler is dropped, and its sender's `nw_check` says so.
+/// removes it, after which messages are dropped, and their senders' `nw_check` says so. Those that
+/// come before the first call for `id` are kept.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_set_handler(
     worker: *mut nw_worker,

@@ -181,7 +181,7 @@ impl<'c> Call<'c> {
         read: impl Fn(Source),
     ) -> Result<Poll<Option<Transfer>>> {
         let (pattern, peer) = (self.pattern(from, tag), self.group.peer(from));
-        let Some((serial, message)) = self.probe(&pattern) else {
+        let Some((serial, message)) = self.worker.core.run(|engine| engine.seek(&pattern))? else {
             self.worker.core.lock().check(peer)?;
             return Ok(Poll::Pending);
         };

@@ -47,6 +47,10 @@ fn size(text: &str) -> Parsed<usize> {
     }
 }
 
+pub(super) fn bytes(value: &OsStr) -> Parsed<usize> {
+    size(&value.to_string_lossy())
+}
+
 pub(super) fn eager_limit(value: &OsStr) -> Parsed<Option<usize>> {
     let text = value.to_string_lossy().to_lowercase();
     match size(&text) {

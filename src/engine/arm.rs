@@ -55,7 +55,11 @@ impl Engine {
             return None;
         }
         // The tick empties the descriptor, and the round takes back the last arming.
-        if self.busy_poll() || self.tick() || self.round(HANDLERS) {
+        if self.busy_poll()
+            || self.tick()
+            || self.round(HANDLERS)
+            || self.lend_before_sleep(HANDLERS)
+        {
             return None;
         }
         self.base.transport.prepare_sleep(self.base.protocol.backlogged());

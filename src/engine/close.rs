@@ -13,6 +13,8 @@ use crate::{error::Loss, protocol::PeerId, shm::lane::CloseReason};
 
 /// How long a closing worker waits for room for the frames that no caller waits for.
 const LINGER: Duration = Duration::from_secs(1);
+/// The same for receipts. Only a peer that is stopped takes this long.
+const RECEIPT_LINGER: Duration = Duration::from_secs(60);
 
 impl Engine {
     /// Ends a connection, and every operation that needs it. The peer is told the `reason`.
@@ -38,9 +40,13 @@ impl Engine {
     #[cold]
     pub(crate) fn shut_down(&mut self) {
         self.active.close();
+        self.lending.is_closed = true;
         let is_unwinding = std::thread::panicking();
         if !is_unwinding {
-            self.linger_while(|engine| engine.owes_replies() || engine.rma.has_staged_puts());
+            self.active.refuse_kept(&mut self.base);
+            self.linger_while(LINGER, |engine| {
+                engine.owes_replies() || engine.rma.has_staged_puts()
+            });
             self.send_last_answers();
         }
         let reason = if is_unwinding { CloseReason::Panicked } else { CloseReason::Closed };
@@ -69,18 +75,20 @@ impl Engine {
         self.base.transport.leave_callers(reason);
     }
 
-    /// A sender that never hears that its message was received would take it for lost. So answers
-    /// that wait for room get some time, unless the worker is being dropped with sends unfinished.
+    /// A sender that never hears that its message was received would take it for lost, so receipts wait for
+    /// room. Other frames get some time, unless the worker is being dropped with sends unfinished.
     fn send_last_answers(&mut self) {
         self.flush();
         let is_send = |role| matches!(role, Role::Send | Role::Access);
         if !self.base.requests.all_pending().any(|(_, request)| is_send(request.role)) {
-            self.linger_while(|engine| !engine.base.protocol.backlogged().is_empty());
+            self.linger_while(LINGER, |engine| !engine.base.protocol.backlogged().is_empty());
         }
+        // Last, since any round may end another receive.
+        self.linger_while(RECEIPT_LINGER, |engine| engine.base.protocol.owes_receipts());
     }
 
-    fn linger_while(&mut self, is_owing: impl Fn(&Self) -> bool) {
-        let mut wait = self.begin_wait(Some(LINGER));
+    fn linger_while(&mut self, longest: Duration, is_owing: impl Fn(&Self) -> bool) {
+        let mut wait = self.begin_wait(Some(longest));
         while is_owing(self) && !self.has_expired(&wait) {
             self.step(&mut wait, None);
         }

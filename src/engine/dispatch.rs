@@ -10,6 +10,11 @@ use crate::{
 };
 
 impl Engine {
+    /// Notes that the handler of `id` has been set, or removed. Until the first such call, its messages are kept.
+    pub(crate) fn note_handler(&mut self, id: u16, is_set: bool) {
+        self.active.decide(&mut self.base, id, is_set);
+    }
+
     /// Whether the last poll may have found active messages.
     #[inline(always)]
     pub(crate) fn has_active(&self) -> bool {

@@ -25,6 +25,7 @@ mod dispatch;
 mod handle;
 mod in_place;
 mod inspect;
+mod lending;
 mod memory;
 mod one_sided;
 mod parts;

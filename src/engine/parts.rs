@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
-use super::{active::Active, base::Base, refusal::Refusal, rendezvous::Rendezvous, rma::Rma};
+use super::{
+    active::Active, base::Base, lending::Lending, refusal::Refusal, rendezvous::Rendezvous,
+    rma::Rma,
+};
 use crate::{
     address::Address,
     config::Config,
@@ -20,6 +23,7 @@ pub(crate) struct Engine {
     pub(super) rendezvous: Rendezvous,
     pub(super) active: Active,
     pub(super) rma: Rma,
+    pub(super) lending: Lending,
     /// The message that has been found at the front of its lane, until a lane is next read.
     pub(super) found: Option<Arrival>,
     /// Counts the operations since the last poll that needed none. One is due when it is full.
@@ -67,6 +71,7 @@ impl Engine {
             rendezvous: Rendezvous::new(config),
             active: Active::default(),
             rma: Rma::new(config),
+            lending: Lending::new(config.unexpected_limit),
             found: None,
             unpolled: 0,
             keeps_up: false,

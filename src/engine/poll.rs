@@ -79,6 +79,7 @@ impl Engine {
         }
         self.unattended_sends = 0;
         self.base.transport.tick();
+        self.lending.trim(&self.base.protocol);
         self.stop_if_asked(None);
         let busy = self.handle_events() | self.flush();
         self.knock(false);
@@ -112,6 +113,9 @@ impl Engine {
         }
         if self.rendezvous.has_work() || self.rma.has_work() || self.active.has_backlog() {
             busy |= self.advance_parts(interest.handlers);
+        }
+        if !self.base.protocol.starved().is_empty() {
+            busy |= self.consider_loans(interest, false);
         }
         busy |= self.flush_if_backlogged();
         self.base.events += u64::from(busy);

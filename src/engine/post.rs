@@ -121,12 +121,27 @@ impl Engine {
         self.base.inject_with(to, label, len, write)
     }
 
-    /// Whether a message that could not be injected will be, once its peer has made progress. One that
-    /// lacks credit needs a receive instead.
-    pub(crate) fn waits_for_lane(&mut self, peer: PeerId, len: usize) -> bool {
-        self.dial(peer);
-        self.seek_credit(peer, len);
-        self.base.protocol.waits_for_lane(peer, len)
+    /// For a message that [`inject`](Self::inject) has refused, and whose caller may make no further call, so
+    /// that it must not be left here. It gives back a request that has ended, which may be in an error.
+    #[inline(never)]
+    pub(crate) fn inject_or_refuse(
+        &mut self,
+        to: PeerId,
+        label: Label,
+        memory: Memory,
+    ) -> Result<Option<RequestId>, Refusal> {
+        let len = memory.len();
+        self.dial(to);
+        self.seek_credit(to, len);
+        if to == PeerId::OWN || self.loss(to).is_some() {
+            return self.send_copy(to, label, false, memory).map(Some);
+        }
+        let Base { protocol, transport, .. } = &mut self.base;
+        let is_sent = protocol.inject_or_ask(to, label, len, |header| {
+            transport.send_with(to, &header.encode(), len, |room| memory.read(0, room))
+        });
+        self.flush_if_backlogged();
+        is_sent.then_some(None).ok_or(Refusal::WouldBlock)
     }
 
     /// Starts `send`, which copies its message, unless the last such to this peer has yet to leave.
@@ -300,6 +315,16 @@ impl Engine {
         self.keeps_up = false;
         pattern.source.peer().into_iter().for_each(|peer| self.dial(peer));
         self.base.protocol.probe(pattern)
+    }
+
+    /// The same for a caller that waits for such a message, and so needs whatever lies before it to be taken in.
+    #[inline]
+    pub(crate) fn seek(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
+        let found = self.probe(pattern);
+        if found.is_none() {
+            self.look_for(pattern.source);
+        }
+        found
     }
 
     pub(crate) fn stored(&mut self, serial: Serial) -> Result<Arrival, Refusal> {

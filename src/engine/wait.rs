@@ -156,6 +156,9 @@ impl Engine {
 
     /// Sleeps until there is news, unless there is some already.
     pub(super) fn sleep(&mut self, longest: Duration, interest: Interest<'_>) {
+        if self.lend_before_sleep(interest) {
+            return;
+        }
         self.base.transport.prepare_sleep(self.base.protocol.backlogged());
         if !self.round(interest) && !self.is_woken() {
             let longest = longest.min(self.longest_sleep());
@@ -167,7 +170,9 @@ impl Engine {
 
     pub(super) fn longest_sleep(&mut self) -> Duration {
         let must_watch = self.rendezvous.any_aborting() || self.rma.has_feeds();
-        self.knock(true).min(if must_watch { NAP } else { Duration::MAX })
+        self.knock(true)
+            .min(if must_watch { NAP } else { Duration::MAX })
+            .min(self.lending.longest_sleep(&self.base.protocol))
     }
 
     /// Whether another thread has asked to end this sleep. That counts as news.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Claimed, Envelope, Error, Filter, Loss, Result, Status,
-    engine::{Engine, Memory, Posted, Refusal},
+    engine::{Engine, Memory, Posted},
 };
 
 /// With these, an injected send is not complete while its bytes are still at this end.
@@ -81,12 +81,7 @@ impl FiEndpoint {
                 if engine.inject(peer, label, memory) {
                     return Ok(None);
                 }
-                // The caller may make no further call, so a message must not be left waiting for
-                // room in the lane. One that lacks credit is copied: only a receive returns credit.
-                if engine.waits_for_lane(peer, memory.len()) {
-                    return Err(Refusal::WouldBlock);
-                }
-                engine.send_copy(peer, label, false, memory).map(|id| engine.detach_if_pending(id))
+                engine.inject_or_refuse(peer, label, memory)
             },
         );
         sent.map_err(|error| common.completions.report(&error))?;

@@ -122,6 +122,7 @@ struct Inbox {
 impl Accesses {
     pub(super) fn new(worker: &mut Worker) -> Self {
         let inbox = Arc::<Inbox>::default();
+        worker.core.lock().keep_handlers_in_background();
         for id in [KEY_REQUEST, REMOTE_CQ_DATA] {
             let inbox = Arc::clone(&inbox);
             worker.set_handler(id, move |message| {

@@ -19,7 +19,7 @@ pub(crate) const INLINE: usize = EAGER_FLOOR;
 /// Why a receiver did not handle a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
 pub(crate) enum Nack {
-    #[strum(to_string = "no handler has that id; set handlers before giving out the address")]
+    #[strum(to_string = "no handler has that id: it was removed, or the worker closed without one")]
     NoHandler,
     #[strum(to_string = "there was no room for the payload; give it a buffer that is long enough")]
     NoRoom,

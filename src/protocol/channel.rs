@@ -4,7 +4,7 @@
 
 use super::message::Label;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::FromRepr)]
 pub(crate) enum Channel {
     Stream = 1,
     /// Active messages. The lower bits of the context are the handler's id.

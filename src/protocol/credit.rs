@@ -1,7 +1,7 @@
 //! The cap on the eager bytes that one peer can make a receiver hold.
 //!
-//! A sender never waits for credit. Without it, it sends an offer, which the receiver keeps as a
-//! header alone; so a flood cannot deadlock a receiver that wants the last message first.
+//! Without credit a short message waits with its sender, and a longer one becomes an offer. A receiver that
+//! needs what lies behind may lend credit, which is to return it early. See `loans`.
 
 use super::wire::Violation;
 
@@ -48,20 +48,58 @@ pub(super) struct Ledger {
     pub(super) owed: usize,
     /// It is returned once there is this much.
     batch: usize,
+    /// Returned early. What is freed pays this off before any goes to the sender.
+    pub(super) lent: usize,
+    /// All that has been freed, except `owed`.
+    settled: usize,
+    /// The length for which the sender has asked for credit, until some is sent.
+    pub(super) wanted: Option<usize>,
 }
 
 impl Ledger {
     pub(super) fn new(budget: usize) -> Self {
-        Self { sender: Allowance::new(budget), owed: 0, batch: budget / 8 }
+        Self { sender: Allowance::new(budget), batch: budget / 8, ..Self::default() }
     }
 
     /// Frees the charge of some messages. Returns the credit to send, once there is enough for a batch.
     #[inline]
     pub(super) fn free(&mut self, messages: usize, bytes: usize) -> Option<usize> {
         self.owed += bytes + messages * OVERHEAD;
-        (self.owed >= self.batch).then(|| {
-            self.sender.left += self.owed;
-            std::mem::take(&mut self.owed)
+        if self.owed < self.batch { None } else { self.settle() }
+    }
+
+    #[cold]
+    fn settle(&mut self) -> Option<usize> {
+        let freed = std::mem::take(&mut self.owed);
+        let credit = freed.saturating_sub(self.lent);
+        self.settled = self.settled.wrapping_add(freed);
+        self.lent -= freed - credit;
+        (credit != 0).then(|| self.grant(credit))
+    }
+
+    /// Changes whenever a message is freed.
+    pub(super) fn freed(&self) -> usize {
+        self.settled.wrapping_add(self.owed)
+    }
+
+    /// How far the loans let the sender go beyond its budget.
+    pub(super) fn debt(&self) -> usize {
+        self.lent.saturating_sub(self.owed)
+    }
+
+    /// Fills the sender's allowance, or adds `most` to it. `None` if that is too little for what it wants.
+    pub(super) fn lend(&mut self, most: usize) -> Option<usize> {
+        let Allowance { budget, left } = self.sender;
+        let loan = most.min(budget - left);
+        (left + loan >= self.wanted? + OVERHEAD).then(|| {
+            self.lent += loan;
+            self.grant(loan)
         })
+    }
+
+    fn grant(&mut self, bytes: usize) -> usize {
+        self.sender.left += bytes;
+        self.wanted = None;
+        bytes
     }
 }

@@ -419,6 +419,11 @@ impl Protocol {
             // It has a payload, so it does not come this way.
             Control::Keys(_) => {}
             Control::Credit(bytes) => self.on_credit(peer, bytes)?,
+            Control::Starved(len) => self.on_starved(peer, len)?,
+            Control::Loan(bytes) => {
+                self.on_credit(peer, bytes)?;
+                self.loans_taken += 1;
+            }
             Control::Advice(advice) => self.on_advice(peer, advice),
             Control::Withdraw(ticket) => {
                 let serial = self.unexpected.find_send(peer, ticket);

@@ -60,15 +60,16 @@ impl Protocol {
         let stored = self.unexpected.eager().filter(|message| message.source == peer);
         stored.for_each(|message| held.add_message(message.len));
         let queued = state.outbox.control.iter().map(|control| match control {
-            Control::Credit(bytes) => *bytes,
+            Control::Credit(bytes) | Control::Loan(bytes) => *bytes,
             _ => 0,
         });
         let (held, owed) = (held.charged, state.inbox.ledger.owed + queued.sum::<usize>());
-        if held + owed + sent.credit != read.charged || held > budget {
+        let lent = state.inbox.ledger.lent;
+        if held + owed + sent.credit != read.charged + lent || held > budget + lent {
             let (charged, back) = (read.charged, sent.credit);
             return Err(format!(
                 "of {charged} charged, {held} is held, {owed} owed and {back} returned; \
-                 the budget is {budget}"
+                 the budget is {budget}, and {lent} is lent"
             ));
         }
         Ok(())

@@ -11,6 +11,7 @@
 //! rdma mover    Offer           ->    <- Expose, Keys -> (unless the offer had them)   <- Done
 //! other movers  Offer           ->    <- Help (maybe)   <- Done
 //! cancel        Withdraw        ->    <- Withdrawn, unless it was matched
+//! no credit     Starved         ->    <- Credit or Loan
 //! ```
 #![forbid(unsafe_code)]
 
@@ -21,6 +22,7 @@ mod inbound;
 mod index;
 
 mod inspect;
+mod loans;
 mod message;
 mod outbound;
 mod posted;
@@ -140,6 +142,8 @@ pub(crate) struct Terms {
     pub(crate) frame_payload: usize,
     /// The most eager bytes that either may make the other hold.
     pub(crate) eager_budget: usize,
+    /// Whether either may lend the other more. If not, even a short message that lacks credit is offered.
+    pub(crate) loans: bool,
 }
 
 #[derive(Debug, Default)]
@@ -158,6 +162,8 @@ pub(crate) struct Protocol {
     eager_limit: Option<usize>,
     /// The open peers with frames to send, each once.
     backlogged: Vec<PeerId>,
+    starved: Vec<PeerId>,
+    loans_taken: u64,
     notices: VecDeque<Notice>,
 }
 
@@ -169,6 +175,8 @@ impl Protocol {
             unexpected: Unexpected::default(),
             eager_limit,
             backlogged: Vec::new(),
+            starved: Vec::new(),
+            loans_taken: 0,
             notices: VecDeque::new(),
         }
     }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Host, Notice, Outcome, Protocol, Sink, Terms,
-    credit::Allowance,
+    credit::{Allowance, OVERHEAD},
     message::{Advice, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Ticket},
     queued::{Outgoing, Queued},
     wire::{Control, Header, Invitation, Violation},
@@ -38,8 +38,14 @@ pub(super) struct Outbox {
     inject_limit: usize,
     pub(super) allowance: Allowance,
     advice: Advice,
-    /// In `Protocol::backlogged`. Always so if the lane is open and anything waits for it.
+    /// See [`Terms::loans`].
+    loans: bool,
+    /// In `Protocol::backlogged`. Always so if the lane is open and anything waits for room in it.
     scheduled: bool,
+    /// It is scheduled, or messages wait for credit. Either way none may be injected.
+    is_behind: bool,
+    /// The receiver has been asked for credit, and has sent none since.
+    is_starved: bool,
     /// Goes first, so a ticket is always withdrawn before it is used again.
     pub(super) control: VecDeque<Control>,
     /// The rest of an eager message, which no other message may pass.
@@ -49,7 +55,7 @@ pub(super) struct Outbox {
     /// New messages and pulled bytes take turns, so that neither starves the other.
     pulled_is_next: bool,
     waiting: FxHashMap<OpId, Waiting>,
-    /// Messages that would have been eager, had there been credit.
+    /// How often a message has had to wait, or be offered, for lack of credit.
     pub(super) throttled: u64,
 }
 
@@ -57,7 +63,27 @@ impl Outbox {
     pub(super) fn open(&mut self, terms: Terms, eager_limit: Option<usize>) {
         self.inject_limit = eager_limit.unwrap_or(EAGER_FLOOR).min(terms.frame_payload);
         (self.frame_payload, self.eager_limit) = (terms.frame_payload, eager_limit);
-        self.allowance = Allowance::new(terms.eager_budget);
+        (self.allowance, self.loans) = (Allowance::new(terms.eager_budget), terms.loans);
+    }
+
+    /// Whether a message of this length may wait for credit. Both ends agree on it.
+    pub(super) fn may_wait(&self, len: usize) -> bool {
+        // The receiver keeps up to a batch of credit back, and that alone must not hold a message up.
+        self.loans && len <= EAGER_FLOOR && len + OVERHEAD <= self.allowance.budget / 2
+    }
+
+    /// A synchronous send waits for its receive anyway, so it may as well be offered.
+    #[inline]
+    fn must_wait(&self, &Outgoing { len, synchronous, .. }: &Outgoing) -> bool {
+        !self.allowance.covers(len)
+            && !synchronous
+            && self.may_wait(len)
+            && self.eager_limit.is_none_or(|limit| len <= limit)
+    }
+
+    fn note_starved(&mut self) {
+        self.is_starved = true;
+        self.throttled += 1;
     }
 
     pub(super) fn into_ops(self) -> impl Iterator<Item = OpId> {
@@ -75,13 +101,25 @@ impl Outbox {
         self.control.is_empty() && self.eager_rest.is_none() && self.queued.is_empty()
     }
 
-    /// Writes frames until none is left or the sink is full.
+    #[inline(always)]
+    fn inject(&mut self, label: Label, len: usize, transmit: impl FnOnce(&Header) -> bool) -> bool {
+        let sent = !self.is_behind
+            && self.allowance.covers(len)
+            && transmit(&Header::Eager { label, len, kind: BufferKind::Private, ack: None });
+        if sent {
+            self.allowance.spend(len);
+        }
+        sent
+    }
+
+    /// Writes frames until none is left that has credit. `None` if the sink is full first.
     fn flush(&mut self, sink: &mut impl Sink) -> Option<()> {
         while let Some(control) = self.control.front() {
             sink.transmit(&Header::Control(control.clone()), None).then_some(())?;
             self.control.pop_front();
         }
-        while !self.is_clear() || !self.pulled.is_empty() {
+        let mut lacks_credit = false;
+        while !(lacks_credit || self.is_clear()) || !self.pulled.is_empty() {
             if self.pulled_is_next {
                 if let Some(stream) = self.pulled.front_mut()
                     && stream.advance(&Header::Data, self.frame_payload, sink)?
@@ -93,8 +131,15 @@ impl Outbox {
                     self.eager_rest = None;
                 }
             } else if let Some(&send) = self.queued.front() {
-                self.begin(send, sink)?;
-                self.queued.pop_front();
+                lacks_credit = self.must_wait(&send);
+                if !lacks_credit {
+                    self.begin(send, sink)?;
+                    self.queued.pop_front();
+                } else if !self.is_starved {
+                    let request = Header::Control(Control::Starved(send.len));
+                    sink.transmit(&request, None).then_some(())?;
+                    self.note_starved();
+                }
             }
             self.pulled_is_next = !(self.pulled_is_next || self.pulled.is_empty());
         }
@@ -179,32 +224,62 @@ impl Protocol {
         transmit: impl FnOnce(&Header) -> bool,
     ) -> bool {
         let outbox = &mut self.peers[peer.index()].outbox;
-        let sent = len <= outbox.inject_limit
-            && !outbox.scheduled
-            && outbox.allowance.covers(len)
-            && transmit(&Header::Eager { label, len, kind: BufferKind::Private, ack: None });
-        if sent {
-            outbox.allowance.spend(len);
+        len <= outbox.inject_limit && outbox.inject(label, len, transmit)
+    }
+
+    /// The same for a caller that can only try again later. The eager limit does not apply to it, and the
+    /// peer is told if it lacks credit.
+    pub(crate) fn inject_or_ask(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        len: usize,
+        transmit: impl FnOnce(&Header) -> bool,
+    ) -> bool {
+        let outbox = &mut self.peers[peer.index()].outbox;
+        if len <= outbox.frame_payload && outbox.inject(label, len, transmit) {
+            return true;
         }
-        sent
+        let lacks_credit = outbox.is_clear() && !outbox.allowance.covers(len);
+        if lacks_credit && outbox.may_wait(len) && !outbox.is_starved {
+            outbox.note_starved();
+            outbox.control.push_back(Control::Starved(len));
+            self.schedule(peer);
+        }
+        false
     }
 
     /// Whether only a lack of credit would keep a new message from being eager.
     pub(crate) fn lacks_credit(&self, peer: PeerId, len: usize) -> bool {
         let outbox = &self.peers[peer.index()].outbox;
-        outbox.frame_payload != 0 && outbox.is_clear() && !outbox.allowance.covers(len)
+        outbox.is_starved
+            || (outbox.frame_payload != 0 && outbox.is_clear() && !outbox.allowance.covers(len))
     }
 
-    /// How many messages to `peer` have had to wait for their receives for lack of credit.
+    /// Whether `peer` has been asked for credit, and has sent none since.
+    pub(crate) fn awaits_credit(&self, peer: PeerId) -> bool {
+        self.peers[peer.index()].outbox.is_starved
+    }
+
+    pub(crate) fn awaits_any_credit(&self) -> bool {
+        self.peers.iter().any(|state| state.outbox.is_starved)
+    }
+
+    /// Whether a send to `peer` waits for its receive.
+    pub(crate) fn awaits_answer(&self, peer: PeerId) -> bool {
+        !self.peers[peer.index()].outbox.waiting.is_empty()
+    }
+
+    /// Whether any peer has yet to be told that a message of its has been received.
+    pub(crate) fn owes_receipts(&self) -> bool {
+        let mut waiting =
+            self.backlogged.iter().flat_map(|it| &self.peers[it.index()].outbox.control);
+        waiting.any(|control| matches!(control, Control::Done(_)))
+    }
+
+    /// How often messages to `peer` have been held up for lack of credit.
     pub(crate) fn throttled(&self, peer: PeerId) -> u64 {
         self.peers[peer.index()].outbox.throttled
-    }
-
-    /// Whether a message is held up only by its lane, which is not open yet, full, or behind.
-    pub(crate) fn waits_for_lane(&self, peer: PeerId, len: usize) -> bool {
-        let super::Peer { outbox, lost, .. } = &self.peers[peer.index()];
-        let eager = len <= outbox.inject_limit && outbox.allowance.covers(len);
-        !lost && peer != PeerId::OWN && (outbox.frame_payload == 0 || !outbox.is_clear() || eager)
     }
 
     /// Queues a message to another worker, for [`flush`](Self::flush).
@@ -252,6 +327,9 @@ impl Protocol {
             }
         } else if outbox.queued.remove(op).is_some() {
             host.finish(op, Outcome::Cancelled);
+            // It may have been the one that lacked credit.
+            outbox.is_starved &= !outbox.queued.is_empty();
+            self.schedule(peer);
         }
     }
 
@@ -275,11 +353,11 @@ impl Protocol {
     }
 
     /// Writes what it can for the peer at `at` in [`backlogged`](Self::backlogged). If that is
-    /// everything, the last peer in the list takes its place.
+    /// everything that has credit, the last peer in the list takes its place.
     pub(crate) fn flush(&mut self, at: usize, sink: &mut impl Sink) {
         let outbox = &mut self.peers[self.backlogged[at].index()].outbox;
         if outbox.flush(sink).is_some() {
-            outbox.scheduled = false;
+            (outbox.scheduled, outbox.is_behind) = (false, !outbox.queued.is_empty());
             self.backlogged.swap_remove(at);
         }
     }
@@ -308,6 +386,7 @@ impl Protocol {
     pub(crate) fn schedule(&mut self, peer: PeerId) {
         let outbox = &mut self.peers[peer.index()].outbox;
         if outbox.frame_payload != 0 && !std::mem::replace(&mut outbox.scheduled, true) {
+            outbox.is_behind = true;
             self.backlogged.push(peer);
         }
     }
@@ -367,7 +446,13 @@ impl Protocol {
     }
 
     pub(super) fn on_credit(&mut self, peer: PeerId, bytes: usize) -> Result<(), Violation> {
-        self.peers[peer.index()].outbox.allowance.refund(bytes)
+        let outbox = &mut self.peers[peer.index()].outbox;
+        outbox.allowance.refund(bytes)?;
+        outbox.is_starved = false;
+        if !outbox.queued.is_empty() {
+            self.schedule(peer);
+        }
+        Ok(())
     }
 
     pub(super) fn on_advice(&mut self, peer: PeerId, advice: Advice) {

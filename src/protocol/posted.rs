@@ -85,6 +85,12 @@ impl Posted {
         indexed.chain(queued).filter(|(pattern, _)| wanted(pattern)).collect()
     }
 
+    pub(super) fn any(&self, wanted: impl Fn(&Pattern) -> bool) -> bool {
+        let mut indexed = self.indexed.iter().filter(|(.., age)| *age != 0);
+        self.queue[self.front..].iter().any(|(pattern, _)| wanted(pattern))
+            || (!self.shapes.is_empty() && indexed.any(|(pattern, ..)| wanted(pattern)))
+    }
+
     /// Removes the receives that only `source` could satisfy.
     pub(super) fn take_directed(&mut self, source: PeerId) -> Vec<OpId> {
         let directed = self.all(|pattern| pattern.source == source.into()).into_iter();

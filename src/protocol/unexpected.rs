@@ -18,12 +18,15 @@ const MAX_INDEXES: usize = 8;
 const WALKS_PER_INDEX: usize = 16;
 /// More slots than this are given back to the allocator once all are free.
 const KEPT_SLOTS: usize = 4096;
+/// They are also given back once fewer than one in this many is in use.
+const SPARSE: usize = 16;
 /// The end of a list.
 const END: u32 = u32::MAX;
 /// In place of `older`, for a message that is in no list.
 const CLAIMED: u32 = u32::MAX - 1;
 
-/// Names a stored message: its slot in the lower half, and the slot's stamp in the upper.
+/// Names a stored message: its slot in the lower half, and the slot's stamp in the upper. Unless the message is
+/// claimed, the name may go stale at the next search.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Serial(pub(crate) u64);
 
@@ -62,6 +65,7 @@ pub(super) struct Unexpected {
     oldest: u32,
     newest: u32,
     free: u32,
+    used: usize,
     claimed: usize,
     last_stamp: u32,
     indexes: Option<Box<Indexes>>,
@@ -81,7 +85,8 @@ impl Default for Unexpected {
     fn default() -> Self {
         let (oldest, newest, free) = (END, END, END);
         let (recent, slots) = Default::default();
-        Self { recent, slots, oldest, newest, free, claimed: 0, last_stamp: 1, indexes: None }
+        let (used, claimed) = (0, 0);
+        Self { recent, slots, oldest, newest, free, used, claimed, last_stamp: 1, indexes: None }
     }
 }
 
@@ -139,6 +144,7 @@ impl Unexpected {
             Some(free) => self.free = std::mem::replace(free, slot).newer,
             None => self.slots.push(slot),
         }
+        self.used += 1;
         self.claimed += usize::from(claimed);
         if !claimed {
             *self.slots.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = at;
@@ -160,11 +166,25 @@ impl Unexpected {
 
     #[inline(never)]
     fn find_stored(&mut self, pattern: Pattern) -> Option<Serial> {
+        if self.slots.len() > KEPT_SLOTS.max(SPARSE * self.used) && self.claimed == 0 {
+            self.compact();
+        }
         if let Some(at) = self.search(pattern) {
             return Some(serial(at, self.slots[at as usize].stamp));
         }
         let mut recent = std::iter::from_fn(|| self.list_recent());
         recent.find(|(_, message)| pattern.accepts(message)).map(|(serial, _)| serial)
+    }
+
+    /// Moves the list to new slots, so that a few stragglers do not keep the memory of a flood.
+    #[cold]
+    fn compact(&mut self) {
+        let (mut old, mut next) = (std::mem::take(&mut self.slots), self.oldest);
+        (self.oldest, self.newest, self.free, self.used, self.indexes) = (END, END, END, 0, None);
+        while let Some(slot) = old.get_mut(next as usize) {
+            next = slot.newer;
+            self.add(slot.header(), false, std::mem::replace(&mut slot.content, Content::EMPTY));
+        }
     }
 
     #[inline(always)]
@@ -178,8 +198,8 @@ impl Unexpected {
         let (at, slot) = (serial.0 as u32, &mut self.slots[serial.0 as u32 as usize]);
         (slot.stamp, slot.newer) = (0, std::mem::replace(&mut self.free, at));
         let message = (slot.arrival(), std::mem::replace(&mut slot.content, Content::EMPTY));
-        self.claimed -= 1;
-        if self.slots.len() > KEPT_SLOTS && self.oldest == END && self.claimed == 0 {
+        (self.used, self.claimed) = (self.used - 1, self.claimed - 1);
+        if self.slots.len() > KEPT_SLOTS && self.used == 0 {
             (self.slots, self.free) = (Vec::new(), END);
         }
         Some(message)
@@ -346,6 +366,20 @@ mod tests {
             let indexes = unexpected.indexes.as_ref().unwrap().by_shape.len();
             assert_eq!((walks, indexes), (WALKS_PER_INDEX, MAX_INDEXES));
         }
+    }
+
+    #[test]
+    fn stragglers_keep_their_order_and_not_the_memory_of_a_long_list() {
+        let (mut unexpected, serials) = holding(2 * KEPT_SLOTS);
+        for (_, &serial) in serials.iter().enumerate().filter(|(at, _)| at % 1000 != 999) {
+            unexpected.take(serial).unwrap();
+        }
+        for tag in (999..2 * KEPT_SLOTS as u64).step_by(1000) {
+            let oldest = unexpected.find(&Pattern::default()).unwrap();
+            assert!(unexpected.slots.capacity() < 100);
+            assert_eq!(unexpected.take(oldest).unwrap().0.label.tag, tag);
+        }
+        assert!(!unexpected.has_listed());
     }
 
     #[test]

@@ -70,6 +70,10 @@ pub(crate) enum Control {
     Withdrawn(Ticket),
     /// Returns this much eager budget.
     Credit(usize),
+    /// A message of this length waits for credit. It is not said again until some has come.
+    Starved(usize),
+    /// Credit for messages that have yet to be received.
+    Loan(usize),
     Advice(Advice),
 }
 
@@ -114,6 +118,8 @@ const CREDIT: u8 = 11;
 const ADVICE: u8 = 12;
 const EXPOSE: u8 = 20;
 const KEYS: u8 = 21;
+const STARVED: u8 = 22;
+const LOAN: u8 = 23;
 /// All of these are [`rma::Frame`](super::rma::Frame)s.
 pub(super) const ONE_SIDED: u8 = 32;
 
@@ -153,6 +159,8 @@ impl Header {
                 Control::Withdraw(ticket) => long(&[first(WITHDRAW, ticket)]),
                 Control::Withdrawn(ticket) => long(&[first(WITHDRAWN, ticket)]),
                 Control::Credit(bytes) => long(&[CREDIT.into(), bytes as u64]),
+                Control::Starved(len) => long(&[STARVED.into(), len as u64]),
+                Control::Loan(bytes) => long(&[LOAN.into(), bytes as u64]),
                 Control::Advice(advice) => long(&[ADVICE.into(), advice.0]),
             },
         }
@@ -216,6 +224,8 @@ impl Header {
             WITHDRAW => Self::Control(Control::Withdraw(ticket)),
             WITHDRAWN => Self::Control(Control::Withdrawn(ticket)),
             CREDIT => Self::Control(Control::Credit(length(tag)?)),
+            STARVED => Self::Control(Control::Starved(length(tag)?)),
+            LOAN => Self::Control(Control::Loan(length(tag)?)),
             ADVICE => Self::Control(Control::Advice(Advice(tag))),
             _ => return Err(Violation("a frame is of no known kind")),
         };

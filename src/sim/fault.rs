@@ -40,7 +40,7 @@ pub enum Fault {
     #[display("rings hold {bytes} bytes")]
     TinyRings { bytes: usize },
     /// A peer may send only this many eager bytes ahead of their receives. Beyond that, even a short
-    /// send waits for its receive.
+    /// send waits for its receive, and no credit is lent.
     #[display("there is credit for {bytes} eager bytes")]
     FewCredits { bytes: usize },
     /// This packet of those from one rank to another is late. It holds up only its own queue pair,

@@ -138,7 +138,7 @@ impl Rank {
     }
 
     /// Checks nearwire's own books against the frames that have passed: no eager credit has been
-    /// made or lost, and no peer has made this rank hold more than its budget.
+    /// made or lost, and no peer has made this rank hold more than its budget and its loans.
     pub fn audit(&self) -> RankResult {
         self.worker.core.read(|engine| {
             let (protocol, node) = engine.layers();

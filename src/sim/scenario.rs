@@ -140,7 +140,9 @@ impl Sim {
         for fault in self.all_faults() {
             match fault {
                 Fault::TinyRings { bytes } => ring = ring.min(bytes),
-                Fault::FewCredits { bytes } => terms.eager_budget = terms.eager_budget.min(bytes),
+                Fault::FewCredits { bytes } => {
+                    (terms.eager_budget, terms.loans) = (terms.eager_budget.min(bytes), false);
+                }
                 _ => {}
             }
         }

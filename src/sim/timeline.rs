@@ -116,6 +116,7 @@ impl fmt::Display for FrameSummary {
             }
             Self::Bytes(len) => write!(f, "{len} more bytes"),
             Self::Credit(bytes) => write!(f, "credit for {bytes} bytes"),
+            Self::Loan(bytes) => write!(f, "a loan of credit for {bytes} bytes"),
             Self::Control(what) => f.write_str(what),
         }
     }

@@ -161,13 +161,13 @@ fn a_large_payload_lands_where_its_handler_chooses() {
 }
 
 #[test]
-fn a_message_with_no_handler_or_no_room_is_its_senders_error_and_harms_no_other() {
+fn a_message_with_a_removed_handler_or_no_room_is_its_senders_error_and_harms_no_other() {
     on_every_transport(2, |p| {
         let other = p.other();
         let notes = Notes::of(p, ASK, whole);
         p.set_placing_handler(7, |_, _, len| Some(vec![0; len - 1]), |_| panic!("it has no room"));
         p.set_handler(8, |_| panic!("it was removed"));
-        p.remove_handler(8);
+        [8, 900, 4].into_iter().for_each(|id| p.remove_handler(id));
         p.meet(other);
         if p.index == 1 {
             assert_eq!(*notes.take(p, 1)[0].1, *b"after");
@@ -189,6 +189,79 @@ fn a_message_with_no_handler_or_no_room_is_its_senders_error_and_harms_no_other(
         assert!(long.to_string().contains("header is longer than 8 KiB"));
         p.send_active(other, ASK, b"", b"after").unwrap();
         p.meet(other);
+    });
+}
+
+#[test]
+fn messages_that_come_before_their_handlers_are_kept_in_order_and_hold_up_no_other() {
+    on_every_transport(2, |p| {
+        let other = p.other();
+        for to in [other, p.peers[p.index]] {
+            let ids = if to == other { [10, 11, 12] } else { [20, 21, 22] };
+            let mut sends = Vec::new();
+            for (seed, (header, len)) in shapes() {
+                let (header, payload) = (pattern::new(!seed, header), pattern::new(seed, len));
+                sends.push(p.start_send_active(to, ids[seed as usize % 2], &header, payload));
+            }
+            let passing = Notes::of(p, ids[2], |_| ());
+            p.send_active(to, ids[2], b"", b"").unwrap();
+            passing.take(p, 1);
+
+            let notes = Notes(Arc::default());
+            for id in [ids[1], ids[0]] {
+                let list = Arc::clone(&notes.0);
+                p.set_handler(id, move |message| list.lock().unwrap().push(whole(message)));
+            }
+            check_shapes(&notes.take(p, shapes().len()));
+            sends.into_iter().for_each(|send| drop(p.wait(send).unwrap()));
+            p.check(to).unwrap();
+            p.meet(other);
+        }
+    });
+}
+
+#[test]
+fn a_handler_that_is_set_amid_other_messages_gets_its_own_with_their_headers() {
+    on_every_transport(2, |p| {
+        let other = p.other();
+        if p.index == 0 {
+            let mut sends = Vec::new();
+            for (seed, (header, len)) in shapes() {
+                let (header, payload) = (pattern::new(!seed, header), pattern::new(seed, len));
+                sends.push(p.start_send_active(other, ANSWER, &header, payload));
+            }
+            for n in 0..40 {
+                sends.push(p.start_send_active(other, ASK, &[n], vec![n; 20 * KIB]));
+            }
+            sends.into_iter().for_each(|send| drop(p.wait(send).unwrap()));
+            return p.meet(other);
+        }
+        let kept = Notes(Arc::default());
+        let mut list = Some(Arc::clone(&kept.0));
+        let asked = Notes::of(p, ASK, move |message| {
+            if let Some(list) = list.take() {
+                let note = move |it: &mut ActiveMessage<'_>| list.lock().unwrap().push(whole(it));
+                message.worker().set_handler(ANSWER, note);
+            }
+            (message.header().to_vec(), message.payload()[0])
+        });
+        check_shapes(&kept.take(p, shapes().len()));
+        assert!(asked.take(p, 40).into_iter().eq((0..40).map(|n| (vec![n], n))));
+        p.meet(other);
+    });
+}
+
+#[test]
+fn a_worker_that_closes_without_the_handler_tells_the_sender() {
+    on_every_transport(2, |p| {
+        let other = p.other();
+        if p.index == 0 {
+            p.send_active(other, ASK, b"", b"early").unwrap();
+        }
+        p.meet(other);
+        if p.index == 0 {
+            assert_eq!(refusal(p).0, ASK);
+        }
     });
 }
 

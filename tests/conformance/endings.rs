@@ -122,7 +122,7 @@ fn cancelling_a_matched_message_loses_nothing() {
 }
 
 #[test]
-fn a_flood_is_held_within_the_budget_and_its_last_message_can_come_first() {
+fn the_last_message_of_a_flood_can_come_first() {
     const COUNT: u64 = 700;
     on_every_transport(2, |p| {
         let other = p.other();
@@ -133,8 +133,8 @@ fn a_flood_is_held_within_the_budget_and_its_last_message_can_come_first() {
             return sends.into_iter().for_each(|send| drop(p.wait(send).unwrap()));
         }
         p.get(COUNT - 1, 8 * KIB);
-        assert!(p.stats(other).unwrap().unexpected_bytes <= 3 * MIB as u64);
         (0..COUNT - 1).for_each(|n| assert_eq!(p.get(other, 8 * KIB).tag, n));
+        assert_eq!(p.stats(other).unwrap().unexpected_bytes, 0);
     });
 }
 

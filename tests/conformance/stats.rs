@@ -33,6 +33,7 @@ fn the_lane_the_route_and_every_byte_are_accounted_for() {
             assert!(p.check(other).is_err() && !p.has_error(other));
             p.put(other, 1, 1, LONG);
         } else {
+            p.remove_handler(9);
             let window = p.window(4 * KIB).unwrap();
             p.send(other, 0, &window.key().to_bytes()).unwrap();
             p.get(other, LONG);
@@ -70,7 +71,8 @@ fn the_end_of_a_flood_is_counted_as_throttled() {
         p.put(other, 1, 0, 0);
         flood.into_iter().for_each(|send| _ = p.wait(send).unwrap());
         let stats = p.stats(other).unwrap();
-        assert!((200..MESSAGES / 2).contains(&stats.throttled), "{stats:?}");
+        // It waits once, and then has a loan for the rest.
+        assert_eq!(stats.throttled, 1, "{stats:?}");
         p.meet(other);
     });
 }

@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-const TERMS: Terms = Terms { frame_payload: 8 << 10, eager_budget: 3 << 20 };
+const TERMS: Terms = Terms { frame_payload: 8 << 10, eager_budget: 3 << 20, loans: true };
 
 /// One connected peer. Each frame follows its length.
 #[derive(Debug)]

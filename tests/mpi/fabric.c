@@ -159,6 +159,27 @@ static void a_delivered_send_has_left(void) {
     while (delivered++ < COUNT) success(0, NULL);
 }
 
+/* The sender makes no call after its last inject, so none may have been left with it. */
+static void an_injected_send_has_left(void) {
+    enum { LEN = 1024, TRIES = 5000 };
+    static char bytes[LEN];
+    struct fi_cq_tagged_entry entry;
+    int injected = 0;
+    for (int at = 0; at < TRIES; at++) {
+        ssize_t result = fi_tinject(ends[0], bytes, LEN, 1, 6);
+        CHECK(result == 0 || result == -FI_EAGAIN);
+        injected += result == 0;
+        CHECK(fi_cq_read(queues[1], &entry, 1) == -FI_EAGAIN);
+    }
+    CHECK(injected > 0 && injected < TRIES);
+    while (injected--) {
+        OK(fi_trecv(ends[1], bytes, LEN, NULL, 0, 6, 0, NULL));
+        ssize_t result;
+        for (int tries = 0; (result = fi_cq_read(queues[1], &entry, 1)) != 1 && tries < 1000; tries++) {}
+        CHECK(result == 1);
+    }
+}
+
 static void an_atomic_read_writes_nothing(void) {
     static const uint64_t constant = 7;
     uint64_t old;
@@ -262,6 +283,7 @@ int main(void) {
     failures_keep_their_place();
     a_shared_buffer_is_filled_before_a_later_receive();
     a_delivered_send_has_left();
+    an_injected_send_has_left();
     an_atomic_read_writes_nothing();
     least_greatest_and_logical_atomics_keep_their_order();
     regions_are_guarded();

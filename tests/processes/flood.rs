@@ -17,7 +17,7 @@ fn assert_capped(rank: &mut Rank, senders: &[Endpoint], resident_before: usize) 
         let stats = rank.stats(sender).unwrap();
         assert!(stats.unexpected_bytes <= BUDGET, "{stats:?}");
     }
-    // Besides the budget: the ring, and a header for each waiting message.
+    // Besides the budget there is the ring.
     let grown = system::resident_bytes().saturating_sub(resident_before);
     assert!(grown < senders.len() * 12 * MIB, "the receiver grew by {grown} bytes");
 }
@@ -46,19 +46,23 @@ fn blocking_senders_wait_for_a_slow_receiver() {
 }
 
 #[test]
-fn the_last_message_of_a_flood_can_be_received_first() {
+fn the_last_message_of_a_flood_can_be_received_first_and_the_memory_is_given_back() {
     Job::new()
         .rank(|rank| {
             let before = system::resident_bytes();
             let sender = rank.greet(1);
             rank.get(sender, COUNT, LEN);
-            assert_capped(rank, &[sender], before);
+            assert_eq!(rank.stats(sender).unwrap().unexpected_bytes, COUNT * LEN as u64);
+            // It lies above the flood in the allocator's heap, which therefore cannot shrink by itself.
+            let _later = std::hint::black_box(vec![1_u8; 4 * LEN]);
             let mut bytes = [0; LEN];
             for tag in 0..COUNT {
                 assert_eq!(rank.recv(Filter::any(), &mut bytes).unwrap().tag, tag);
                 pattern::check(0, &bytes);
             }
             assert_eq!(rank.stats(sender).unwrap().unexpected_bytes, 0);
+            rank.serve_for(Duration::from_millis(50));
+            assert_capped(rank, &[sender], before);
         })
         .rank(|rank| {
             let receiver = rank.greet(0);
@@ -69,6 +73,19 @@ fn the_last_message_of_a_flood_can_be_received_first() {
             sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
         })
         .run();
+}
+
+#[test]
+fn two_ranks_that_both_send_short_messages_first_do_not_deadlock() {
+    const COUNT: u64 = 150_000;
+    let side = |rank: &mut Rank| {
+        let peer = rank.greet(1 - rank.index);
+        (0..COUNT).for_each(|n| rank.send(peer, 0, &n.to_le_bytes()).unwrap());
+        for n in 0..COUNT {
+            assert!(rank.recv_with(peer, |_, bytes| bytes == n.to_le_bytes()).unwrap());
+        }
+    };
+    Job::new().rank(side).rank(side).run();
 }
 
 #[test]

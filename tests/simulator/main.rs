@@ -2,6 +2,7 @@
 
 mod busy;
 mod faults;
+mod flow;
 mod loopback;
 #[path = "../common/pattern.rs"]
 #[allow(dead_code)]

@@ -133,7 +133,7 @@ fn check_alone_notices_a_death() {
 }
 
 #[test]
-fn a_message_too_long_to_lend_is_reported_and_forgotten() {
+fn a_message_too_long_to_lend_is_reported_and_kept() {
     const LEN: usize = (1 << 30) + 1;
     run(Sim::new(2), |rank| {
         let peer = rank.peer(1 - rank.index());
@@ -142,8 +142,11 @@ fn a_message_too_long_to_lend_is_reported_and_forgotten() {
             rank.worker.send(peer, 1, &vec![0; LEN])?;
             return Ok(rank.worker.send(peer, 2, &[])?);
         }
-        let result = rank.worker.recv_with(peer, |_, _| ());
-        assert!(matches!(result, Err(Error::Truncated { status, .. }) if status.len == LEN));
+        let (result, again) =
+            (rank.worker.recv_with(peer, |_, _| ()), rank.worker.recv(peer, &mut []));
+        for result in [result, again.map(drop)] {
+            assert!(matches!(result, Err(Error::Truncated { status, .. }) if status.len == LEN));
+        }
         assert_eq!(rank.worker.recv_with(peer, |status, _| status.tag)?, 2);
         Ok(())
     });

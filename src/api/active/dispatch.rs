@@ -43,6 +43,7 @@ pub(in crate::api) enum Slot {
 
 impl Worker {
     pub(crate) fn install(&mut self, id: u16, handler: Option<Handler>) {
+        self.core.lock().note_handler(id, handler.is_some());
         self.handlers.resize_with(self.handlers.len().max(usize::from(id) + 1), Slot::default);
         self.handlers[usize::from(id)] = handler.map_or(Slot::Empty, |it| Slot::Idle(Box::new(it)));
     }

@@ -24,8 +24,8 @@ impl Worker {
     ///
     /// Handlers run inside the calls that receive, wait or make progress, and never in one that
     /// only starts a send. One peer's messages are handled in the order sent, and so are its
-    /// replies. Set a handler before a peer may use it: a message for an id that has none is
-    /// dropped, and its sender's [`check`](Self::check) gives [`Error::Unhandled`](crate::Error::Unhandled).
+    /// replies. A message that comes before its handler is first set is kept, as an unexpected message is, and
+    /// those for other ids pass it.
     ///
     /// Through [`ActiveMessage::worker`] a handler may make any call that does not block.
     ///
@@ -64,7 +64,7 @@ impl Worker {
     ///
     /// The handler runs once the payload is there, and [`keep`](ActiveMessage::keep) gives it the
     /// buffer back. `place` may be asked about later messages before then. If its buffer is too
-    /// short, the message is dropped as if it had no handler.
+    /// short, the message is dropped as if its handler had been [removed](Self::remove_handler).
     pub fn set_placing_handler<B>(
         &mut self,
         id: u16,
@@ -79,7 +79,8 @@ impl Worker {
         self.install(id, Some(Handler { handle: Box::new(handler), place: Some(place) }));
     }
 
-    /// Drops the handler of `id`, if it has one.
+    /// Drops the handler of `id`, if it has one. Until another is set, messages for `id` are dropped, even those
+    /// that were kept, and their senders' [`check`](Self::check) gives [`Error::Unhandled`](crate::Error::Unhandled).
     pub fn remove_handler(&mut self, id: u16) {
         self.install(id, None);
     }

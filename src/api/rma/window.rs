@@ -10,6 +10,7 @@ use crate::{
     engine::rma::{Exposure, WindowMemory},
     error::{Error, Result},
     key::WindowKey,
+    protocol::Source,
     protocol::rma::Update,
     status::Endpoint,
 };
@@ -110,7 +111,10 @@ impl Worker {
             }
             wait.is_for_memory = true;
             look().map(Ok).or_else(|| {
-                let checked = worker.core.run(|engine| engine.check_source(source));
+                let checked = worker.core.run(|engine| {
+                    engine.look_for(source.map_or(Source::ANY, Source::from));
+                    engine.check_source(source)
+                });
                 let error = checked.unwrap_or_else(|why| Err(why.into())).err()?;
                 // Its last signal may have come since.
                 Some(look().ok_or(error))

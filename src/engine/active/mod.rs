@@ -2,13 +2,15 @@
 //!
 //! A short one is handled in its lane. One that is long, or has to wait its turn, is stored under the
 //! sender's credit, and goes through a `queue`. Each poll gives them turns, which the caller works off.
+//! One that comes before its handler is `kept` aside, and holds up no other id.
 
+mod kept;
 mod queue;
 mod send;
 
 use std::{any::Any, collections::VecDeque, ops::DerefMut};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use send::Outbound;
 use stable_deref_trait::StableDeref;
 
@@ -21,7 +23,7 @@ use crate::{
     protocol::{ActiveLabel, Arrival, Channel, Nack, Part, PeerId, Protocol, Serial, wire::Header},
     shm::ring::Consumer,
 };
-use queue::{Landing, Queue};
+use queue::{Landing, Queue, Stored};
 
 /// A peer's requests wait while this many bytes of replies to it do.
 const MOST_OWED: usize = 3 << 20;
@@ -98,6 +100,14 @@ pub(super) struct Active {
     was_first: bool,
     /// How many more messages are assumed to have come alone.
     singles: u8,
+    /// By id: its handler has been set or removed, so its messages need not be kept. Empty once `closed`.
+    is_decided: Vec<bool>,
+    /// The ids that have a handler now.
+    handled: FxHashSet<u16>,
+    /// By id, the messages that wait for their handlers to be set, oldest first.
+    kept: FxHashMap<u16, Vec<(PeerId, Stored)>>,
+    /// How many messages have been stored.
+    arrivals: u64,
     /// The worker is shutting down, so no handler runs again.
     closed: bool,
     /// The first NACK from each peer that the user has not been told of.
@@ -143,6 +153,7 @@ impl Active {
 
     pub(super) fn close(&mut self) {
         self.closed = true;
+        self.is_decided.clear();
         self.clear_turns();
     }
 
@@ -158,9 +169,14 @@ impl Active {
 
     pub(super) fn note_stored(&mut self, serial: Serial, message: Arrival) {
         // The protocol has refused any whose label is impossible.
-        if let Some(label) = ActiveLabel::of(&message) {
+        let Some(label) = ActiveLabel::of(&message) else { return };
+        self.arrivals += 1;
+        let stored = Stored { serial, label, len: message.len, number: self.arrivals };
+        if self.is_decided(label.id) || matches!(label.part, Part::Refusal(_)) {
             let backlog = self.backlogs.entry(message.source).or_default();
-            backlog.queue(label.channel).stored.push_back((serial, label, message.len));
+            backlog.queue(label.channel).stored.push_back(stored);
+        } else {
+            self.kept.entry(label.id).or_default().push((message.source, stored));
         }
     }
 
@@ -299,6 +315,11 @@ impl Active {
         !self.closed && self.backlogs.get(&peer).is_some_and(has_arrivals)
     }
 
+    /// Whether the peer's requests wait until it has taken more of our replies.
+    pub(super) fn holds_up(&self, peer: PeerId) -> bool {
+        self.backlogs.get(&peer).is_some_and(|backlog| backlog.is_stalled(Channel::Request))
+    }
+
     pub(super) fn owes_replies(&self, base: &Base) -> bool {
         let mut owed = self.backlogs.values().flat_map(|backlog| &backlog.owed);
         owed.any(|&(reply, _)| base.requests.pending(reply).is_some())
@@ -312,7 +333,7 @@ impl Active {
             return None;
         };
         let is_first = self.backlogs.is_empty() || self.is_clear(message.source, channel);
-        (is_first && !self.closed).then_some((id, header))
+        (is_first && self.is_decided(id)).then_some((id, header))
     }
 
     #[cold]

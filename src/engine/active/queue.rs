@@ -17,6 +17,16 @@ use crate::{
 const MOST_LANDING: usize = 32;
 const MOST_BYTES: usize = 4 << 20;
 
+/// A message that is held under the sender's credit, or is only an offer.
+#[derive(Clone, Copy)]
+pub(super) struct Stored {
+    pub(super) serial: Serial,
+    pub(super) label: ActiveLabel,
+    pub(super) len: usize,
+    /// Its place in the order of arrival.
+    pub(super) number: u64,
+}
+
 /// A message that has been given room.
 pub(super) struct Landing {
     pub(super) label: ActiveLabel,
@@ -31,10 +41,13 @@ pub(super) struct Landing {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// These are held under the sender's credit, or are only offers.
-    pub(super) stored: VecDeque<(Serial, ActiveLabel, usize)>,
-    /// The header of the first of `stored`, or of the next to arrive.
-    header: Option<Landing>,
+    /// In the order of their numbers.
+    pub(super) stored: VecDeque<Stored>,
+    /// The one that the front end is finding room for. It may meanwhile set a handler, and so add to `stored`.
+    placing: Option<Stored>,
+    /// The headers that wait for their bodies, with their numbers, the oldest last. There are several only
+    /// when kept messages have come between a header and its body.
+    headers: Vec<(u64, Landing)>,
     landing: VecDeque<Landing>,
     landing_bytes: usize,
 }
@@ -42,24 +55,25 @@ pub(super) struct Queue {
 impl Queue {
     /// Whether no message waits for its handler.
     pub(super) fn is_empty(&self) -> bool {
-        self.stored.is_empty() && self.landing.is_empty()
+        self.stored.is_empty() && self.landing.is_empty() && self.placing.is_none()
     }
 
     /// Whether a header waits for its body. One whose sender is lost is dropped.
     pub(super) fn awaits_body(&mut self, base: &mut Base, peer: PeerId) -> bool {
         let is_hopeless = self.stored.is_empty() && base.peers.loss(peer).is_some();
-        self.header.take_if(|header| is_hopeless && header.is_over(base));
-        self.header.is_some()
+        self.headers.retain_mut(|(_, header)| !(is_hopeless && header.is_over(base)));
+        !self.headers.is_empty()
     }
 
     /// Begins to land what may, up to the first message that needs room from the front end.
     pub(super) fn begin_landing(&mut self, base: &mut Base, source: PeerId) -> Option<ActiveEvent> {
         while self.landing.len() < MOST_LANDING
             && self.landing_bytes < MOST_BYTES
-            && self.header.as_mut().is_none_or(|header| header.is_over(base))
+            && self.headers.iter_mut().all(|(_, header)| header.is_over(base))
         {
-            let &(serial, label @ ActiveLabel { id, .. }, len) = self.stored.front()?;
-            let (header, is_lost) = self.header_for(label);
+            let next = *self.placing.insert(self.stored.pop_front()?);
+            let Stored { serial, label: ActiveLabel { id, .. }, len, .. } = next;
+            let (header, is_lost) = self.header_for(next);
             let is_stored = base.protocol.is_whole(serial);
             if len > INLINE && !is_lost {
                 return Some(ActiveEvent::NeedsRoom { source, id, header, len, is_stored });
@@ -76,11 +90,13 @@ impl Queue {
         None
     }
 
-    /// Starts to receive the first stored message. With no room, it is left in its own bytes, if those
+    /// Starts to receive the message that is being placed. With no room, it is left in its own bytes, if those
     /// are all here, and otherwise the receive only lets the sender go.
     pub(super) fn land(&mut self, base: &mut Base, source: PeerId, room: Placed) {
-        let Some((serial, label, len)) = self.stored.pop_front() else { return };
-        let (header, is_lost) = self.header_for(label);
+        let Some(next @ Stored { serial, label, len, number }) = self.placing.take() else {
+            return;
+        };
+        let (header, is_lost) = self.header_for(next);
         let (room, memory) = match room {
             Ok(Some((room, memory))) => (Ok(room), Some(memory)),
             Ok(None) => match base.protocol.take_whole(serial, &mut base.requests) {
@@ -97,9 +113,9 @@ impl Queue {
         });
         let landing = Landing { label, len, header, room, is_lost, receive };
         base.events += 1;
-        self.header = None;
+        self.headers.retain(|&(header, _)| header > number);
         if label.part == Part::Header {
-            self.header = Some(landing);
+            self.headers.push((number, landing));
         } else {
             self.landing_bytes += len;
             self.landing.push_back(landing);
@@ -112,9 +128,10 @@ impl Queue {
         self.landing.pop_front().inspect(|landing| self.landing_bytes -= landing.len)
     }
 
-    /// The header that belongs to a message with this label, and whether it was lost.
-    fn header_for(&self, label: ActiveLabel) -> (Vec<u8>, bool) {
-        let header = self.header.as_ref().filter(|_| label.part == Part::Body);
+    /// The header that belongs to this message, and whether it was lost.
+    fn header_for(&self, message: Stored) -> (Vec<u8>, bool) {
+        let before = self.headers.iter().find(|&&(number, _)| number < message.number);
+        let header = before.map(|(_, it)| it).filter(|_| message.label.part == Part::Body);
         let bytes = header.and_then(|header| header.room.as_ref().ok());
         (bytes.map(|it| it.to_vec()).unwrap_or_default(), header.is_some_and(|it| it.is_lost))
     }

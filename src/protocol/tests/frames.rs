@@ -38,6 +38,8 @@ fn examples() -> Vec<(&'static str, Header, &'static [u8])> {
         control("advice", Control::Advice(advice)),
         control("expose", Control::Expose { ticket, len: 9 }),
         ("keys", Header::Control(Control::Keys(ticket)), b"gh"),
+        control("starved", Control::Starved(9)),
+        control("loan", Control::Loan(0x4_0000)),
     ]
 }
 

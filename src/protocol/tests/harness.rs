@@ -15,9 +15,10 @@ pub const FRAME: usize = 64;
 pub const BUDGET: usize = 2048;
 /// The charge for a message besides its bytes. Both ends must agree, so it is pinned here.
 pub const OVERHEAD: usize = 64;
-pub const TERMS: Terms = Terms { frame_payload: FRAME, eager_budget: BUDGET };
+pub const TERMS: Terms = Terms { frame_payload: FRAME, eager_budget: BUDGET, loans: false };
+pub const LENDING: Terms = Terms { loans: true, ..TERMS };
 /// Terms under which the floor and the ceiling matter.
-pub const WIDE: Terms = Terms { frame_payload: 16 << 10, eager_budget: 2 << 20 };
+pub const WIDE: Terms = Terms { frame_payload: 16 << 10, eager_budget: 2 << 20, loans: true };
 
 pub const LIMIT: usize = 200;
 /// Lengths that take one frame, three frames, and an offer.
@@ -390,6 +391,15 @@ impl Net {
     pub fn deliver_all(&mut self, from: Rank, to: Rank) {
         self.flush(from);
         while self.deliver(from, to).is_some() {}
+    }
+
+    /// Lends to each peer that is starved, and says whether there was any.
+    pub fn lend(&mut self, me: Rank) -> bool {
+        let (protocol, host) = self.at(me);
+        protocol.prune_starved();
+        let starved = protocol.starved().to_vec();
+        starved.iter().for_each(|&peer| protocol.lend(peer, usize::MAX, host).unwrap());
+        !starved.is_empty()
     }
 
     /// Skips other notices.

@@ -5,6 +5,7 @@ mod credits;
 mod frames;
 mod harness;
 mod in_lane;
+mod loans;
 mod loss;
 mod matching;
 mod model;

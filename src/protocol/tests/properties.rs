@@ -30,6 +30,7 @@ enum Step {
     Deliver { from: Rank, to: Rank, frames: usize },
     Fetch { me: Rank, direct: usize },
     Lose { me: Rank, other: Rank },
+    Lend { me: Rank },
 }
 
 const PAIRS: [(Rank, Rank); 6] = [(A, B), (A, C), (B, A), (B, C), (C, A), (C, B)];
@@ -42,9 +43,11 @@ struct Mix {
     deliveries: u32,
     losses: u32,
     in_lane: u32,
+    /// With none, the terms allow no loans.
+    loans: u32,
 }
 
-const EVEN: Mix = Mix { sends: 50, posts: 50, deliveries: 60, losses: 0, in_lane: 0 };
+const EVEN: Mix = Mix { sends: 50, posts: 50, deliveries: 60, losses: 0, in_lane: 0, loans: 0 };
 
 fn steps(mix: Mix) -> impl Strategy<Value = Vec<Step>> {
     // Most traffic goes to one worker, so that its queues grow.
@@ -76,6 +79,7 @@ fn steps(mix: Mix) -> impl Strategy<Value = Vec<Step>> {
             .prop_map(|(from, to, frames)| Step::Deliver { from, to, frames }),
         8 => (receiver(), select(LENS)).prop_map(|(me, direct)| Step::Fetch { me, direct }),
         mix.losses => (rank(), rank()).prop_map(|(me, other)| Step::Lose { me, other }),
+        mix.loans => receiver().prop_map(|me| Step::Lend { me }),
         // The queues would otherwise seldom be empty enough for a receive in the lane.
         mix.in_lane => prop_oneof![look, Just(Step::EmptyQueues { me: B })],
     ];
@@ -90,6 +94,8 @@ struct Witness {
     last: [[Option<Op>; 3]; 3],
     /// By sender and receiver: charges that have arrived, less credits that have come back.
     owed: [[usize; 3]; 3],
+    /// How many loans have arrived.
+    loans: usize,
 }
 
 impl Witness {
@@ -108,6 +114,10 @@ impl Witness {
                 return self.models[to].withdraw(source, ticket);
             }
             Header::Control(Control::Credit(bytes)) => return self.owed[to][from] -= bytes,
+            Header::Control(Control::Loan(bytes)) => {
+                self.loans += 1;
+                return self.owed[to][from] -= bytes;
+            }
             _ => return,
         };
         let send = Op(label.data as usize);
@@ -128,8 +138,8 @@ struct Run {
 }
 
 impl Run {
-    fn new(eager_limit: Option<usize>, room: usize) -> Self {
-        let mut net = Net::with(eager_limit, TERMS);
+    fn new(eager_limit: Option<usize>, room: usize, terms: Terms) -> Self {
+        let mut net = Net::with(eager_limit, terms);
         net.lanes.iter_mut().flatten().for_each(|lane| lane.room = room);
         let (witness, claimed, synchronous, given_up, in_lane) = Default::default();
         Self { net, witness, claimed, synchronous, given_up, in_lane }
@@ -187,6 +197,7 @@ impl Run {
                 models[me].lose(peer(me, other));
             }
             Step::Lose { .. } => {}
+            Step::Lend { me } => _ = net.lend(me),
         }
     }
 
@@ -220,7 +231,12 @@ impl Run {
     }
 
     fn settle(&mut self) {
-        self.net.settle_with(|from, to, header| self.witness.see(from, to, header));
+        loop {
+            self.net.settle_with(|from, to, header| self.witness.see(from, to, header));
+            if !RANKS.into_iter().any(|me| self.net.lend(me)) {
+                break;
+            }
+        }
     }
 
     /// What holds at any moment.
@@ -239,7 +255,7 @@ impl Run {
             }
             for (source, held) in (0..).map(PeerId).zip(held) {
                 assert_eq!(self.net.protocols[me].counts(source).held_bytes, held as u64);
-                assert!(held <= BUDGET || source == PeerId::OWN);
+                assert!(held <= BUDGET + self.net.protocols[me].lent() || source == PeerId::OWN);
             }
         }
     }
@@ -306,6 +322,7 @@ impl Run {
             assert!(owed < BUDGET / 8, "credit has leaked");
             let lacks = |len| net.protocols[from].lacks_credit(peer(from, to), len);
             let longest = BUDGET - owed - OVERHEAD;
+            assert_eq!(net.protocols[to].lent(), 0, "a loan was never paid back");
             assert!(!lacks(longest) && lacks(longest + 1), "the two accounts disagree");
         }
     }
@@ -321,12 +338,12 @@ fn runner(cases: u32, seed: u64) -> TestRunner {
     TestRunner::new(config)
 }
 
-/// Returns the most receives, and the most messages, that waited at `B`, and the receives in the lane.
-fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), usize) {
-    let (most, in_lane) = (Cell::new((0, 0)), Cell::new(0));
+/// Returns the most receives, and the most messages, that waited at `B`, the receives in the lane, and the loans.
+fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), usize, usize) {
+    let (most, in_lane, loans) = (Cell::new((0, 0)), Cell::new(0), Cell::new(0));
     let inputs = (select(&[Some(LIMIT), Some(0), None]), select(&[1, 3, 50]), steps(mix));
     let result = runner(cases, seed).run(&inputs, |(eager_limit, room, steps)| {
-        let mut run = Run::new(eager_limit, room);
+        let mut run = Run::new(eager_limit, room, if mix.loans == 0 { TERMS } else { LENDING });
         for (at, step) in steps.into_iter().enumerate() {
             run.step(step);
             if at % 8 == 0 {
@@ -338,22 +355,23 @@ fn agrees_with_the_model(cases: u32, seed: u64, mix: Mix) -> ((usize, usize), us
         run.wind_down();
         run.check();
         run.check_ending();
+        loans.set(loans.get() + run.witness.loans);
         in_lane.set(in_lane.get() + run.in_lane);
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
-    (most.get(), in_lane.get())
+    (most.get(), in_lane.get(), loans.get())
 }
 
 #[test]
 fn a_flood_of_unexpected_messages_agrees_with_the_model() {
-    let ((_, unexpected), _) = agrees_with_the_model(10, 1, Mix { sends: 70, posts: 20, ..EVEN });
+    let ((_, unexpected), ..) = agrees_with_the_model(10, 1, Mix { sends: 70, posts: 20, ..EVEN });
     assert!(unexpected > 40, "{unexpected} messages are too few to exercise the indexes");
 }
 
 #[test]
 fn a_crowd_of_posted_receives_agrees_with_the_model() {
-    let ((posted, _), _) = agrees_with_the_model(10, 2, Mix { sends: 40, posts: 80, ..EVEN });
+    let ((posted, _), ..) = agrees_with_the_model(10, 2, Mix { sends: 40, posts: 80, ..EVEN });
     assert!(posted > 40, "{posted} receives are too few to exercise the index");
 }
 
@@ -365,8 +383,17 @@ fn traffic_with_lost_peers_agrees_with_the_model() {
 #[test]
 fn receives_in_the_lane_agree_with_the_model() {
     let mix = Mix { sends: 200, posts: 5, deliveries: 20, in_lane: 400, ..EVEN };
-    let (_, taken) = agrees_with_the_model(25, 5, mix);
+    let (_, taken, _) = agrees_with_the_model(25, 5, mix);
     assert!(taken >= 10, "{taken} receives in the lane are too few");
+}
+
+#[test]
+fn senders_that_wait_for_credit_and_loans_to_them_agree_with_the_model() {
+    for losses in [0, 1] {
+        let mix = Mix { sends: 200, posts: 20, deliveries: 150, loans: 10, losses, ..EVEN };
+        let (.., loans) = agrees_with_the_model(15, 6, mix);
+        assert!(loans >= 5, "{loans} loans are too few");
+    }
 }
 
 /// A garbled frame may pass for a good one, so this asks less: no panic, no breach of the host's

@@ -49,7 +49,8 @@ use crate::{
 pub(crate) const RING_BYTES: usize = 1 << 20;
 /// The budget covers a full ring, another that was stored to get at a frame behind it, and a batch of
 /// credit. With less, a stream that once ran out would keep doing so.
-pub(crate) const TERMS: Terms = Terms { frame_payload: 16 << 10, eager_budget: 3 << 20 };
+pub(crate) const TERMS: Terms =
+    Terms { frame_payload: 16 << 10, eager_budget: 3 << 20, loans: true };
 /// The longest sleep when a wake-up cannot be counted on.
 const NAP: Duration = Duration::from_millis(1);
 

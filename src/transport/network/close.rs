@@ -54,6 +54,7 @@ pub(crate) fn loss_of(reason: CloseReason, why: &str) -> Loss {
     match reason {
         CloseReason::Closed => Loss::Closed,
         CloseReason::Panicked => Loss::Died,
+        CloseReason::Overrun => Loss::overrun(),
         CloseReason::Failed if why.is_empty() => {
             Loss::Refused("it has given this worker up".into())
         }

@@ -45,7 +45,8 @@ use crate::{
 };
 
 /// A frame holds the longest message that is always eager.
-pub(crate) const TERMS: Terms = Terms { frame_payload: 8 << 10, eager_budget: 3 << 20 };
+pub(crate) const TERMS: Terms =
+    Terms { frame_payload: 8 << 10, eager_budget: 3 << 20, loans: true };
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Only the peer's software can answer a first `Connect`, so until then busy looks the same as
 /// dead.

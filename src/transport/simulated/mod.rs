@@ -155,7 +155,7 @@ impl LaneEnd {
 fn count(flow: &mut Flow, summary: FrameSummary) {
     match summary {
         FrameSummary::Message { len, eager: true, .. } => flow.add_message(len),
-        FrameSummary::Credit(bytes) => flow.credit += bytes,
+        FrameSummary::Credit(bytes) | FrameSummary::Loan(bytes) => flow.credit += bytes,
         _ => {}
     }
 }

@@ -18,6 +18,7 @@ pub(crate) enum FrameSummary {
     Bytes(usize),
     Credit(usize),
     Control(&'static str),
+    Loan(usize),
 }
 
 impl FrameSummary {
@@ -33,6 +34,8 @@ impl FrameSummary {
             Header::Offer { label, len, .. } => Self::Message { label, len, eager: false },
             Header::More | Header::Data => Self::Bytes(payload.len()),
             Header::Control(Control::Credit(bytes)) => Self::Credit(bytes),
+            Header::Control(Control::Loan(bytes)) => Self::Loan(bytes),
+            Header::Control(Control::Starved(_)) => Self::Control("a request for credit"),
             Header::Control(Control::Pull { .. }) => Self::Control("a request for bytes"),
             Header::Control(Control::Help(_)) => Self::Control("an invitation to help"),
             Header::Control(Control::Expose { .. }) => Self::Control("a request for keys"),

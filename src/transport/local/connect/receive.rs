@@ -89,6 +89,7 @@ impl Local {
                 Some(CloseReason::Failed) => {
                     Loss::Refused("it found our data corrupt, and gave up".into())
                 }
+                Some(CloseReason::Overrun) => Loss::overrun(),
                 Some(CloseReason::Panicked) | None => Loss::Died,
             };
             self.rings.note_silence(peer);
