@@ -91,9 +91,14 @@ pub(crate) fn probe() -> Result<(), String> {
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match scope.trim() {
-        scope @ ("1" | "2") if !privileged => Err(format!(
-            "Yama's ptrace_scope is {scope}; run `sysctl kernel.yama.ptrace_scope=0` as root"
-        )),
+        "1" if !privileged && super::yama::ptracer().is_none() => {
+            Err("Yama's ptrace_scope is 1, so only the ranks of one launcher have it; for other \
+             processes, run `sysctl kernel.yama.ptrace_scope=0` as root"
+                .into())
+        }
+        "2" if !privileged => {
+            Err("Yama's ptrace_scope is 2; run `sysctl kernel.yama.ptrace_scope=1` as root".into())
+        }
         "3" => Err("Yama's ptrace_scope is 3; boot with kernel.yama.ptrace_scope=0".into()),
         _ => Ok(()),
     }

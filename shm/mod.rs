@@ -21,6 +21,7 @@ pub mod ring;
 pub(crate) mod segment;
 pub(crate) mod socket;
 pub(crate) mod xpmem;
+pub(crate) mod yama;
 
 mod free_list;
 

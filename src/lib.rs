@@ -54,6 +54,7 @@
 )]
 
 mod address;
+mod ancestry;
 mod api;
 #[cfg(feature = "capi")]
 mod capi;

@@ -6,8 +6,8 @@ use std::{
 };
 
 /// Each module may name only those before it.
-const ORDER: &str = "codec log status error mover numa config shm rdma address key protocol route \
-                     transport engine api collective job cuda placement sim capi libfabric";
+const ORDER: &str = "codec log status error mover numa config ancestry shm rdma address key protocol \
+                     route transport engine api collective job cuda placement sim capi libfabric";
 /// The same within the engine.
 const ENGINE_ORDER: &str = "refusal memory biased backoff request_id deferred requests peers base rendezvous \
                             active rma parts";

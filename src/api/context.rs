@@ -7,8 +7,9 @@ use crate::{
     config::Config,
     engine::{Engine, Registration},
     error::{Error, Result},
+    mover::Mover,
     route::{Planner, Profile},
-    shm::fork::Origin,
+    shm::{fork::Origin, yama},
     transport::{
         AnyNode, Transport,
         local::{Local, Machine},
@@ -37,6 +38,9 @@ impl Context {
     /// Takes its settings from `config` alone.
     pub fn with_config(config: Config) -> Result<Self> {
         let origin = Origin::here().map_err(Error::system("watch for forks"))?;
+        if config.movers.contains(Mover::Cma) {
+            yama::open_to_job(config.log);
+        }
         let machine = Arc::new(Machine::open(config)?);
         let profile = Arc::new(Profile::of(&machine.config, Some(&machine.topology))?);
         let rails = Arc::new(Rails::open(&machine)?);

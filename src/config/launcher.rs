@@ -1,13 +1,14 @@
 //! How many ranks a launcher says that it has started on this machine.
 
-/// Open MPI, Hydra (MPICH, Intel MPI), MVAPICH, PALS, and Cray's PMI. They come before Slurm's,
-/// which a launcher's own daemons leave in the environment.
-const COUNTS: [&str; 5] = [
+/// Open MPI, Hydra (MPICH, Intel MPI), MVAPICH, PALS, Cray's PMI, and torchrun. They come before
+/// Slurm's, which a launcher's own daemons leave in the environment.
+const COUNTS: [&str; 6] = [
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",
     "MV2_COMM_WORLD_LOCAL_SIZE",
     "PALS_LOCAL_SIZE",
     "PMI_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
 ];
 
 /// Another program's variable that makes no sense is passed over.
@@ -39,6 +40,7 @@ mod tests {
         for (environment, expected) in [
             (format!("{slurm}=0 OMPI_COMM_WORLD_LOCAL_SIZE=12"), Some(12)),
             ("OMPI_COMM_WORLD_LOCAL_SIZE=many MPI_LOCALNRANKS=3".into(), Some(3)),
+            (format!("{slurm}=0 LOCAL_WORLD_SIZE=8"), Some(8)),
             ("PALS_LOCAL_SIZE=64".into(), Some(64)),
             (format!("{slurm}=1"), Some(96)),
             (format!("{slurm}=2"), Some(7)),

@@ -1,17 +1,22 @@
 //! Which launcher started this process, and the one exchange that a job needs of it.
 
-use std::{env, time::Duration};
+use std::time::Duration;
 
-use crate::error::{Error, Result};
+use crate::{
+    ancestry::{procfs, variable},
+    error::{Error, Result},
+};
 
-/// Variables that give the size of a job. Slurm's is the step's, which a batch script lacks.
-const SIZE_VARIABLES: [&str; 6] = [
+/// Variables that give the size of a job. Slurm's is the step's, which a batch script lacks. The last
+/// is torchrun's.
+const SIZE_VARIABLES: [&str; 7] = [
     "PMI_SIZE",
     "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_SIZE",
     "SLURM_STEP_NUM_TASKS",
     "FLUX_JOB_SIZE",
     "JSM_NAMESPACE_SIZE",
+    "WORLD_SIZE",
 ];
 /// Variables that show a launcher, but not how many ranks it has started.
 const OTHER_VARIABLES: [&str; 5] = ["PMI_RANK", "PMI_PORT", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"];
@@ -44,7 +49,17 @@ pub(super) fn unusable_launcher() -> Option<Error> {
     )))
 }
 
-/// Trimmed. An empty one counts as unset.
-pub(super) fn variable(name: &str) -> Option<String> {
-    Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+/// torchrun passes an outer launcher's variables on to all its processes, which would then claim one rank.
+pub(super) fn check_rank_is_ours(rank_variable: &str) -> Result<()> {
+    const MARK: &str = "TORCHELASTIC_RUN_ID";
+    let is_the_rank = |pid| procfs::was_given(pid, rank_variable) && !procfs::was_given(pid, MARK);
+    match variable(MARK).and(variable("LOCAL_WORLD_SIZE")) {
+        Some(count) if count != "1" && procfs::ancestors().any(is_the_rank) => {
+            Err(Error::Job(format!(
+                "torchrun has started {count} processes that share one {rank_variable}, and it offers \
+             neither PMIx nor PMI-1 itself; have the outer launcher start each rank"
+            )))
+        }
+        _ => Ok(()),
+    }
 }

@@ -3,7 +3,6 @@
 mod launcher;
 mod pmi;
 mod pmix;
-mod procfs;
 mod rank_info;
 mod watchdog;
 
@@ -12,13 +11,14 @@ use std::{
     time::Duration,
 };
 
-use launcher::{Launcher, unusable_launcher, variable};
+use launcher::{Launcher, check_rank_is_ours, unusable_launcher};
 use pmi::Pmi;
 use pmix::Pmix;
 use rustc_hash::FxHashMap;
 
 use crate::{
     Address, Config, Context, Endpoint, Error, Group, Result, Worker,
+    ancestry::variable,
     collective::NO_SUCH_RANK,
     numa::{Place, Topology},
     shm::fork::Origin,
@@ -203,6 +203,7 @@ fn connect(timeout: Duration) -> Result<Option<Box<dyn Launcher>>> {
     if !pmi && !pmix {
         return unusable_launcher().map_or(Ok(None), Err);
     }
+    check_rank_is_ours(if pmi { "PMI_RANK" } else { "PMIX_RANK" })?;
     // Relaxed: the flag guards no memory.
     if JOINED.swap(true, Relaxed) {
         return Err(Error::Misuse("a process joins its launcher's job once; keep the first `Job`"));

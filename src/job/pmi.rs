@@ -15,11 +15,11 @@ use rustix::{
     net::{SendFlags, SocketType, send, sockopt::socket_type},
 };
 
-use super::{
-    launcher::{Launcher, variable},
-    procfs, watchdog,
+use super::{launcher::Launcher, watchdog};
+use crate::{
+    ancestry::variable,
+    error::{Error, Result},
 };
-use crate::error::{Error, Result};
 
 /// Slurm reads a request into this many bytes, though it announces values that are as long.
 const LONGEST_REQUEST: usize = 1024;
@@ -110,15 +110,13 @@ impl Pmi {
     }
 
     fn barrier(&mut self) -> Result<()> {
-        // `nearwire run` reports a missing rank itself, and hides an outer Hydra's variables.
-        let hydra =
-            variable("HYDI_CONTROL_FD").and_then(|_| procfs::ancestor(&["hydra_pmi_proxy"]));
         self.send_command("barrier_in");
         let mut reply = [PollFd::new(self.socket.get_ref(), PollFlags::IN)];
-        watchdog::wait(self.timeout, hydra, "MPI_LOCALNRANKS", |time| {
+        let await_reply = |time| {
             let polled = poll(&mut reply, Timespec::try_from(time).ok().as_ref());
             (!matches!(polled, Ok(0) | Err(Errno::INTR))).then_some(())
-        })?;
+        };
+        watchdog::wait(self.timeout, await_reply, || self.send_command("abort exitcode=1"))?;
         self.read_reply("barrier_in", "barrier_out").map(drop)
     }
 

@@ -16,3 +16,5 @@ mod placement;
 mod rdma;
 mod routes;
 mod xpmem;
+#[cfg(feature = "cli")]
+mod yama;

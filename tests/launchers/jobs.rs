@@ -37,7 +37,9 @@ under_each_launcher!(
     a_rank_that_never_joins_fails_all,
     a_rank_that_is_late_fails_all,
     a_death_ends_ranks_that_have_no_link_to_it,
-    a_process_joins_once
+    a_process_joins_once,
+    the_processes_of_a_torchrun_do_not_share_its_rank,
+    cma_is_opened_to_a_launcher_of_several_ranks
 );
 
 type Launcher = fn() -> Command;
@@ -100,6 +102,81 @@ fn a_process_joins_once(launcher: Launcher) {
     assert!(ended.reports()[0].contains("keep the first `Job`"), "{ended:#?}");
 }
 
+fn the_processes_of_a_torchrun_do_not_share_its_rank(launcher: Launcher) {
+    let torchrun =
+        [("TORCHELASTIC_RUN_ID", "none"), ("LOCAL_WORLD_SIZE", "2"), ("WORLD_SIZE", "2")];
+    let prelude =
+        String::from_iter(torchrun.map(|(name, value)| format!("export {name}={value};")));
+    assert_refused(
+        &finish(&mut with_ranks(launcher(), 1, &prelude, "ring")),
+        "torchrun has started",
+    );
+    // The inner launcher counts.
+    assert_eq!(finish(with_ranks(launcher(), 1, "", "ring").envs(torchrun)).reports(), ["0 of 1"]);
+}
+
+/// The processes that the ranks have named to Yama.
+fn ptracers(ended: &Ended) -> Vec<&str> {
+    let rests = ended.stderr.split("cma is open to the descendants of launcher ").skip(1);
+    rests.filter_map(|rest| rest.split(' ').next()).collect()
+}
+
+fn cma_is_opened_to_a_launcher_of_several_ranks(launcher: Launcher) {
+    for (size, movers, opened) in [(2, "cma", 2), (1, "cma", 0), (2, "ring", 0)] {
+        let prelude = format!("export NEARWIRE_LOG=debug NEARWIRE_MOVERS={movers}; echo @$PPID");
+        let ended = finish(&mut with_ranks(launcher(), size, &prelude, "ring"));
+        ended.assert(0, "");
+        let parent = ended.reports().into_iter().find(|line| !line.contains(" of ")).unwrap();
+        assert_eq!(ptracers(&ended), vec![parent; opened], "{ended:#?}");
+    }
+}
+
+#[test]
+fn cma_is_not_opened_to_a_shell_whatever_its_variables_say() {
+    let mut shell = bare("sh");
+    shell.args(["-c", "\"$@\"; exit $?", "sh"]).env("NEARWIRE_LOG", "debug");
+    shell.envs([("MPI_LOCALNRANKS", "2"), ("SLURM_GTIDS", "0,1"), ("LOCAL_WORLD_SIZE", "2")]);
+    let ended = finish(&mut playing(shell, "ring"));
+    assert!(ended.reports() == ["0 of 1"] && ptracers(&ended).is_empty(), "{ended:#?}");
+}
+
+#[test]
+fn hydra_ends_the_ranks_of_all_machines_when_a_second_one_has_lost_a_rank() {
+    let Some(mut mpiexec) = launch::mpiexec() else { return };
+    // It takes these for two machines, and starts a proxy for each on this one.
+    mpiexec.args(["-launcher", "fork", "-hosts", "localhost:2,127.0.0.1:2"]);
+    // A proxy that `ssh` has started lacks this variable.
+    let prelude = "unset HYDI_CONTROL_FD; [ $RANK = 3 ] && exit 0";
+    let ended = finish(&mut with_ranks(mpiexec, 4, prelude, "ring"));
+    assert!(!ended.status.success() && ended.stderr.contains("without joining"), "{ended:#?}");
+}
+
+/// Slurm's step daemon is played by a shell of that name, and its PMI server by this test.
+#[test]
+fn slurm_is_asked_to_end_a_step_that_has_lost_a_rank() {
+    let dir = tempfile::TempDir::new().unwrap();
+    std::os::unix::fs::symlink("/bin/sh", dir.path().join("slurmstepd")).unwrap();
+    let mut daemon = bare(dir.path().join("slurmstepd"));
+    daemon.args(["-c", "\"$@\"; exit $?", "sh"]);
+    daemon.envs([("PMI_FD", "0"), ("PMI_RANK", "0"), ("PMI_SIZE", "4"), ("SLURM_GTIDS", "0,1")]);
+    let (server, client) = UnixStream::pair().unwrap();
+    let running = Running::start(playing(daemon, "ring").stdin(OwnedFd::from(client)));
+    server.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    for line in BufReader::new(&server).lines() {
+        let reply = match line.unwrap().split(' ').next().unwrap() {
+            "cmd=init" => "response_to_init rc=0",
+            "cmd=get_my_kvsname" => "my_kvsname kvsname=1.0",
+            "cmd=get_maxes" => "maxes vallen_max=1024",
+            "cmd=put" => "put_result rc=0",
+            "cmd=barrier_in" => continue,
+            "cmd=abort" => return assert_refused(&running.end(), "only 1 of this machine's 2"),
+            other => panic!("{other}"),
+        };
+        writeln!(&server, "cmd={reply}").unwrap();
+    }
+    panic!("the rank has left without a word: {:#?}", running.end());
+}
+
 #[test]
 fn the_others_name_a_rank_that_cannot_start() {
     let prelude = "[ $RANK = 1 ] && export NEARWIRE_MOVERS=rnig; trap '' TERM";
@@ -148,6 +225,7 @@ fn a_launcher_that_is_present_but_unusable_is_an_error() {
         ("PMI_RANK=1", "PMI_RANK=1"),
         ("OMPI_COMM_WORLD_SIZE=2", "unset OMPI_COMM_WORLD_SIZE"),
         ("SLURM_STEP_NUM_TASKS=4", "--mpi=pmix"),
+        ("WORLD_SIZE=2 RANK=1", "unset WORLD_SIZE"),
         ("PMI_FD=77 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=77 is not an open socket"),
         ("PMI_FD=1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=1 is not an open socket"),
         ("PMI_FD=-1", "PMI_FD to a number"),
@@ -159,7 +237,9 @@ fn a_launcher_that_is_present_but_unusable_is_an_error() {
 
 #[test]
 fn a_batch_script_or_a_single_task_is_a_job_of_one() {
-    for variables in ["SLURM_NTASKS=4 SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1", "PMI_FD="] {
+    for variables in
+        ["SLURM_NTASKS=4 SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1", "WORLD_SIZE=1", "PMI_FD="]
+    {
         assert_eq!(finish(&mut with_variables(variables)).reports(), ["0 of 1"]);
     }
 }

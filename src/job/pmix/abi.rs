@@ -71,6 +71,7 @@ type Callback = unsafe extern "C" fn(Status, *mut c_void);
 pub(super) struct Functions {
     pub(super) init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> Status,
     pub(super) finalize: unsafe extern "C" fn(*const Info, usize) -> Status,
+    pub(super) abort: unsafe extern "C" fn(Status, *const c_char, *mut Proc, usize) -> Status,
     pub(super) put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> Status,
     pub(super) commit: unsafe extern "C" fn() -> Status,
     pub(super) fence_nb: unsafe extern "C" fn(
@@ -98,6 +99,7 @@ impl Functions {
             Ok(Self {
                 init: *library.get(b"PMIx_Init")?,
                 finalize: *library.get(b"PMIx_Finalize")?,
+                abort: *library.get(b"PMIx_Abort")?,
                 put: *library.get(b"PMIx_Put")?,
                 commit: *library.get(b"PMIx_Commit")?,
                 fence_nb: *library.get(b"PMIx_Fence_nb")?,

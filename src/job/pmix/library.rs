@@ -12,7 +12,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use crate::{
     Error, Result,
-    job::{launcher::variable, procfs::ancestors},
+    ancestry::{procfs::ancestors, variable},
 };
 
 /// PMIx 2 and all later versions.

@@ -13,12 +13,10 @@ use std::{
 
 use abi::{Bytes, Data, Functions, Info, Proc, Status, Value};
 
-use super::{launcher::Launcher, procfs, watchdog};
+use super::{launcher::Launcher, watchdog};
 use crate::error::{Error, Result};
 
 const KEY: &CStr = c"nearwire.card";
-/// What the parent of Open MPI's ranks may be called.
-const OPEN_MPI: [&str; 7] = ["prte", "prted", "prterun", "mpirun", "mpiexec", "orted", "orterun"];
 
 pub(super) struct Pmix {
     functions: Functions,
@@ -104,8 +102,16 @@ impl Pmix {
                 failure => finish(failure, fence.cast()),
             }
         }
-        let (parent, poll) = (procfs::ancestor(&OPEN_MPI), |time| outcome.recv_timeout(time).ok());
-        let status = watchdog::wait(timeout, parent, "OMPI_COMM_WORLD_LOCAL_SIZE", poll)?;
+        // SAFETY: the message is a C string, and no list of processes means all.
+        let abort = || unsafe {
+            (self.functions.abort)(
+                1,
+                c"a rank has ended without joining".as_ptr(),
+                ptr::null_mut(),
+                0,
+            );
+        };
+        let status = watchdog::wait(timeout, |time| outcome.recv_timeout(time).ok(), abort)?;
         self.check(status, "gather all ranks; another may have failed")
     }
 }

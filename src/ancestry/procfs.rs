@@ -3,25 +3,28 @@
 use std::{fs, iter};
 
 /// The parent, its parent, and so on.
-pub(super) fn ancestors() -> impl Iterator<Item = u32> {
+pub(crate) fn ancestors() -> impl Iterator<Item = u32> {
     let parent = |process: &str| status(process, 1)?.parse().ok().filter(|&pid: &u32| pid != 0);
     iter::successors(parent("self"), move |pid| parent(&pid.to_string()))
 }
 
-/// The nearest that is one of these programs.
-pub(super) fn ancestor(programs: &[&str]) -> Option<u32> {
-    ancestors().find(|pid| {
-        fs::read_to_string(format!("/proc/{pid}/comm"))
-            .is_ok_and(|name| programs.contains(&program(&name)))
-    })
+/// The first 15 bytes of its program's name.
+pub(super) fn name(pid: u32) -> Option<String> {
+    Some(fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.trim_end().into())
 }
 
-fn program(name: &str) -> &str {
-    name.split(['.', '\n']).next().unwrap_or_default()
+pub(super) fn first_argument(pid: u32) -> Option<String> {
+    words(pid, "cmdline")?.into_iter().nth(1)
+}
+
+/// Whether it was started with this variable. The kernel tells only of this user's processes.
+pub(crate) fn was_given(pid: u32, variable: &str) -> bool {
+    let is_it = |word: &String| word.split_once('=').is_some_and(|(name, _)| name == variable);
+    words(pid, "environ").is_some_and(|words| words.iter().any(is_it))
 }
 
 /// How many children of a process still run, if the kernel will say.
-pub(super) fn running_children(pid: u32) -> Option<usize> {
+pub(crate) fn running_children(pid: u32) -> Option<usize> {
     let mut count = 0;
     for thread in fs::read_dir(format!("/proc/{pid}/task")).ok()? {
         let children = fs::read_to_string(thread.ok()?.path().join("children")).ok()?;
@@ -31,16 +34,13 @@ pub(super) fn running_children(pid: u32) -> Option<usize> {
     Some(count)
 }
 
+fn words(pid: u32, file: &str) -> Option<Vec<String>> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).ok()?;
+    Some(String::from_utf8_lossy(&bytes).split('\0').map(Into::into).collect())
+}
+
 /// A field of `stat`, counted from the one after the name, which may hold anything.
 fn status(process: &str, field: usize) -> Option<String> {
     let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
     Some(String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(field)?.into())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_launcher_is_known_with_or_without_debians_suffix() {
-        assert_eq!(["mpirun\n", "mpirun.openmpi\n"].map(super::program), ["mpirun"; 2]);
-    }
 }
