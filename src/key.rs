@@ -13,7 +13,7 @@ use crate::{
 const MAGIC: &[u8; 2] = b"nk";
 const VERSION: u8 = 2;
 /// No address space is larger.
-const MAX_LEN: u64 = 1 << 57;
+pub(crate) const MAX_LEN: u64 = 1 << 57;
 /// Stands for an absent offset.
 const NONE: u64 = u64::MAX;
 const LENT: u8 = 1;
@@ -68,8 +68,20 @@ impl Layout {
             + u8::from(self.rails.is_some()) * RAILS
     }
 
+    pub(crate) fn to_bytes(self) -> Vec<u8> {
+        let Self { id, len, address, gate, heap_offset, rails, .. } = self;
+        let words = [id.get(), len, address, gate.offset(), heap_offset.unwrap_or(NONE)];
+        let mut bytes = vec![self.flags(), gate.block()];
+        bytes.extend(words.into_iter().flat_map(u64::to_le_bytes));
+        if let Some(RailKeys { window, flush_word }) = rails {
+            window.write(&mut bytes);
+            flush_word.write(&mut bytes);
+        }
+        bytes
+    }
+
     /// Takes a layout from the front of `bytes`.
-    fn read(bytes: &mut &[u8]) -> Option<Self> {
+    pub(crate) fn read(bytes: &mut &[u8]) -> Option<Self> {
         let [flags, block] = take(bytes)?;
         let mut word = || take(bytes).map(u64::from_le_bytes);
         let layout = Self {
@@ -93,14 +105,7 @@ impl Layout {
 }
 
 fn encode(layout: Layout, owner: &[u8]) -> Vec<u8> {
-    let Layout { id, len, address, gate, heap_offset, rails, .. } = layout;
-    let words = [id.get(), len, address, gate.offset(), heap_offset.unwrap_or(NONE)];
-    let mut fields = words.map(u64::to_le_bytes).concat();
-    if let Some(RailKeys { window, flush_word }) = rails {
-        window.write(&mut fields);
-        flush_word.write(&mut fields);
-    }
-    checksummed(&[MAGIC, &[VERSION, layout.flags(), gate.block()], &fields, owner])
+    checksummed(&[MAGIC, &[VERSION], &layout.to_bytes(), owner])
 }
 
 /// Also returns the owner's address, which has a version of its own.

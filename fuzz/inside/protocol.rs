@@ -142,7 +142,8 @@ impl Victim {
         let (to, len) = ([HOSTILE, BYSTANDER][input.below(2)], input.below(256));
         let op = self.table.start(Operation::Send { to, len });
         let (label, region) = (Label::default(), Region::default());
-        let send = Outgoing { op, label, len, region, synchronous: input.below(2) == 0 };
+        let synchronous = input.below(2) == 0;
+        let send = Outgoing { op, label, len, region, synchronous, confirmed: false };
         self.protocol.send(to, send, &mut self.table);
     }
 

@@ -150,7 +150,7 @@ impl Base {
         let (id, len) = (self.requests.start(memory, Role::Send, to), memory.len());
         self.describe(id, Arrival { source: PeerId::OWN, label, len });
         let region = memory.contiguous().map_or(Region::PACKED, |&it| self.region_for(to, it));
-        let send = Outgoing { op: id.op(), label, len, region, synchronous };
+        let send = Outgoing { op: id.op(), label, len, region, synchronous, confirmed: false };
         if to != PeerId::OWN {
             self.protocol.send(to, send, &mut self.requests);
             return Ok(id);
@@ -237,7 +237,8 @@ impl Base {
         if !self.warned.swap(true, Relaxed) {
             let cure = match mover {
                 Mover::Cma => {
-                    "allow ptrace between the ranks (kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE), "
+                    "start the ranks with one launcher, allow ptrace between them \
+                     (kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE), "
                 }
                 _ => "",
             };

@@ -6,7 +6,7 @@ use super::{
     parts::Engine,
     post::Posted,
     requests::RequestId,
-    rma::{Exposure, Order, Queue, Remote, WindowMemory},
+    rma::{Directory, Exposure, Order, Queue, Remote, WindowMemory},
 };
 use crate::{
     protocol::{Arrival, Label, PeerId},
@@ -61,6 +61,11 @@ impl Engine {
         memory: WindowMemory,
     ) -> io::Result<Exposure> {
         self.rma.expose(&self.base, heap, memory, None)
+    }
+
+    /// Answers peers' lookups in `directory` from now on.
+    pub(crate) fn serve_directory(&mut self, directory: Arc<Directory>, heap: Arc<Heap>) {
+        self.rma.serve(directory, heap);
     }
 
     pub(crate) fn owns(&self, window: &Exposure) -> bool {

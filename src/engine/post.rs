@@ -101,6 +101,27 @@ impl Engine {
         self.queue(to, memory.len(), queue)
     }
 
+    /// Like [`send`](Self::send), but it ends only once the peer's worker has all of the message, in a
+    /// receive's buffer or its own. With `copy`, the memory is free at once.
+    pub(crate) fn send_confirmed(
+        &mut self,
+        to: PeerId,
+        label: Label,
+        synchronous: bool,
+        memory: Memory,
+        copy: bool,
+    ) -> Result<RequestId, Refusal> {
+        self.prepare_send();
+        self.queue(to, memory.len(), move |Self { base, .. }| {
+            let id = match copy {
+                true => base.queue_copy(to, label, synchronous, (memory, &[])),
+                false => base.queue_send(to, label, synchronous, memory),
+            }?;
+            base.protocol.ask_for_receipt(to, id.op());
+            Ok(id)
+        })
+    }
+
     /// Writes a message straight into the lane, or says false and does nothing.
     #[inline(always)]
     pub(crate) fn inject(&mut self, to: PeerId, label: Label, memory: Memory) -> bool {

@@ -40,8 +40,8 @@ impl Errno {
             Error::Truncated { .. } => FI_ETRUNC.into(),
             Error::Cancelled => FI_ECANCELED,
             Error::WouldBlock => FI_EAGAIN,
-            Error::Peer { cause: Loss::Closed, .. } => FI_ESHUTDOWN,
-            Error::Peer { cause: Loss::Died, .. } => FI_ECONNRESET,
+            // Open MPI's btl/ofi aborts on FI_ESHUTDOWN, and survives this.
+            Error::Peer { cause: Loss::Closed | Loss::Died, .. } => FI_ECONNRESET,
             Error::Peer { .. } => FI_EHOSTUNREACH,
             Error::Key(_) | Error::Window(WindowError::Stale) => FI_EKEYREJECTED,
             Error::Window(WindowError::OutOfBounds) => FI_EACCES,

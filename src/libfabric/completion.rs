@@ -50,6 +50,8 @@ pub(super) struct ErrorEntry {
     /// The bytes that did not fit.
     pub(super) excess: usize,
     pub(super) text: Option<CString>,
+    /// The peer that it is about, if one is known.
+    pub(super) source: fi_addr_t,
 }
 
 /// It grows, whatever size was asked for.
@@ -160,7 +162,13 @@ impl Completions {
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, binding: Binding, mut entry: Entry, error: &Error) {
+    pub(super) fn fail(
+        &mut self,
+        binding: Binding,
+        mut entry: Entry,
+        error: &Error,
+        source: fi_addr_t,
+    ) {
         let mut excess = 0;
         if let &Error::Truncated { status, capacity } = error {
             (entry, excess) = (entry.with_status(status), status.len - capacity);
@@ -170,12 +178,15 @@ impl Completions {
             self.counters[counter][FAILURES] += 1;
         }
         let (errno, text) = (self.report(error), CString::new(error.to_string()).ok());
-        self.push_failure(binding, ErrorEntry { entry, errno, excess, text });
+        self.push_failure(binding, ErrorEntry { entry, errno, excess, text, source });
     }
 
     /// Queues an error entry that has only a number, and is not counted.
     pub(super) fn refuse(&mut self, binding: Binding, entry: Entry, errno: Errno) {
-        self.push_failure(binding, ErrorEntry { entry, errno, excess: 0, text: None });
+        self.push_failure(
+            binding,
+            ErrorEntry { entry, errno, excess: 0, text: None, source: NO_ADDRESS },
+        );
     }
 
     fn push_failure(&mut self, binding: Binding, mut failure: ErrorEntry) {

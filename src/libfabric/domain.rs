@@ -1,6 +1,9 @@
 //! A domain: one context, its endpoints, and their progress.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::{
+    os::fd::{AsRawFd, RawFd},
+    sync::Arc,
+};
 
 use slab::Slab;
 
@@ -9,9 +12,11 @@ use super::{
     completion::Completions,
     endpoint::{Common, FiEndpoint},
     info::Info,
-    rma::MemoryRegion,
 };
-use crate::{Config, Context, engine::Backoff};
+use crate::{
+    Config, Context,
+    engine::{Backoff, rma::Directory},
+};
 
 /// One poll in this many covers every endpoint, even if the queue that is read has entries.
 const POLL_ALL_EVERY: u32 = 16;
@@ -21,13 +26,13 @@ pub(super) struct Domain {
     context: Context,
     pub(super) eps: Slab<FiEndpoint>,
     pub(super) common: Common,
-    last_key: u64,
+    regions: Arc<Directory>,
     polls: u32,
     backoff: Backoff,
 }
 
 impl Domain {
-    pub(super) fn open() -> Answer<Self> {
+    pub(super) fn open(regions: Arc<Directory>) -> Answer<Self> {
         let mut common = Common::default();
         let context = Config::from_env().and_then(|config| {
             common.completions.log = config.log;
@@ -35,51 +40,35 @@ impl Domain {
         });
         let context = context.map_err(|error| common.completions.report(&error))?;
         let (eps, backoff) = Default::default();
-        Ok(Self { context, eps, common, last_key: 0, polls: 0, backoff })
+        Ok(Self { context, eps, common, regions, polls: 0, backoff })
     }
 
     pub(super) fn open_endpoint(&mut self, wanted: &Info) -> Answer<usize> {
         if wanted.endpoint.type_ != FI_EP_RDM {
             return Err(Errno::INVALID);
         }
-        let worker =
+        let mut worker =
             self.context.worker().map_err(|error| self.common.completions.report(&error))?;
+        worker.serve(Arc::clone(&self.regions));
         Ok(self.eps.insert(FiEndpoint::new(worker, wanted)))
     }
 
     /// Removes the object of a class, unless another depends on it. For the domain itself, it only
     /// checks that.
     pub(super) fn close(&mut self, class: u32, index: usize) -> Answer {
-        let Common { completions: Completions { queues, counters, .. }, avs, regions } =
-            &mut self.common;
-        let open = self.eps.len() + avs.len() + regions.len() + queues.len() + counters.len();
+        let Common { completions: Completions { queues, counters, .. }, avs } = &mut self.common;
+        let open = self.eps.len() + avs.len() + queues.len() + counters.len();
+        let is_in_use = open != 0 || !self.regions.is_empty();
         let is_bound = self.eps.iter().any(|(_, ep)| ep.is_bound_to(class, index));
         match class {
-            _ if is_bound || (class == FI_CLASS_DOMAIN && open != 0) => return Err(Errno::BUSY),
+            _ if is_bound || (class == FI_CLASS_DOMAIN && is_in_use) => return Err(Errno::BUSY),
             FI_CLASS_AV => drop(avs.remove(index)),
             FI_CLASS_CQ => drop(queues.remove(index)),
             FI_CLASS_CNTR => _ = counters.remove(index),
-            FI_CLASS_MR => drop(regions.remove(&(index as u64)).ok_or(Errno::INVALID)?),
-            FI_CLASS_EP => {
-                let ep = self.eps.remove(index);
-                let address = ep.worker.address();
-                for region in regions.values_mut() {
-                    region.windows.retain(|(owner, _)| *owner != address);
-                }
-                ep.close();
-            }
+            FI_CLASS_EP => self.eps.remove(index).close(),
             _ => {}
         }
         Ok(())
-    }
-
-    /// Returns the key. None is used twice, so a peer may remember what each stands for.
-    pub(super) fn register(&mut self, bytes: *mut [u8], access: u64) -> u64 {
-        let rights = access & (FI_REMOTE_READ | FI_REMOTE_WRITE);
-        self.last_key += 1;
-        let region = MemoryRegion { bytes, rights, windows: Vec::new() };
-        self.common.regions.insert(self.last_key, region);
-        self.last_key
     }
 
     /// Makes progress for a reader of `queue`. The other endpoints get a turn now and then, since a

@@ -11,27 +11,25 @@ use super::{
     completion::{Binding, Completions, Entry, Kind},
     info::{INJECT_SIZE, Info, RECEIVE_FLAGS, SEND_FLAGS},
     messages::MultiRecv,
-    rma::{Accesses, MemoryRegion},
+    rma::Accesses,
 };
 use crate::{
-    Claimed, Endpoint, Result, Status, Worker,
+    Claimed, Endpoint, Error, Result, Status, Worker,
     engine::{Engine, Posted, Refusal, RequestId, Token},
 };
 
 /// How long a closing endpoint waits for sends that it has already called complete.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// The worker's matching contexts: tagged messages, untagged ones, and window keys.
+/// The worker's matching contexts: tagged messages, and untagged ones.
 pub(super) const TAGGED: u32 = 0;
 pub(super) const UNTAGGED: u32 = 1;
-pub(super) const KEYS: u32 = 2;
 
 /// What the endpoints of a domain share.
 #[derive(Debug, Default)]
 pub(super) struct Common {
     pub(super) completions: Completions,
     pub(super) avs: Slab<AddressVector>,
-    pub(super) regions: FxHashMap<u64, MemoryRegion>,
 }
 
 #[derive(Debug)]
@@ -175,9 +173,9 @@ impl FiEndpoint {
     /// Reports the requests that have ended, and says whether there were any.
     #[inline(always)]
     pub(super) fn collect(&mut self, common: &mut Common) -> bool {
-        let mut any = self.accesses.has_control_messages();
+        let mut any = self.accesses.has_remote_writes();
         if any {
-            self.handle_control_messages(common);
+            self.report_remote_writes(common);
         }
         loop {
             let mut engine = self.worker.core.lock();
@@ -228,8 +226,20 @@ impl FiEndpoint {
         match (how, kind) {
             (Ok(status), Kind::Receive) => completions.succeed(binding, entry.with_status(status)),
             (Ok(_), _) => completions.succeed(binding, entry),
-            (Err(error), _) => completions.fail(binding, entry, &error),
+            (Err(error), _) => self.fail(common, binding, entry, &error),
         }
+    }
+
+    /// Reports a failure, with the address of the peer that it is about.
+    #[cold]
+    pub(super) fn fail(&self, common: &mut Common, binding: Binding, entry: Entry, error: &Error) {
+        let peer = match *error {
+            Error::Peer { endpoint, .. } => Some(endpoint),
+            Error::Truncated { status, .. } => Some(status.source),
+            _ => None,
+        };
+        let at = peer.and_then(|peer| self.peers.iter().position(|&it| it == Some(peer)));
+        common.completions.fail(binding, entry, error, at.map_or(NO_ADDRESS, |at| at as fi_addr_t));
     }
 
     /// Cancels a send or a receive, unless it has been matched.

@@ -14,7 +14,7 @@ use crate::{
     engine::{Engine, Memory, Posted},
 };
 
-/// With these, an injected send is not complete while its bytes are still at this end.
+/// With these, a send is not complete until its peer has said that all of it has arrived.
 const REMOTE_COMPLETION: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
 /// One side of a message, as the caller gave it.
@@ -94,8 +94,11 @@ impl FiEndpoint {
     #[inline(always)]
     pub(super) unsafe fn send(&mut self, common: &mut Common, message: Message) -> Answer {
         let (entry, binding) = (message.entry(FI_SEND), self.binding(Kind::Send));
-        let is_injected = message.flags & FI_INJECT != 0;
-        if is_injected && message.flags & REMOTE_COMPLETION == 0 {
+        if message.flags & REMOTE_COMPLETION != 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.send_confirmed(common, message) };
+        }
+        if message.flags & FI_INJECT != 0 {
             // SAFETY: the caller's promise.
             unsafe { self.inject(common, message) }?;
             if !binding.selective || entry.flags & FI_COMPLETION != 0 {
@@ -103,25 +106,34 @@ impl FiEndpoint {
             }
             return Ok(());
         }
-        let (to, mut envelope) = (self.peer(common, message.address)?, message.envelope());
-        if message.flags & FI_MATCH_COMPLETE != 0 {
-            envelope = envelope.synchronous();
-        }
+        let (to, envelope) = (self.peer(common, message.address)?, message.envelope());
         // SAFETY: the caller's promise.
         let memory = unsafe { Memory::new(message.bytes) };
-        if !is_injected {
-            return self.post(
-                common,
-                entry,
-                Kind::Send,
-                #[inline(always)]
-                |engine| envelope.post(engine, to, memory),
-            );
+        self.post(
+            common,
+            entry,
+            Kind::Send,
+            #[inline(always)]
+            |engine| envelope.post(engine, to, memory),
+        )
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    unsafe fn send_confirmed(&mut self, common: &mut Common, message: Message) -> Answer {
+        let [is_copied, synchronous] =
+            [FI_INJECT, FI_MATCH_COMPLETE].map(|it| message.flags & it != 0);
+        if is_copied && message.bytes.len() > INJECT_SIZE {
+            return Err(Errno::TOO_LONG);
         }
-        (memory.len() <= INJECT_SIZE).then_some(()).ok_or(Errno::TOO_LONG)?;
-        self.post(common, entry, Kind::Send, |engine| {
-            let Envelope { label, synchronous } = envelope;
-            engine.send_copy(engine.peer(to)?, label, synchronous, memory).map(Posted::Pending)
+        let (to, label) = (self.peer(common, message.address)?, message.envelope().label);
+        // SAFETY: the caller's promise.
+        let memory = unsafe { Memory::new(message.bytes) };
+        self.post(common, message.entry(FI_SEND), Kind::Send, |engine| {
+            let sent =
+                engine.send_confirmed(engine.peer(to)?, label, synchronous, memory, is_copied);
+            sent.map(Posted::Pending)
         })
     }
 
@@ -227,7 +239,7 @@ impl FiEndpoint {
             Ok(None) | Err(Error::Peer { cause: Loss::Closed, .. }) => {
                 common.completions.refuse(binding, entry, Errno::NO_MESSAGE);
             }
-            Err(error) => common.completions.fail(binding, entry, &error),
+            Err(error) => self.fail(common, binding, entry, &error),
         }
     }
 

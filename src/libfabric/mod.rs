@@ -11,5 +11,6 @@ mod completion;
 mod domain;
 mod endpoint;
 mod info;
+mod lock;
 mod messages;
 mod rma;

@@ -1,7 +1,7 @@
 //! Reads, writes and atomics on a peer's registered memory.
 //!
-//! A libfabric key has 64 bits, and a window's has many more. So the first access to a region asks
-//! its owner for the window's key, and only then does the owner make the window.
+//! A libfabric key has 64 bits, and a window's has many more. So the first access to a region looks its
+//! key up in the owner's directory, and only then does the owner make the window.
 #![allow(unsafe_code)]
 
 use std::{
@@ -19,31 +19,22 @@ use super::{
     abi::*,
     cas_loop::CasLoop,
     completion::{Entry, HAS_DATA, Kind},
-    endpoint::{Common, FiEndpoint, KEYS},
+    endpoint::{Common, FiEndpoint},
 };
 use crate::{
-    Endpoint, Error, Filter, RemoteWindow, Result, Status, Window, WindowKey, Worker,
-    engine::{Engine, Memory, Posted, RawSlice, Refusal, Token, rma::Order},
+    Endpoint, Error, Result, Status, Worker,
+    engine::{
+        Engine, Posted, RawSlice, Refusal, Token,
+        rma::{Order, Record, Remote},
+    },
     protocol::rma::{Operator, Update},
 };
 
-/// The ids of control messages, which are active messages. Each has two words as its header.
-const KEY_REQUEST: u16 = 0;
-const REMOTE_CQ_DATA: u16 = 1;
+/// The id of the active message that follows a write with CQ data. Its header is the data and the length.
+const REMOTE_CQ_DATA: u16 = 0;
 
-/// More than a window's key with the longest address.
-const LONGEST_KEY: usize = 2 << 10;
 /// Peers do not announce deregistration, so the cache of windows is cleared at this size.
 const MOST_WINDOWS: usize = 1 << 14;
-
-/// Registered memory.
-#[derive(Debug)]
-pub(super) struct MemoryRegion {
-    pub(super) bytes: *mut [u8],
-    pub(super) rights: u64,
-    /// Each with the address of the worker that made it.
-    pub(super) windows: Vec<(crate::Address, Window)>,
-}
 
 #[derive(Debug)]
 pub(super) enum Action {
@@ -87,7 +78,7 @@ impl Access {
 /// The step of an access that a request carries out: fetching a key, a transfer, or a flush.
 #[derive(Debug)]
 pub(super) enum Step {
-    Key(Endpoint, Vec<u8>),
+    Key(Endpoint, u64, Vec<Record>),
     Transfer(Endpoint, Box<Access>),
     Flush(Endpoint, Vec<Access>),
 }
@@ -106,37 +97,34 @@ struct Target {
 #[derive(Debug)]
 pub(super) struct Accesses {
     /// With the rights that the owner has given.
-    windows: FxHashMap<(Endpoint, u64), (RemoteWindow, u64)>,
+    windows: FxHashMap<(Endpoint, u64), (Remote, u64)>,
     targets: FxHashMap<Endpoint, Target>,
     inbox: Arc<Inbox>,
 }
 
-/// Handlers queue control messages here, since they cannot reach the domain's regions and queues.
+/// The handler queues the headers here, since it cannot reach the domain's completion queues.
 #[derive(Debug, Default)]
 struct Inbox {
     /// Relaxed throughout: it is touched only by whoever has the endpoint.
     occupied: AtomicBool,
-    messages: Mutex<Vec<(u16, Endpoint, [u64; 2])>>,
+    headers: Mutex<Vec<[u64; 2]>>,
 }
 
 impl Accesses {
     pub(super) fn new(worker: &mut Worker) -> Self {
         let inbox = Arc::<Inbox>::default();
         worker.core.lock().keep_handlers_in_background();
-        for id in [KEY_REQUEST, REMOTE_CQ_DATA] {
-            let inbox = Arc::clone(&inbox);
-            worker.set_handler(id, move |message| {
-                let words = bytemuck::try_pod_read_unaligned(message.header());
-                let mut messages = inbox.messages.lock().unwrap_or_else(PoisonError::into_inner);
-                messages.extend(words.map(|words| (id, message.source(), words)));
-                inbox.occupied.store(true, Relaxed);
-            });
-        }
+        let shared = Arc::clone(&inbox);
+        worker.set_handler(REMOTE_CQ_DATA, move |message| {
+            let words = bytemuck::try_pod_read_unaligned::<[u64; 2]>(message.header());
+            shared.headers.lock().unwrap_or_else(PoisonError::into_inner).extend(words);
+            shared.occupied.store(true, Relaxed);
+        });
         Self { windows: FxHashMap::default(), targets: FxHashMap::default(), inbox }
     }
 
     #[inline(always)]
-    pub(super) fn has_control_messages(&self) -> bool {
+    pub(super) fn has_remote_writes(&self) -> bool {
         self.inbox.occupied.load(Relaxed)
     }
 
@@ -172,20 +160,21 @@ impl FiEndpoint {
         {
             match self.accesses.windows.get(&(peer, access.key)) {
                 Some(&(window, rights)) if access.rights_needed() & !rights == 0 => {
-                    self.start(common, &window, access);
+                    self.start(common, peer, &window, access);
                 }
                 Some(_) => {
                     let why = "its region was registered without the right to such an access";
                     self.end(common, peer, &access, &Err(Error::Key(why.into())));
                 }
                 None => {
-                    let (key, mut answer) = (access.key, vec![0; LONGEST_KEY]);
+                    let (key, mut answer) = (access.key, vec![Record::BLANK]);
                     self.accesses.target(peer).waiting.push_front(access);
-                    let filter = Filter::from((peer, key)).context(KEYS);
-                    // SAFETY: the request keeps the step, and so the buffer.
-                    let memory = unsafe { Memory::new(&raw mut answer[..]) };
-                    self.post_step(common, Step::Key(peer, answer), |it| filter.post(it, memory));
-                    return self.notify(peer, KEY_REQUEST, [key, 0]);
+                    // SAFETY: the request keeps the step, and so the record, which does not move.
+                    let room = unsafe { RawSlice::new(&raw mut answer[0].0[..]) };
+                    return self.post_step(common, Step::Key(peer, key, answer), |engine| {
+                        let (directory, get) = Record::lookup(engine.peer(peer)?, key, room);
+                        Ok(engine.access(&directory, get))
+                    });
                 }
             }
         }
@@ -208,11 +197,7 @@ impl FiEndpoint {
         }
     }
 
-    fn notify(&mut self, peer: Endpoint, id: u16, words: [u64; 2]) {
-        drop(self.worker.start_send_active(peer, id, bytemuck::bytes_of(&words), &[][..]));
-    }
-
-    fn start(&mut self, common: &mut Common, window: &RemoteWindow, access: Access) {
+    fn start(&mut self, common: &mut Common, peer: Endpoint, window: &Remote, access: Access) {
         let Access { offset, entry, .. } = access;
         // SAFETY: the promise of `access`'s caller.
         let buffer = unsafe { RawSlice::new(entry.bytes()) };
@@ -221,19 +206,25 @@ impl FiEndpoint {
             Action::Write(_) => Order::put(offset, buffer, None),
             Action::Atomic(update) => Order::fetch(offset, update),
             Action::CasLoop(cas) => {
-                self.accesses.target(window.endpoint()).in_cas_loop = true;
+                self.accesses.target(peer).in_cas_loop = true;
                 Order::fetch(offset, cas.attempt())
             }
         };
-        let step = Step::Transfer(window.endpoint(), Box::new(access));
-        self.post_step(common, step, |engine| window.post(engine, order));
+        let step = Step::Transfer(peer, Box::new(access));
+        self.post_step(common, step, |engine| Ok(engine.access(window, order)));
     }
 
     #[inline(never)]
     pub(super) fn complete_step(&mut self, common: &mut Common, step: Step, how: Result<Status>) {
         match step {
-            Step::Key(peer, answer) => {
-                if let Err(error) = how.and_then(|status| self.attach_window(status, &answer)) {
+            Step::Key(peer, key, answer) => {
+                let found = match how {
+                    Err(Error::Window(_)) => {
+                        Err(Error::Key("its owner has no such region, or could not open it".into()))
+                    }
+                    how => how.and_then(|_| self.remember_window(peer, key, &answer[0])),
+                };
+                if let Err(error) = found {
                     let access = self.accesses.target(peer).waiting.pop_front();
                     access.inspect(|access| self.end(common, peer, access, &Err(error)));
                 }
@@ -269,17 +260,14 @@ impl FiEndpoint {
         }
     }
 
-    /// The answer's tag is the key that was asked for, and its data the rights.
-    fn attach_window(&mut self, answer: Status, bytes: &[u8]) -> Result<()> {
-        if answer.len == 0 {
-            return Err(Error::Key("its owner has no such region, or could not open it".into()));
-        }
-        let window = self.worker.attach(&WindowKey::from_bytes(&bytes[..answer.len])?)?;
+    fn remember_window(&mut self, peer: Endpoint, key: u64, answer: &Record) -> Result<()> {
+        let window = answer.parse(self.worker.peer(peer)?);
+        let window = window.ok_or_else(|| Error::Key("its owner has sent no window".into()))?;
         let windows = &mut self.accesses.windows;
         if windows.len() == MOST_WINDOWS {
             windows.clear();
         }
-        windows.insert((answer.source, answer.tag), (window, answer.data));
+        windows.insert((peer, key), window);
         Ok(())
     }
 
@@ -296,12 +284,14 @@ impl FiEndpoint {
         let (Access { entry, action, .. }, binding) = (access, self.binding(access.kind()));
         let old = match how {
             Ok(status) => status.data,
-            Err(error) => return common.completions.fail(binding, *entry, error),
+            Err(error) => return self.fail(common, binding, *entry, error),
         };
         let result = entry.bytes();
         match *action {
             Action::Write(data) if data & HAS_DATA != 0 => {
-                self.notify(peer, REMOTE_CQ_DATA, [data, entry.len as u64]);
+                let words = [data, entry.len as u64];
+                let header = bytemuck::bytes_of(&words);
+                drop(self.worker.start_send_active(peer, REMOTE_CQ_DATA, header, &[][..]));
             }
             Action::Read => {}
             _ if entry.flags & FI_READ == 0 => {}
@@ -317,39 +307,16 @@ impl FiEndpoint {
         }
     }
 
+    /// Gives an entry to each peer's write that has come with CQ data.
     #[inline(never)]
-    pub(super) fn handle_control_messages(&mut self, common: &mut Common) {
-        let Inbox { occupied, messages } = &*self.accesses.inbox;
+    pub(super) fn report_remote_writes(&mut self, common: &mut Common) {
+        let Inbox { occupied, headers } = &*self.accesses.inbox;
         occupied.store(false, Relaxed);
-        let messages = mem::take(&mut *messages.lock().unwrap_or_else(PoisonError::into_inner));
-        for message in messages {
-            match message {
-                (KEY_REQUEST, peer, [key, _]) => {
-                    let (answer, rights) = self.open_region(common, key).unwrap_or_default();
-                    let envelope = crate::Envelope::new(key).context(KEYS).data(rights);
-                    drop(self.worker.start_send(peer, envelope, answer));
-                }
-                (_, _, [data, len]) => {
-                    let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
-                    let (data, len) = (data & !HAS_DATA, len as usize);
-                    let entry = Entry { flags, len, data, ..Entry::default() };
-                    common.completions.push(self.binding(Kind::Receive), entry);
-                }
-            }
+        for [data, len] in headers.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+            let (data, len) = (data & !HAS_DATA, len as usize);
+            let entry = Entry { flags, len, data, ..Entry::default() };
+            common.completions.push(self.binding(Kind::Receive), entry);
         }
-    }
-
-    /// The key of this endpoint's window on a region, and the rights to it.
-    fn open_region(&mut self, common: &mut Common, key: u64) -> Option<(Vec<u8>, u64)> {
-        let region = common.regions.get_mut(&key).filter(|region| region.rights != 0)?;
-        let own = self.worker.address();
-        if region.windows.iter().all(|(owner, _)| *owner != own) {
-            // SAFETY: registered memory stays valid until its region, with its windows, is dropped.
-            let window = unsafe { self.worker.expose(region.bytes) };
-            let window = window.map_err(|error| common.completions.report(&error)).ok()?;
-            region.windows.push((own.clone(), window));
-        }
-        let (_, window) = region.windows.iter().find(|(owner, _)| *owner == own)?;
-        Some((window.key().to_bytes(), region.rights))
     }
 }

@@ -46,9 +46,10 @@ pub(super) enum Target {
 #[derive(Debug)]
 pub(super) struct Assembly {
     pub(super) target: Target,
-    arrival: Arrival,
+    pub(super) arrival: Arrival,
     class: Class,
     filled: usize,
+    receipt: Option<Ticket>,
 }
 
 #[derive(Debug)]
@@ -321,11 +322,12 @@ impl Protocol {
         receive: Option<Receive>,
         arrival: Arrival,
         kind: BufferKind,
-        ack: Option<Ticket>,
+        mut ack: Option<Ticket>,
         payload: &[u8],
         host: &mut impl Host,
     ) {
         let Arrival { source, len, .. } = arrival;
+        let receipt = ack.take_if(|ticket| ticket.wants_receipt());
         self.charge(source, len, kind);
         let target = match receive {
             Some(receive) => {
@@ -337,8 +339,13 @@ impl Protocol {
                 Target::Stored(self.store_eager(arrival, Vec::with_capacity(len), payload, ack))
             }
         };
-        let assembly =
-            Assembly { target, arrival, class: Class::of(len, kind), filled: payload.len() };
+        let assembly = Assembly {
+            target,
+            arrival,
+            class: Class::of(len, kind),
+            filled: payload.len(),
+            receipt,
+        };
         self.assemble(assembly, host);
     }
 
@@ -371,7 +378,7 @@ impl Protocol {
     /// Ends an eager message, or waits for more of it.
     #[inline(always)]
     fn assemble(&mut self, assembly: Assembly, host: &mut impl Host) {
-        let Assembly { target, arrival, class, filled } = assembly;
+        let Assembly { target, arrival, class, filled, receipt } = assembly;
         if filled < arrival.len {
             self.peers[arrival.source.index()].inbox.assembly = Some(assembly);
             return;
@@ -379,6 +386,7 @@ impl Protocol {
         if let Target::Receive(receive) = target {
             host.finish(receive.op, Outcome::Received(arrival));
         }
+        self.acknowledge(arrival.source, receipt, host);
         self.streamed(arrival.source, arrival.len, class);
     }
 
@@ -398,8 +406,10 @@ impl Protocol {
         if rest.start == rest.end {
             host.finish(fetch.op, Outcome::Received(fetch.arrival));
             self.notices.push_back(Notice::Streamed(source, fetch.class(), fetch.len));
+            let receipt = Some(fetch.ticket).filter(|ticket| ticket.wants_receipt());
             inbox.counts.pulled_messages += 1;
             inbox.pulls.pop_front();
+            self.acknowledge(source, receipt, host);
         }
         Ok(())
     }
@@ -478,7 +488,8 @@ impl Protocol {
         ack: Option<Ticket>,
         payload: &[u8],
     ) -> Result<(), Violation> {
-        if payload.len() > len || (payload.len() < len && ack.is_some()) {
+        if payload.len() > len || (payload.len() < len && ack.is_some_and(|it| !it.wants_receipt()))
+        {
             return Err(Violation("an eager frame disagrees with its length"));
         }
         if !self.peers[source.index()].inbox.ledger.sender.covers(len) {

@@ -25,9 +25,26 @@ impl OpId {
     }
 }
 
-/// A send, as frames name it. It is the sender's [`OpId`], and means nothing to the receiver.
+/// A send, as frames name it. It is the sender's [`OpId`], and a bit that asks for a receipt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Ticket(pub(crate) u32);
+
+impl Ticket {
+    const RECEIPT: u32 = 1 << 31;
+
+    pub(super) fn new(op: OpId, wants_receipt: bool) -> Self {
+        Self(op.0 | if wants_receipt { Self::RECEIPT } else { 0 })
+    }
+
+    pub(crate) fn op(self) -> OpId {
+        OpId(self.0 & !Self::RECEIPT)
+    }
+
+    /// The receiver is to say `Done` once the last byte has come through the lane, matched or not.
+    pub(super) fn wants_receipt(self) -> bool {
+        self.0 & Self::RECEIPT != 0
+    }
+}
 
 /// What a sender writes on a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -12,16 +12,17 @@ use super::{
     wire::{Control, Header, Invitation, Violation},
 };
 
-/// Bytes that are to follow in frames. The send ends with them.
+/// Bytes that are to follow in frames. The send ends with them, or else with its receipt.
 #[derive(Debug)]
 struct Stream {
-    op: OpId,
+    ticket: Ticket,
     rest: Range<usize>,
 }
 
 /// A send that waits for the receiver's answer.
 #[derive(Debug)]
 struct Waiting {
+    ticket: Ticket,
     len: usize,
     withdrawing: bool,
     /// Its keys have been asked for.
@@ -87,7 +88,8 @@ impl Outbox {
     }
 
     pub(super) fn into_ops(self) -> impl Iterator<Item = OpId> {
-        let streams = self.eager_rest.into_iter().chain(self.pulled).map(|stream| stream.op);
+        let streams =
+            self.eager_rest.into_iter().chain(self.pulled).map(|stream| stream.ticket.op());
         streams.chain(self.waiting.into_keys()).chain(self.queued.into_ops())
     }
 
@@ -124,11 +126,11 @@ impl Outbox {
                 if let Some(stream) = self.pulled.front_mut()
                     && stream.advance(&Header::Data, self.frame_payload, sink)?
                 {
-                    self.pulled.pop_front();
+                    self.pulled.pop_front().inspect(|stream| self.written(stream.ticket, sink));
                 }
             } else if let Some(stream) = &mut self.eager_rest {
                 if stream.advance(&Header::More, self.frame_payload, sink)? {
-                    self.eager_rest = None;
+                    self.eager_rest.take().inspect(|stream| self.written(stream.ticket, sink));
                 }
             } else if let Some(&send) = self.queued.front() {
                 lacks_credit = self.must_wait(&send);
@@ -148,8 +150,8 @@ impl Outbox {
 
     /// Writes a message's first frame. `None` if the sink is full.
     fn begin(&mut self, send: Outgoing, sink: &mut impl Sink) -> Option<()> {
-        let Outgoing { op, label, len, region, synchronous } = send;
-        let (ticket, kind) = (Ticket(op.0), region.kind());
+        let Outgoing { op, label, len, region, synchronous, confirmed } = send;
+        let kind = region.kind();
         let small = match self.eager_limit {
             Some(limit) => len <= limit,
             None => len <= EAGER_FLOOR || self.advice.is_eager(Class::of(len, kind)),
@@ -157,29 +159,43 @@ impl Outbox {
         // An answer must not arrive while the message is still being written.
         let eager =
             small && self.allowance.covers(len) && !(synchronous && len > self.frame_payload);
+        // The answer to a synchronous eager message says more than a receipt would.
+        let ticket = Ticket::new(op, confirmed && !(eager && synchronous));
         if !eager {
             sink.transmit(&Header::Offer { label, len, ticket, region }, None).then_some(())?;
             self.throttled += u64::from(small && !self.allowance.covers(len));
-            self.await_answer(op, len);
+            self.await_answer(ticket, len);
             return Some(());
         }
 
         let first = len.min(self.frame_payload);
-        let header = Header::Eager { label, len, kind, ack: synchronous.then_some(ticket) };
+        let ack = (synchronous || confirmed).then_some(ticket);
+        let header = Header::Eager { label, len, kind, ack };
         sink.transmit(&header, Some((op, 0..first))).then_some(())?;
         self.allowance.spend(len);
         if synchronous {
-            self.await_answer(op, len);
+            self.await_answer(ticket, len);
         } else if first < len {
-            self.eager_rest = Some(Stream { op, rest: first..len });
+            self.eager_rest = Some(Stream { ticket, rest: first..len });
         } else {
-            sink.finish(op, Outcome::Sent);
+            self.written(ticket, sink);
         }
         Some(())
     }
 
-    fn await_answer(&mut self, op: OpId, len: usize) {
-        self.waiting.insert(op, Waiting { len, withdrawing: false, exposed: false });
+    /// The last byte of a send is in the lane.
+    fn written(&mut self, ticket: Ticket, host: &mut impl Host) {
+        if ticket.wants_receipt() {
+            // With no length, it can be asked for no more bytes.
+            self.await_answer(ticket, 0);
+        } else {
+            host.finish(ticket.op(), Outcome::Sent);
+        }
+    }
+
+    fn await_answer(&mut self, ticket: Ticket, len: usize) {
+        self.waiting
+            .insert(ticket.op(), Waiting { ticket, len, withdrawing: false, exposed: false });
     }
 
     fn answered(&mut self, op: OpId, notices: &mut VecDeque<Notice>) -> Result<OpId, Violation> {
@@ -191,7 +207,7 @@ impl Outbox {
 
     /// The send of which the receiver asks for `range`.
     fn asked(&mut self, ticket: Ticket, range: &Range<usize>) -> Result<&mut Waiting, Violation> {
-        let send = self.waiting.get_mut(&OpId(ticket.0)).ok_or(UNKNOWN_SEND)?;
+        let send = self.waiting.get_mut(&ticket.op()).ok_or(UNKNOWN_SEND)?;
         let within = !range.is_empty() && range.end <= send.len;
         within.then_some(send).ok_or(Violation("a frame asks for bytes outside its message"))
     }
@@ -203,11 +219,8 @@ impl Stream {
     /// Writes one frame, and says whether it was the last. `None` if the sink is full.
     fn advance(&mut self, header: &Header, most: usize, sink: &mut impl Sink) -> Option<bool> {
         let end = self.rest.end.min(self.rest.start + most);
-        sink.transmit(header, Some((self.op, self.rest.start..end))).then_some(())?;
+        sink.transmit(header, Some((self.ticket.op(), self.rest.start..end))).then_some(())?;
         self.rest.start = end;
-        if self.rest.is_empty() {
-            sink.finish(self.op, Outcome::Sent);
-        }
         Some(self.rest.is_empty())
     }
 }
@@ -292,6 +305,12 @@ impl Protocol {
         self.schedule(peer);
     }
 
+    /// Makes the send that has just been queued a confirmed one. One to this worker itself needs no receipt.
+    pub(crate) fn ask_for_receipt(&mut self, peer: PeerId, op: OpId) {
+        let newest = self.peers[peer.index()].outbox.queued.back_mut();
+        newest.filter(|send| send.op == op).into_iter().for_each(|send| send.confirmed = true);
+    }
+
     /// Sends a message to this worker itself. It is copied at once, whatever its length, since
     /// nobody else could make room for it. False if there is no memory to keep it in.
     #[must_use]
@@ -307,7 +326,7 @@ impl Protocol {
         }
         let ticket = send.synchronous.then_some(Ticket(send.op.0));
         if send.synchronous {
-            self.peers[PeerId::OWN.index()].outbox.await_answer(send.op, send.len);
+            self.peers[PeerId::OWN.index()].outbox.await_answer(Ticket(send.op.0), send.len);
         }
         let delivered = self.deliver_own(send.label, bytes, ticket, host);
         if !delivered {
@@ -323,7 +342,8 @@ impl Protocol {
         let outbox = &mut self.peers[peer.index()].outbox;
         if let Some(send) = outbox.waiting.get_mut(&op) {
             if !std::mem::replace(&mut send.withdrawing, true) {
-                self.send_control(peer, Control::Withdraw(Ticket(op.0)), host);
+                let ticket = send.ticket;
+                self.send_control(peer, Control::Withdraw(ticket), host);
             }
         } else if outbox.queued.remove(op).is_some() {
             host.finish(op, Outcome::Cancelled);
@@ -335,7 +355,9 @@ impl Protocol {
 
     /// The sink adds the keys themselves, as it writes the frame.
     pub(crate) fn send_keys(&mut self, peer: PeerId, op: OpId, host: &mut impl Host) {
-        self.send_control(peer, Control::Keys(Ticket(op.0)), host);
+        let waiting = self.peers[peer.index()].outbox.waiting.get(&op);
+        let ticket = waiting.map_or(Ticket(op.0), |send| send.ticket);
+        self.send_control(peer, Control::Keys(ticket), host);
     }
 
     pub(crate) fn advise(&mut self, peer: PeerId, advice: Advice, host: &mut impl Host) {
@@ -398,7 +420,7 @@ impl Protocol {
         outcome: Outcome,
         host: &mut impl Host,
     ) -> Result<(), Violation> {
-        let (outbox, op) = (&mut self.peers[peer.index()].outbox, OpId(ticket.0));
+        let (outbox, op) = (&mut self.peers[peer.index()].outbox, ticket.op());
         let wanted = |send: &Waiting| !send.withdrawing;
         if outcome == Outcome::Cancelled && outbox.waiting.get(&op).is_some_and(wanted) {
             return Err(Violation("a frame withdraws a message that was not cancelled"));
@@ -414,9 +436,9 @@ impl Protocol {
         range: Range<usize>,
     ) -> Result<(), Violation> {
         let outbox = &mut self.peers[peer.index()].outbox;
-        outbox.asked(ticket, &range)?;
-        let op = outbox.answered(OpId(ticket.0), &mut self.notices)?;
-        outbox.pulled.push_back(Stream { op, rest: range });
+        let ticket = outbox.asked(ticket, &range)?.ticket;
+        outbox.answered(ticket.op(), &mut self.notices)?;
+        outbox.pulled.push_back(Stream { ticket, rest: range });
         self.schedule(peer);
         Ok(())
     }
@@ -427,7 +449,7 @@ impl Protocol {
         invitation: Invitation,
     ) -> Result<(), Violation> {
         self.peers[peer.index()].outbox.asked(invitation.ticket, &(0..invitation.len))?;
-        self.notices.push_back(Notice::Help(peer, OpId(invitation.ticket.0), invitation));
+        self.notices.push_back(Notice::Help(peer, invitation.ticket.op(), invitation));
         Ok(())
     }
 
@@ -441,7 +463,7 @@ impl Protocol {
         if std::mem::replace(&mut send.exposed, true) {
             return Err(Violation("a frame asks for the same keys again"));
         }
-        self.notices.push_back(Notice::Expose(peer, OpId(ticket.0), len));
+        self.notices.push_back(Notice::Expose(peer, ticket.op(), len));
         Ok(())
     }
 

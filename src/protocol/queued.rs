@@ -15,6 +15,8 @@ pub(crate) struct Outgoing {
     pub(crate) region: Region,
     /// Finish only once a receive has matched it.
     pub(crate) synchronous: bool,
+    /// Finish only once the receiver has said that it has every byte.
+    pub(crate) confirmed: bool,
 }
 
 /// A plain queue, until a cancel moves its sends to where they can be found without a search.
@@ -48,6 +50,11 @@ impl Queued {
             Some((_, send)) => _ = self.places.remove(&send.op),
             None => _ = self.plain.pop_front(),
         }
+    }
+
+    /// The send that has just been pushed.
+    pub(super) fn back_mut(&mut self) -> Option<&mut Outgoing> {
+        self.plain.back_mut()
     }
 
     pub(super) fn remove(&mut self, op: OpId) -> Option<Outgoing> {

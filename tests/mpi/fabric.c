@@ -1,13 +1,17 @@
 /* Calls the provider through libfabric, for what no MPI library shows: refusals, failures and the
  * order of completions. Two endpoints of one domain talk to each other, and to a child that dies. */
+#include <pthread.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <signal.h>
+#include <stdatomic.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define VERSION FI_VERSION(1, 9)
@@ -23,6 +27,8 @@ static struct fid_cntr *writes;
 static struct fid_ep *ends[2];
 static struct fid_cq *queues[2];
 static char names[3][FI_NAME_MAX], contexts[4];
+static enum fi_threading threading = FI_THREAD_SAFE;
+static uint32_t api_version = VERSION;
 
 static void fail(int line, const char *condition) {
     fprintf(stderr, "line %d: %s\n", line, condition);
@@ -31,6 +37,9 @@ static void fail(int line, const char *condition) {
 
 static void open_all(void) {
     OK(fi_getinfo(VERSION, NULL, NULL, 0, NULL, &info));
+    info->domain_attr->threading = threading;
+    /* The installed libfabric may be too old to be asked for this version. */
+    info->fabric_attr->api_version = api_version;
     OK(fi_fabric(info->fabric_attr, &fabric, NULL));
     OK(fi_domain(fabric, info, &domain, NULL));
     OK(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &table, NULL));
@@ -58,11 +67,19 @@ static struct fi_cq_tagged_entry success(int end, const void *context) {
 }
 
 static struct fi_cq_err_entry failure(int end, const void *context, int error) {
-    struct fi_cq_err_entry entry = {0};
-    CHECK(fi_cq_sread(queues[end], &entry, 1, NULL, 30000) == -FI_EAVAIL);
-    CHECK(fi_cq_readerr(queues[end], &entry, 0) == 1 && entry.op_context == context);
-    CHECK(entry.err == error);
-    return entry;
+    /* From 1.20 an entry ends with `src_addr`, which our headers may lack. */
+    union {
+        struct fi_cq_err_entry entry;
+        fi_addr_t words[16];
+    } room = {.words = {0}};
+    fi_addr_t *source = &room.words[offsetof(struct fi_cq_err_entry, err_data_size) / 8 + 1];
+    *source = 12345;
+    CHECK(fi_cq_sread(queues[end], &room, 1, NULL, 30000) == -FI_EAVAIL);
+    CHECK(fi_cq_readerr(queues[end], &room.entry, 0) == 1 && room.entry.op_context == context);
+    CHECK(room.entry.err == error);
+    CHECK((*source == 12345) == (api_version < FI_VERSION(1, 20)));
+    CHECK(*source == 12345 || *source == (error == FI_ECONNRESET ? 2 : FI_ADDR_NOTAVAIL));
+    return room.entry;
 }
 
 static void refusals(void) {
@@ -150,7 +167,7 @@ static void a_delivered_send_has_left(void) {
     }
     /* The receiver holds 3 MiB at most. */
     while (fi_cq_sread(queues[0], &entry, 1, NULL, 50) == 1) delivered++;
-    CHECK(delivered < COUNT);
+    CHECK(delivered > 0 && delivered < COUNT);
     for (int at = 0; at < COUNT; at++) {
         OK(fi_trecv(ends[1], bytes, LEN, NULL, 0, 5, 0, NULL));
         success(1, NULL);
@@ -273,7 +290,140 @@ static void a_death_is_an_error(int in) {
     OK(fi_tinject(ends[0], NULL, 0, doomed, 0));
 }
 
-int main(void) {
+/* A child with its own domain, which makes no call but those that it is told to. It has address 2.
+ * The orders are to receive (r), to receive and then close (R), and to stop (s). */
+struct idler {
+    int orders, answers;
+    uint64_t key;
+};
+
+static struct idler start_idler(void) {
+    int down[2], up[2];
+    OK(pipe(down) | pipe(up));
+    if (fork() == 0) {
+        static uint64_t words[2] = {5, 6};
+        static char in[1 << 20];
+        struct fid_mr *region;
+        close(down[1]), alarm(60), open_all();
+        OK(fi_mr_reg(domain, words, sizeof words, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
+        uint64_t key = fi_mr_key(region);
+        CHECK(write(up[1], names[0], FI_NAME_MAX) == FI_NAME_MAX && write(up[1], &key, 8) == 8);
+        for (char what; read(down[0], &what, 1) == 1; CHECK(write(up[1], &what, 1) == 1)) {
+            if (what == 'r' || what == 'R') OK(fi_trecv(ends[0], in, sizeof in, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+            if (what == 'r' || what == 'R') success(0, NULL);
+            if (what == 'R') OK(fi_close(&ends[0]->fid));
+            if (what == 's') raise(SIGSTOP);
+        }
+        _exit(0);
+    }
+    struct idler idler = {down[1], up[0], 0};
+    open_all();
+    CHECK(read(up[0], names[2], FI_NAME_MAX) == FI_NAME_MAX && read(up[0], &idler.key, 8) == 8);
+    CHECK(fi_av_insert(table, names[2], 1, NULL, 0, NULL) == 1);
+    return idler;
+}
+
+static void send_to_idler(size_t len, uint64_t level) {
+    static char bytes[1 << 20];
+    struct iovec all = {bytes, len};
+    struct fi_msg_tagged message = {.msg_iov = &all, .iov_count = 1, .addr = 2, .context = contexts};
+    OK(fi_tsendmsg(ends[0], &message, level | FI_COMPLETION));
+}
+
+static void a_message_that_is_never_read_is_not_called_delivered(void) {
+    static const uint64_t levels[] = {FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE, FI_DELIVERY_COMPLETE | FI_INJECT};
+    struct idler idler = start_idler();
+    struct fi_cq_tagged_entry entry;
+    CHECK(write(idler.orders, "r", 1) == 1);
+    send_to_idler(8, FI_DELIVERY_COMPLETE);
+    success(0, contexts);
+    CHECK(read(idler.answers, &entry, 1) == 1);
+    CHECK(write(idler.orders, "s", 1) == 1);
+    pid_t stopped = waitpid(-1, NULL, WUNTRACED);
+    CHECK(stopped > 0);
+    send_to_idler(8, FI_INJECT_COMPLETE);
+    success(0, contexts);
+    for (int at = 0; at < 3; at++) send_to_idler(8, levels[at]);
+    CHECK(fi_cq_sread(queues[0], &entry, 1, NULL, 20) == -FI_EAGAIN);
+    OK(kill(stopped, SIGKILL));
+    for (int at = 0; at < 3; at++) failure(0, contexts, FI_ECONNRESET);
+}
+
+static void a_message_is_delivered_though_its_receiver_closes_at_once(void) {
+    struct idler idler = start_idler();
+    char done;
+    CHECK(write(idler.orders, "R", 1) == 1);
+    send_to_idler(1 << 20, FI_DELIVERY_COMPLETE);
+    OK(fi_trecv(ends[0], NULL, 0, NULL, 2, 0, 0, contexts + 1));
+    success(0, contexts);
+    failure(0, contexts + 1, FI_ECONNRESET);
+    CHECK(read(idler.answers, &done, 1) == 1);
+}
+
+static void first_accesses_need_no_call_by_their_target(void) {
+    struct idler idler = start_idler();
+    uint64_t operand = 2, old;
+    OK(fi_fetch_atomic(ends[0], &operand, 1, NULL, &old, NULL, 2, 0, idler.key, FI_UINT64, FI_SUM, NULL));
+    success(0, NULL);
+    CHECK(old == 5);
+    OK(fi_read(ends[1], &old, 8, NULL, 2, 0, idler.key, NULL));
+    success(1, NULL);
+    OK(fi_write(ends[1], &operand, 8, NULL, 2, 8, idler.key, NULL));
+    success(1, NULL);
+    CHECK(old == 7);
+    send_to_idler(8, FI_DELIVERY_COMPLETE);
+    success(0, contexts);
+}
+
+static atomic_int controllers = 2;
+
+/* Each call here grows or changes a table that the data calls use. */
+static void *control(void *unused) {
+    enum { BATCH = 40 };
+    for (int round = 0; round < 10; round++) {
+        struct fid_cq *more[BATCH];
+        struct fid_mr *regions[BATCH];
+        fi_addr_t addresses[BATCH];
+        for (int at = 0; at < BATCH; at++) {
+            OK(fi_cq_open(domain, &(struct fi_cq_attr){0}, &more[at], NULL));
+            OK(fi_mr_reg(domain, contexts, 4, FI_REMOTE_READ, 0, 0, 0, &regions[at], NULL));
+            CHECK(fi_av_insert(table, names[1], 1, &addresses[at], 0, NULL) == 1);
+        }
+        struct fid_ep *end;
+        OK(fi_endpoint(domain, info, &end, NULL));
+        OK(fi_close(&end->fid));
+        for (int at = 0; at < BATCH; at++) OK(fi_close(&more[at]->fid) | fi_close(&regions[at]->fid));
+        OK(fi_av_remove(table, addresses, BATCH, 0));
+    }
+    controllers--;
+    return unused;
+}
+
+static void control_calls_are_thread_safe_under_thread_domain(void) {
+    pthread_t threads[2];
+    threading = FI_THREAD_DOMAIN;
+    open_all();
+    for (int at = 0; at < 2; at++) OK(pthread_create(&threads[at], NULL, control, NULL));
+    for (uint64_t out = 0, in; controllers != 0; out++) {
+        OK(fi_trecv(ends[1], &in, 8, NULL, 0, 0, 0, NULL));
+        OK(fi_tsend(ends[0], &out, 8, NULL, 1, 0, NULL));
+        success(0, NULL), success(1, NULL);
+        CHECK(in == out);
+    }
+    for (int at = 0; at < 2; at++) OK(pthread_join(threads[at], NULL));
+}
+
+/* An argument names one of the cases that need a domain of their own. */
+int main(int count, char **words) {
+    if (count > 1) {
+        api_version = FI_VERSION(1, 20);
+        if (strcmp(words[1], "unread") == 0) a_message_that_is_never_read_is_not_called_delivered();
+        else if (strcmp(words[1], "closing") == 0) a_message_is_delivered_though_its_receiver_closes_at_once();
+        else if (strcmp(words[1], "computing") == 0) first_accesses_need_no_call_by_their_target();
+        else if (strcmp(words[1], "control") == 0) control_calls_are_thread_safe_under_thread_domain();
+        else CHECK(!"a known case");
+        return 0;
+    }
     int pipe_ends[2];
     OK(pipe(pipe_ends));
     if (fork() == 0) child(pipe_ends[1]);

@@ -177,17 +177,42 @@ fn mpich_runs_over_the_provider() {
     mpi.passes(5);
 }
 
-#[test]
-fn libfabric_calls_keep_their_promises() {
+/// Builds `fabric.c`, and gives a way to run it with some arguments and settings.
+fn fabric() -> impl Fn(&[&str], &[(&str, &str)]) -> Ended {
     let tree = Tree::new();
     let program = tree.compile(Command::new("cc").arg("-lfabric"), "fabric.c");
-    let run = |settings: &[(&str, &str)]| {
+    move |arguments, settings| {
         let mut command = bare(&program);
         command.env("FI_PROVIDER_PATH", tree.path("lib/libfabric")).env("FI_PROVIDER", "nearwire");
-        finish(command.envs(settings.iter().copied()))
-    };
-    run(&[]).assert(0, "nearwire: warning: peer 2 died");
-    run(&[("NEARWIRE_MOVERS", "cmaa")]).assert(1, "nearest valid value is cma");
+        finish(command.args(arguments).envs(settings.iter().copied()))
+    }
+}
+
+#[test]
+fn libfabric_calls_keep_their_promises() {
+    let run = fabric();
+    run(&[], &[]).assert(0, "nearwire: warning: peer 2 died");
+    run(&[], &[("NEARWIRE_MOVERS", "cmaa")]).assert(1, "nearest valid value is cma");
+}
+
+#[test]
+fn a_send_is_complete_at_the_level_that_was_asked_for() {
+    let run = fabric();
+    run(&["unread"], &[]).assert(0, "died");
+    for movers in ["ring", "cma"] {
+        run(&["closing"], &[("NEARWIRE_MOVERS", movers)]).assert(0, "has closed");
+    }
+}
+
+#[test]
+fn control_calls_are_thread_safe_under_thread_domain() {
+    fabric()(&["control"], &[]).assert(0, "");
+}
+
+#[test]
+#[ignore = "it needs the service thread"]
+fn first_accesses_need_no_call_by_their_target() {
+    fabric()(&["computing"], &[]).assert(0, "");
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! Memory that peers may read and change, as its owner sees it.
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Atomic, Word, atomic::width};
 use crate::{
     address::Address,
     api::Worker,
-    engine::rma::{Exposure, WindowMemory},
+    engine::rma::{Directory, Exposure, WindowMemory},
     error::{Error, Result},
     key::WindowKey,
     protocol::Source,
@@ -121,6 +121,11 @@ impl Worker {
             })
         });
         found?.transpose()
+    }
+
+    /// Answers peers' lookups in `directory` from now on.
+    pub(crate) fn serve(&mut self, directory: Arc<Directory>) {
+        self.core.lock().serve_directory(directory, Arc::clone(&self.allocator.heap));
     }
 
     fn adopt(&self, exposure: std::io::Result<Exposure>) -> Result<Window> {

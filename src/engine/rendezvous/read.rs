@@ -81,15 +81,16 @@ impl Rendezvous {
     ) -> Vec<u8> {
         let mut keys = Vec::new();
         match *header {
-            Header::Control(Control::Keys(ticket)) => keys
-                .extend(self.reads.exposed.get(&OpId(ticket.0)).into_iter().flat_map(|it| &it.2)),
+            Header::Control(Control::Keys(ticket)) => {
+                keys.extend(self.reads.exposed.get(&ticket.op()).into_iter().flat_map(|it| &it.2))
+            }
             Header::Offer { ticket, len, region: Region { heap_offset: Some(_), .. }, .. }
                 if len > EAGER_FLOOR =>
             {
                 let Some(network) = transport.rails().filter(|it| it.is_in_touch(peer)) else {
                     return keys;
                 };
-                let address = requests.slice(OpId(ticket.0)).start().expose_provenance();
+                let address = requests.slice(ticket.op()).start().expose_provenance();
                 // A local receiver may well choose another mover, so nothing is registered for it.
                 let pinned = match network.carries(peer) {
                     true => network.registry().lasting(address, len).and_then(Result::ok),

@@ -120,7 +120,7 @@ impl Rma {
     }
 
     pub(in crate::engine) fn owns(&self, window: &Exposure) -> bool {
-        Arc::ptr_eq(&self.table, &window.table)
+        window.is_in(Arc::as_ptr(&self.table))
     }
 }
 
@@ -129,6 +129,10 @@ fn home(base: &Base, heap: &Heap) -> Home {
 }
 
 impl Exposure {
+    pub(super) fn is_in(&self, table: *const Table) -> bool {
+        Arc::as_ptr(&self.table) == table
+    }
+
     pub(crate) fn bytes(&self) -> *mut [u8] {
         self.memory.bytes()
     }

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod direct;
+mod directory;
 mod exposure;
 mod feed;
 mod hca;
@@ -17,6 +18,7 @@ mod transmit;
 
 use std::sync::Arc;
 
+pub(crate) use directory::{Directory, Record};
 pub(crate) use exposure::Exposure;
 pub(crate) use memory::WindowMemory;
 pub(crate) use order::{Order, Remote};
@@ -45,6 +47,7 @@ use transmit::{Ends, Transmit};
 pub(super) struct Rma {
     /// By peer, as far as the last that has had one-sided traffic.
     links: Vec<Link>,
+    served: Option<directory::Served>,
     table: Arc<Table>,
     hca: Hca,
     movers: Movers,
@@ -187,14 +190,22 @@ impl Rma {
     /// Takes the one-sided frame at the front of the peer's lane.
     #[inline(never)]
     pub(super) fn take_frame(&mut self, base: &mut Base, peer: PeerId) -> Result<(), Loss> {
+        let asked = match self.served {
+            Some(_) => base.transport.peek(peer, false)?.and_then(directory::asked_for),
+            None => None,
+        };
+        let record = asked.and_then(|spot| self.record_at(base, spot));
         let Some(frame) = base.transport.peek(peer, false)? else { return Ok(()) };
         self.link(peer);
         let Self { links, table, .. } = self;
         let exchange = links[peer.index()].exchange.get_or_insert_default();
         let ends = &mut Ends { requests: &mut base.requests, peer };
-        exchange
-            .on_frame(frame, base.protocol.frame_payload(peer), &mut &**table, ends)
-            .map_err(|Violation(what)| Loss::Corrupt(what))?;
+        let frame_payload = base.protocol.frame_payload(peer);
+        match record {
+            Some(mut record) => exchange.on_frame(frame, frame_payload, &mut record, ends),
+            None => exchange.on_frame(frame, frame_payload, &mut &**table, ends),
+        }
+        .map_err(|Violation(what)| Loss::Corrupt(what))?;
         base.transport.pop(peer);
         if let Some(error) = self.hca.refusal.take_if(|_| base.transport.is_remote(peer)) {
             base.report_denial(peer, Mover::Rdma, &error);
@@ -269,6 +280,11 @@ impl Rma {
 
     fn access_own(&mut self, base: &mut Base, to: &Remote, order: Order) -> Ending {
         base.events += 1;
+        let spot = Spot { window: WindowId(to.layout.id.get()), offset: order.offset as u64 };
+        if let Some(Record(bytes)) = self.record_at(base, spot) {
+            Memory::Contiguous(order.buffer).write(0, &bytes);
+            return Ending::Done(0);
+        }
         let outcome = self.table.with(to, |memory| {
             let mut parts = order.parts().map(|(offset, action)| {
                 // SAFETY: a copy is of the order's buffer.

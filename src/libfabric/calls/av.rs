@@ -26,7 +26,7 @@ pub(super) const OPS: *mut fi_ops_av = ops! {
         if count != 0 && (names.is_null() || (wants_errors && errors.is_null())) {
             return Err(Errno::INVALID);
         }
-        Object::of(av).enter(|Domain { common, .. }, av| {
+        Object::of(av).control(|Domain { common, .. }, av| {
             let mut valid = 0;
             for at in 0..count {
                 let index = address_of(&*names.cast::<Name>().add(at))
@@ -47,7 +47,7 @@ pub(super) const OPS: *mut fi_ops_av = ops! {
         if addresses.is_null() {
             return Err(Errno::INVALID);
         }
-        Object::of(av).enter(|domain, av| {
+        Object::of(av).control(|domain, av| {
             slice::from_raw_parts(addresses, count).iter().try_for_each(|&address| {
                 let users = domain.eps.iter_mut().filter(|(_, ep)| ep.av == Some(av));
                 // The index may come to name another peer.
@@ -57,7 +57,7 @@ pub(super) const OPS: *mut fi_ops_av = ops! {
         })
     }
     fn lookup(av: *mut fid_av, address: fi_addr_t, name: Raw, len: *mut usize) {
-        let found = Object::of(av).enter(|it, at| it.common.avs[at].get(address).map(name_of));
+        let found = Object::of(av).control(|it, at| it.common.avs[at].get(address).map(name_of));
         match copy_out(&found?, name, len) {
             // Here a name that is cut short is no error.
             Err(Errno::TOO_SMALL) => Ok(()),

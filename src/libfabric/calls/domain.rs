@@ -1,7 +1,10 @@
 //! `fi_domain` and `fi_mr`.
 
 use super::{atomics, av, endpoint, object::*, queues};
-use crate::libfabric::{abi::*, info::Info};
+use crate::{
+    engine::rma::WindowMemory,
+    libfabric::{abi::*, info::Info},
+};
 
 type Parent = *mut fid_domain;
 
@@ -74,10 +77,12 @@ unsafe fn register(
     if flags != 0 {
         return Err(Errno::BAD_FLAGS);
     }
-    // SAFETY: by contract.
+    // SAFETY: by contract, which also keeps the bytes valid until the region is closed.
     unsafe {
-        let object = Object::of(domain).child(|it| Ok(it.register(bytes, access) as usize))?;
-        let key = object.index as u64;
+        let (home, rights) =
+            (Object::of(domain).home(), access & (FI_REMOTE_READ | FI_REMOTE_WRITE));
+        let key = home.regions.add(WindowMemory::new(bytes), rights);
+        let object = Object::new(home, key as usize);
         object.publish((FI_CLASS_MR, out, context), |region| region.key = key)
     }
 }

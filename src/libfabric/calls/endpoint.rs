@@ -22,7 +22,7 @@ pub(super) unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument:
         if (*fid).fclass != FI_CLASS_EP as usize {
             return Err(Errno::NOT_OFFERED);
         }
-        Object::of(fid).on_ep(|ep, _| match command as u32 {
+        Object::of(fid).control_ep(|ep| match command as u32 {
             FI_ENABLE => ep.av.map(drop).ok_or(Errno::NO_AV),
             command @ (FI_GETOPSFLAG | FI_SETOPSFLAG) => {
                 let flags = argument.cast::<u64>().as_mut().ok_or(Errno::INVALID)?;
@@ -56,12 +56,12 @@ const OPS: *mut fi_ops_ep = ops! {
     }
     fn getopt(fid: *mut fid, level: c_int, name: c_int, value: Raw, len: *mut usize) {
         check_option(level, name)?;
-        Object::of(fid).on_ep(|ep, _| copy_out(&ep.multi_recv.min_free.to_ne_bytes(), value, len))
+        Object::of(fid).control_ep(|ep| copy_out(&ep.multi_recv.min_free.to_ne_bytes(), value, len))
     }
     fn setopt(fid: *mut fid, level: c_int, name: c_int, value: Source, len: usize) {
         check_option(level, name)?;
         let value = value.cast::<usize>().as_ref().filter(|_| len == size_of::<usize>());
-        Object::of(fid).on_ep(|ep, _| {
+        Object::of(fid).control_ep(|ep| {
             ep.multi_recv.min_free = *value.ok_or(Errno::INVALID)?;
             Ok(())
         })
@@ -72,6 +72,6 @@ const CM_OPS: *mut fi_ops_cm = ops! {
     fi_ops_cm {}
     absent { setname, getpeer, connect, listen, accept, reject, shutdown, join }
     fn getname(fid: *mut fid, name: Raw, len: *mut usize) {
-        Object::of(fid).on_ep(|ep, _| copy_out(&name_of(&ep.worker.address()), name, len))
+        Object::of(fid).control_ep(|ep| copy_out(&name_of(&ep.worker.address()), name, len))
     }
 };

@@ -2,7 +2,9 @@
 
 use std::{
     ffi::{c_char, c_int},
-    ptr, thread,
+    ptr,
+    sync::Arc,
+    thread,
     time::Duration,
 };
 
@@ -13,6 +15,7 @@ use crate::{
         abi::*,
         domain::Domain,
         info::{ANY_SOURCE, Info, NAME},
+        lock::DomainLock,
     },
 };
 
@@ -107,10 +110,12 @@ type Fabric = *mut fid_fabric;
 const OPS: *mut fi_ops_fabric = ops! {
     fi_ops_fabric {}
     absent { passive_ep, wait_open, trywait }
-    fn domain(_fabric: Fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: Raw) {
-        let is_shared = Info::from_hints(info).domain.threading != FI_THREAD_DOMAIN;
-        let lock = is_shared.then(Default::default);
-        let home = LockedDomain { domain: Domain::open()?.into(), lock };
+    fn domain(fabric: Fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: Raw) {
+        let lock = DomainLock::new(Info::from_hints(info).domain.threading == FI_THREAD_DOMAIN);
+        // The core has set it since `open`.
+        let (regions, api_version) = (Arc::default(), (*fabric).api_version);
+        let domain = Domain::open(Arc::clone(&regions))?.into();
+        let home = LockedDomain { domain, lock, regions, api_version };
         let object = Object::new(Box::into_raw(Box::new(home)), 0);
         let fill = |it: &mut fid_domain| (it.ops, it.mr) = (domain::OPS, domain::MR_OPS);
         object.publish((FI_CLASS_DOMAIN, out, context), fill)

@@ -3,7 +3,7 @@
 //! # Safety
 //! Every `unsafe` function here has one contract, which is libfabric's: pointers are valid for what
 //! its manual says, an object is not used once closed, and under `FI_THREAD_DOMAIN` no two threads
-//! are in a domain at once. "By contract" in a `SAFETY` line means that.
+//! make data calls in a domain at once. "By contract" in a `SAFETY` line means that.
 #![allow(unsafe_code)]
 
 mod atomics;

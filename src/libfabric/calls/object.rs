@@ -5,15 +5,16 @@ use std::{
     ffi::{c_int, c_void},
     mem::{self, MaybeUninit},
     ptr,
-    sync::{Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use crate::engine::Backoff;
+use crate::engine::{Backoff, rma::Directory};
 use crate::libfabric::{
     abi::*,
     domain::Domain,
     endpoint::{Common, FiEndpoint},
+    lock::DomainLock,
 };
 
 /// The longest sleep. Another thread may fill a queue, or signal it, without waking a worker.
@@ -100,10 +101,14 @@ pub(super) type Raws = *mut *mut c_void;
 pub(super) type Source = *const c_void;
 pub(super) type List = *const iovec;
 
-/// A domain, behind a lock unless the caller keeps its own threads apart.
+/// A domain behind its lock, and what needs no entry to it.
 pub(super) struct LockedDomain {
     pub(super) domain: UnsafeCell<Domain>,
-    pub(super) lock: Option<Mutex<()>>,
+    pub(super) lock: DomainLock,
+    /// MPI libraries may register memory for each transfer, so that holds up no data call.
+    pub(super) regions: Arc<Directory>,
+    /// The version of libfabric that the caller was written for, which fixes the sizes of its structs.
+    pub(super) api_version: u32,
 }
 
 /// What every `fid_*` pointer that C holds points to.
@@ -125,8 +130,10 @@ const FID_OPS: *mut fi_ops = ops! {
     absent { ops_open }
     fn close(fid: *mut fid) {
         let (object, class) = (Object::of(fid), (*fid).fclass as u32);
-        if !object.home.is_null() {
-            object.enter(|domain, index| domain.close(class, index))?;
+        if class == FI_CLASS_MR {
+            object.home().regions.remove(object.index as u64);
+        } else if !object.home.is_null() {
+            object.control(|domain, index| domain.close(class, index))?;
         }
         if class == FI_CLASS_DOMAIN {
             // No other object is left to use it.
@@ -145,7 +152,7 @@ const FID_OPS: *mut fi_ops = ops! {
                 if other.home != object.home {
                     return Err(Errno(FI_EDOMAIN as c_int));
                 }
-                object.on_ep(|ep, _| ep.bind(class, other.index, flags))
+                object.control_ep(|ep| ep.bind(class, other.index, flags))
             }
             (FI_CLASS_EP, ..) => Err(Errno::INVALID),
             _ => Err(Errno::NOT_OFFERED),
@@ -160,7 +167,7 @@ impl Object {
 
     /// A new object of this one's domain, whose index `add` returns.
     pub(super) fn child(&self, add: impl FnOnce(&mut Domain) -> Answer<usize>) -> Answer<Self> {
-        Ok(Self::new(self.home, self.enter(|domain, _| add(domain))?))
+        Ok(Self::new(self.home, self.control(|domain, _| add(domain))?))
     }
 
     /// Fills in the `fid`, has `fill` do the rest of the `fid_*` struct, and hands that to C.
@@ -187,12 +194,31 @@ impl Object {
     }
 
     #[inline(always)]
-    pub(super) fn enter<R>(&self, call: impl FnOnce(&mut Domain, usize) -> R) -> R {
+    pub(super) fn home(&self) -> &LockedDomain {
         // SAFETY: see the field.
-        let LockedDomain { domain, lock } = unsafe { &*self.home };
-        let _guard = lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner));
+        unsafe { &*self.home }
+    }
+
+    /// Runs a data call: one that starts or cancels a transfer, or reads its completion.
+    #[inline(always)]
+    pub(super) fn enter<R>(&self, call: impl FnOnce(&mut Domain, usize) -> R) -> R {
+        let LockedDomain { domain, lock, .. } = self.home();
+        let _guard = lock.for_data();
         // SAFETY: the lock or the contract keeps other threads out, and no call enters twice.
         call(unsafe { &mut *domain.get() }, self.index)
+    }
+
+    /// Runs any other call, which is thread safe at every threading level.
+    pub(super) fn control<R>(&self, call: impl FnOnce(&mut Domain, usize) -> R) -> R {
+        let LockedDomain { domain, lock, .. } = self.home();
+        let _guard = lock.for_control();
+        // SAFETY: the lock keeps other threads out, and no call enters twice.
+        call(unsafe { &mut *domain.get() }, self.index)
+    }
+
+    /// The same, on this endpoint.
+    pub(super) fn control_ep(&self, call: impl FnOnce(&mut FiEndpoint) -> Answer) -> Answer {
+        self.control(|domain, ep| call(&mut domain.eps[ep]))
     }
 
     /// Makes progress until `look` gives a value, or the milliseconds pass. Negative means never.

@@ -14,6 +14,9 @@ use crate::libfabric::{
 /// The wait objects that are never handed to the caller.
 pub(super) const WAITS: [fi_wait_obj; 3] = [FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_YIELD];
 
+/// From this version on, an error entry ends with `src_addr`. Our headers may be older.
+const HAS_ERROR_SOURCE: u32 = 1 << 16 | 20;
+
 pub(super) fn open_queue(domain: &Object, attributes: &mut fi_cq_attr) -> Answer<Object> {
     if !WAITS.contains(&attributes.wait_obj) || attributes.flags & !FI_AFFINITY != 0 {
         return Err(Errno::NOT_OFFERED);
@@ -63,10 +66,11 @@ pub(super) const QUEUE_OPS: *mut fi_ops_cq = ops! {
     }
     /// The error data is our own message, as a C string.
     fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) {
-        Object::of(queue).enter(|domain, queue| {
+        let object = Object::of(queue);
+        object.enter(|domain, queue| {
             let queue = &mut domain.common.completions.queues[queue];
             let (_, failure) = queue.failures.pop_front().ok_or(Errno::AGAIN)?;
-            let ErrorEntry { entry, errno, excess, text } = failure;
+            let ErrorEntry { entry, errno, excess, text, source } = failure;
             queue.last_text = text;
             let text = queue.last_text.as_deref().unwrap_or_default();
             // SAFETY: by contract. The caller's struct may end after `err_data_size`.
@@ -77,11 +81,14 @@ pub(super) const QUEUE_OPS: *mut fi_ops_cq = ops! {
                 0 => (*out).err_data = text.as_ptr().cast_mut().cast(),
                 room => (*out).err_data_size = copy_text(text.to_bytes(), data, room),
             }
+            if object.home().api_version >= HAS_ERROR_SOURCE {
+                (&raw mut (*out).err_data_size).add(1).cast::<fi_addr_t>().write(source);
+            }
             Ok(1usize)
         })
     }
     fn signal(queue: *mut fid_cq) {
-        Object::of(queue).enter(|it, at| it.common.completions.queues[at].signalled = true);
+        Object::of(queue).control(|it, at| it.common.completions.queues[at].signalled = true);
         Ok(())
     }
 };

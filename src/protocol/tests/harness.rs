@@ -263,7 +263,7 @@ impl Net {
         let mut bytes = period.repeat(len.div_ceil(251));
         bytes.truncate(len);
         let (op, id) = self.buffers.start(me, Some((to, label)), bytes);
-        (op, Outgoing { op: id, label, len, region, synchronous })
+        (op, Outgoing { op: id, label, len, region, synchronous, confirmed: false })
     }
 
     /// Starts a send, and writes as much as the lane takes.
@@ -276,6 +276,16 @@ impl Net {
         } else {
             protocol.send(peer(me, to), send, host);
         }
+        self.flush(me);
+        op
+    }
+
+    /// The same for a send that asks for a receipt.
+    pub fn send_confirmed(&mut self, me: Rank, to: Rank, message: Message) -> Op {
+        let (op, send) = self.start_send(me, to, message);
+        let (protocol, host) = self.at(me);
+        protocol.send(peer(me, to), send, host);
+        protocol.ask_for_receipt(peer(me, to), send.op);
         self.flush(me);
         op
     }
@@ -417,7 +427,7 @@ impl Net {
         let missing = if cut_off { 0 } else { direct.min(fetch.len) }..fetch.len;
         let (protocol, host) = self.at(me);
         if missing.start != 0 {
-            let bytes = host.read(from, OpId(fetch.ticket.0), 0..missing.start).to_vec();
+            let bytes = host.read(from, fetch.ticket.op(), 0..missing.start).to_vec();
             host.write(fetch.op, 0, &bytes);
         }
         if missing.is_empty() {

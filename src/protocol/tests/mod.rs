@@ -10,6 +10,7 @@ mod loss;
 mod matching;
 mod model;
 mod properties;
+mod receipts;
 mod self_sends;
 mod transfer;
 mod violations;
