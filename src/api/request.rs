@@ -17,8 +17,8 @@ use crate::{
 /// If a request that owns its buffer is dropped early, the worker keeps the buffer for as long as it
 /// must. A send then goes on, and a receive is cancelled. A forgotten request leaks its buffer.
 ///
-/// Dropping a receive that is already matched discards its message. To lose none, use
-/// [`Worker::cancel`] and then wait.
+/// Dropping a receive that is already matched discards its message. To keep it, use
+/// [`Worker::cancel`] and then wait, or receive with [`SharedWorker::recv`](crate::SharedWorker::recv).
 ///
 /// A dropped request of a [`Scope`](crate::Scope) goes on, and the scope ends it. A raw request may
 /// be dropped too, but its memory must then last as long as the worker.
@@ -98,6 +98,19 @@ impl Worker {
             #[inline(always)]
             |engine, memory| filter.post(engine, memory),
         )
+    }
+
+    /// The same, but if the request is dropped, its message goes to the next receive that accepts it.
+    pub(super) fn start_returnable_recv<B>(&mut self, filter: Filter, buffer: B) -> Request<B>
+    where
+        B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
+    {
+        // SAFETY: as in `start_send`. The buffer is then kept until its message has been passed on.
+        let memory = |buffer: &mut B| unsafe { Memory::new(&raw mut **buffer) };
+        self.start(buffer, memory, |engine, memory| {
+            let posted = filter.post(engine, memory)?;
+            Ok(Posted::Pending(engine.make_returnable(posted, memory)))
+        })
     }
 
     /// Starts a send from memory that the caller manages, as a runtime does.

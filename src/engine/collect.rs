@@ -89,7 +89,9 @@ impl Engine {
         if role == Some(Role::Receive) {
             self.base.protocol.cancel_receive(id.op(), &mut self.base.requests);
         }
-        self.base.requests.detach(id);
+        if !self.give_back(id) {
+            self.base.requests.detach(id);
+        }
     }
 
     pub(crate) fn is_sending(&self) -> bool {

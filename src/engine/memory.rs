@@ -104,7 +104,7 @@ impl RawSlice {
         self.start
     }
 
-    /// For a send that has not finished.
+    /// For a send that has not finished, or a receive that has, and whose request keeps the buffer.
     #[inline(always)]
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: by `new`, the bytes are valid and unchanging.
@@ -156,6 +156,13 @@ impl Memory {
     #[inline(always)]
     pub(super) fn contiguous(&self) -> Option<&RawSlice> {
         if let Self::Contiguous(bytes) = self { Some(bytes) } else { None }
+    }
+
+    pub(super) fn shorten(&mut self, most: usize) {
+        let (Self::Contiguous(RawSlice { len, .. })
+        | Self::Packed(len, _)
+        | Self::Unpacked(len, _)) = self;
+        *len = most.min(*len);
     }
 
     /// The address of contiguous memory.

@@ -36,6 +36,7 @@ mod refusal;
 mod rendezvous;
 mod request_id;
 mod requests;
+mod returned;
 pub(crate) mod rma;
 mod service;
 mod stand_in;

@@ -315,7 +315,10 @@ impl Engine {
         let (base, mut stored) = (&mut self.base, false);
         while let Some(notice) = base.protocol.next_notice() {
             match notice {
-                Notice::Fetch(fetch) => self.rendezvous.push(fetch),
+                Notice::Fetch(fetch) => {
+                    base.describe(base.requests.id_of(fetch.op), fetch.arrival);
+                    self.rendezvous.push(fetch);
+                }
                 Notice::Active(serial, message) => {
                     self.active.note_stored(serial, message);
                     stored = true;

@@ -325,7 +325,10 @@ impl Engine {
         let source = self.stored(serial)?.source;
         let id = self.base.requests.start(memory, Role::Receive, source);
         let receive = Receive { op: id.op(), capacity: memory.len() };
-        self.base.protocol.receive_stored(serial, receive, &mut self.base.requests);
+        match self.base.protocol.take_returned(serial) {
+            Some(returned) => self.bequeath(returned, receive.op),
+            None => self.base.protocol.receive_stored(serial, receive, &mut self.base.requests),
+        }
         self.follow_up();
         Ok(id)
     }

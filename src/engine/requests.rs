@@ -1,5 +1,7 @@
 //! The pool of requests: the only place where the engine turns a number into a caller's memory.
 
+mod heirs;
+
 use std::{collections::VecDeque, ops::Range, sync::Arc, task::Waker};
 
 pub(crate) use super::request_id::RequestId;
@@ -50,6 +52,12 @@ const QUEUED: u8 = 1;
 const DETACHED: u8 = 2;
 /// It has a waker, or keeps something.
 const HOLDS: u8 = 4;
+/// It is a receive that gives its message back if it is dropped.
+const RETURNABLE: u8 = 8;
+/// It has been dropped, and another receive is waiting for its message.
+const HAS_HEIR: u8 = 16;
+/// It is such an heir, and has its message's place among the returned ones.
+const HAS_PLACE: u8 = 32;
 
 /// Flat, and filled field by field: copying an enum that has just been put together stalls the core
 /// until all its earlier stores have drained, and those wait for the peer's cache.
@@ -82,7 +90,7 @@ impl Request {
         }
     }
 
-    /// A send's from the start, and a receive's once it is done.
+    /// A send's from the start, and a receive's once it is done, or has matched an offer.
     #[inline(always)]
     pub(super) fn message(&self) -> Arrival {
         let Self { source, context, tag, data, len, .. } = *self;
@@ -327,7 +335,9 @@ impl Requests {
         if request.flags != QUEUED {
             request.note_kept();
             self.wakers.extend(request.waker.take());
-            if request.flags & DETACHED != 0 {
+            if request.flags & HAS_HEIR != 0 {
+                self.pass_on(op);
+            } else if request.flags & DETACHED != 0 {
                 self.take(id);
             }
         }

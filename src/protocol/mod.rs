@@ -7,6 +7,7 @@
 //! ```text
 //! eager         Eager, More...  ->
 //! synchronous   Eager           ->    <- Done
+//! confirmed     Eager, More...  ->    <- Done, matched or not; also after the last Data
 //! ring mover    Offer           ->    <- Pull           Data... ->
 //! rdma mover    Offer           ->    <- Expose, Keys -> (unless the offer had them)   <- Done
 //! other movers  Offer           ->    <- Help (maybe)   <- Done
@@ -46,6 +47,7 @@ pub(crate) use inspect::{Flow, Snapshot};
 pub(crate) use message::*;
 pub(crate) use posted::Receive;
 pub(crate) use queued::Outgoing;
+pub(crate) use stored::Returned;
 
 pub(crate) use unexpected::Serial;
 

@@ -7,7 +7,7 @@ use super::{
     inbound::{Pull, Target},
     message::{Arrival, OpId, Pattern, PeerId, Region},
     posted::Receive,
-    stored::{Body, Content, Offer},
+    stored::{Body, Content, Offer, Returned},
     unexpected::Serial,
     wire::Control,
 };
@@ -99,7 +99,28 @@ impl Protocol {
         Some(bytes)
     }
 
-    /// Receives a stored message. The receive is cancelled if there is no such message.
+    /// Has a message that was matched be matched again. Returns the posted receive that it goes to, if any.
+    pub(crate) fn give_back(&mut self, message: Arrival, returned: Returned) -> Option<Receive> {
+        let heir = self.posted.take_match(&message);
+        if heir.is_none() {
+            self.unexpected.push_returned(message, returned);
+        }
+        heir
+    }
+
+    /// Takes a stored message if it is one that was given back. Its sender has been dealt with already.
+    pub(crate) fn take_returned(&mut self, serial: Serial) -> Option<Returned> {
+        let returned = self.unexpected.get(serial)?.content.returned()?;
+        self.unexpected.take(serial).map(|_| returned)
+    }
+
+    /// The eager message whose frames are going to this receive.
+    pub(crate) fn assembling(&self, op: OpId) -> Option<Arrival> {
+        let mut all = self.peers.iter().filter_map(|peer| peer.inbox.assembly.as_ref());
+        all.find(|it| matches!(it.target, Target::Receive(to) if to.op == op)).map(|it| it.arrival)
+    }
+
+    /// Receives any other stored message. The receive is cancelled if there is no such message.
     pub(crate) fn receive_stored(
         &mut self,
         serial: Serial,

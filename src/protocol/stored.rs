@@ -1,6 +1,6 @@
 //! A message that has arrived before its receive, and the compact form in which it waits.
 
-use super::message::{Arrival, Label, PeerId, Region, Ticket};
+use super::message::{Arrival, Label, OpId, PeerId, Region, Ticket};
 
 /// A message of up to this length takes no allocation.
 pub(super) const SHORT: usize = 30;
@@ -22,6 +22,14 @@ pub(super) struct Offer {
     pub(super) keys: Option<Box<[u8]>>,
 }
 
+/// A message that a receive has given back. Its bytes are in that one's buffer, or on their way there.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Returned {
+    pub(crate) holder: OpId,
+    /// Orders the returned messages, as a number that wraps.
+    pub(crate) order: u32,
+}
+
 /// A message's length and body, in four words.
 #[derive(Debug)]
 pub(super) enum Content {
@@ -36,6 +44,7 @@ pub(super) enum Content {
         address: u64,
         heap_offset: u64,
     },
+    Returned(usize, Returned),
     Other(Box<(usize, Body)>),
 }
 
@@ -69,6 +78,7 @@ impl Content {
             (region, Self::Offered { ticket, .. }) => {
                 Body::Offered(Offer { ticket, region: region.unwrap_or_default(), keys: None })
             }
+            (_, Self::Returned(..)) => unreachable!("`take_returned` takes it"),
             (_, Self::Other(other)) => other.1,
         }
     }
@@ -78,7 +88,7 @@ impl Content {
         let len = match self {
             Self::Short(len, _) => usize::from(*len),
             Self::Long(bytes) => bytes.len(),
-            Self::Offered { len, .. } => *len,
+            Self::Offered { len, .. } | Self::Returned(len, _) => *len,
             Self::Other(other) => other.0,
         };
         Arrival { source, label, len }
@@ -87,18 +97,22 @@ impl Content {
     pub(super) fn is_whole(&self) -> bool {
         match self {
             Self::Short(..) | Self::Long(_) => true,
-            Self::Offered { .. } => false,
+            Self::Offered { .. } | Self::Returned(..) => false,
             Self::Other(other) => {
                 matches!(&other.1, Body::Bytes(bytes, _) if bytes.len() == other.0)
             }
         }
     }
 
+    pub(super) fn returned(&self) -> Option<Returned> {
+        if let Self::Returned(_, returned) = self { Some(*returned) } else { None }
+    }
+
     /// Where the bytes are, if this is an offer.
     pub(super) fn region(&self) -> Option<Region> {
         let some = |word: u64| (word != NONE).then_some(word);
         match self {
-            Self::Short(..) | Self::Long(_) => None,
+            Self::Short(..) | Self::Long(_) | Self::Returned(..) => None,
             &Self::Offered { address, heap_offset, .. } => {
                 Some(Region { address: some(address), heap_offset: some(heap_offset) })
             }
@@ -113,7 +127,7 @@ impl Content {
     #[inline(always)]
     pub(super) fn ticket(&self) -> Option<Ticket> {
         match self {
-            Self::Short(..) | Self::Long(_) => None,
+            Self::Short(..) | Self::Long(_) | Self::Returned(..) => None,
             Self::Offered { ticket, .. } => Some(*ticket),
             Self::Other(other) => match other.1 {
                 Body::Bytes(_, ack) => ack,

@@ -9,7 +9,7 @@ use super::{
     index::{Index, LONGEST_WALK},
     message::{Arrival, Label, Pattern, PeerId, Shape, Ticket},
     recent::Recent,
-    stored::Content,
+    stored::{Content, Returned},
 };
 
 /// Each index slows every arrival, so only the newest few are kept.
@@ -120,6 +120,22 @@ impl Unexpected {
     pub(super) fn push(&mut self, message: Arrival, claimed: bool, content: Content) -> Serial {
         while !claimed && self.list_recent().is_some() {}
         self.add(message, claimed, content)
+    }
+
+    /// Lists a returned message before all that have never been matched, and in order among its like.
+    pub(super) fn push_returned(&mut self, message: Arrival, returned: Returned) {
+        let is_earlier = |it: Returned| (it.order.wrapping_sub(returned.order) as i32) < 0;
+        let earlier = list(&self.slots, self.oldest)
+            .take_while(|(_, slot)| slot.content.returned().is_some_and(is_earlier));
+        let older = earlier.last().map_or(END, |(at, _)| at);
+        let at = self.add(message, true, Content::Returned(message.len, returned)).0 as u32;
+        let slots = &mut self.slots;
+        let before = slots.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer);
+        let newer = std::mem::replace(before, at);
+        *slots.get_mut(newer as usize).map_or(&mut self.newest, |it| &mut it.older) = at;
+        (slots[at as usize].older, slots[at as usize].newer) = (older, newer);
+        // An index takes messages only at its end. The next long search makes another.
+        (self.claimed, self.indexes) = (self.claimed - 1, None);
     }
 
     /// Moves the oldest recent message to the list.
@@ -239,6 +255,7 @@ impl Unexpected {
     /// The eager ones, claimed or not, in no order.
     pub(super) fn eager(&self) -> impl Iterator<Item = Arrival> {
         let slots = self.slots.iter().filter(|it| it.stamp != 0 && it.content.region().is_none());
+        let slots = slots.filter(|it| it.content.returned().is_none());
         slots.map(Slot::arrival).chain(self.recent.iter())
     }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, future::poll_fn, pin::Pin, task::Poll, time::Duration};
 
-use nearwire::{Error, Worker};
+use nearwire::{Error, Filter, Worker};
 
 use crate::{
     common::{Host, KIB, pattern},
@@ -200,6 +200,43 @@ fn a_dropped_future_sends_on_or_gives_its_message_up() {
                 pattern::check(1, &worker.recv(1, vec![0; LARGE]).wait().unwrap().1);
             })
             .unwrap();
+    });
+}
+
+/// Each future is dropped after a few rounds, as if it had lost a `select!`: before its message, in the
+/// middle of it, or after.
+#[test]
+fn receives_that_are_dropped_at_any_moment_lose_no_message_and_keep_the_order() {
+    const LENS: [usize; 6] = [8, LARGE, 0, 20_000, 3000, 8];
+    let len = |number: u64| LENS[number as usize % LENS.len()];
+    on_every_transport(2, |player| {
+        let other = player.other();
+        if player.index == 0 {
+            let start = |n| player.start_send(other, n, pattern::new(n, len(n)));
+            let sends = Vec::from_iter((0..24).map(start));
+            return sends.into_iter().for_each(|send| drop(player.wait(send).unwrap()));
+        }
+        let receive_all = |worker: &nearwire::SharedWorker| {
+            for number in 0..24 {
+                for rounds in 0..number % 5 {
+                    let dropped = [(); 3].map(|()| worker.recv(Filter::any(), vec![0; LARGE]));
+                    (0..rounds).for_each(|_| _ = worker.progress());
+                    // In either order, and so while a later one is posted, or an earlier.
+                    let mut dropped = Vec::from(dropped);
+                    if rounds % 2 == 1 {
+                        dropped.reverse();
+                    }
+                }
+                let (status, bytes) = match number % 3 {
+                    0 => worker.recv(other, vec![0; LARGE]).wait().unwrap(),
+                    1 => worker.start(|it| it.start_recv(number, vec![0; LARGE])).wait().unwrap(),
+                    _ => worker.with(|it| it.recv_with(other, |of, it| (of, it.into()))).unwrap(),
+                };
+                assert_eq!((status.tag, status.len), (number, len(number)));
+                pattern::check(number, &bytes[..status.len]);
+            }
+        };
+        player.share(receive_all).unwrap();
     });
 }
 

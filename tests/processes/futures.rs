@@ -2,10 +2,14 @@
 
 use std::{
     pin::pin,
-    task::{Context as Task, Poll, Waker},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context as Task, Poll, Wake, Waker},
 };
 
-use nearwire::{Context, Error};
+use nearwire::{Context, Error, SharedWorker};
 
 use crate::{
     common::{Job, MIB, Rank, board, pattern},
@@ -44,6 +48,87 @@ fn a_dropped_or_forgotten_receive_never_writes_freed_memory() {
     };
     for forget in [false, true] {
         Job::case(forget).rank(receiver(forget)).rank(sender).run();
+    }
+}
+
+#[test]
+fn a_dropped_receive_wakes_the_one_behind_it_and_reports_what_it_has_cut() {
+    let worker = Context::new().unwrap().worker().unwrap().into_shared().unwrap();
+    let own = worker.with(|worker| worker.connect(&worker.address())).unwrap();
+    let (short, mut behind) = (worker.recv(7, vec![0; 2]), pin!(worker.recv(7, vec![0; 8])));
+    worker.send(own, 7, &b"ping"[..]).wait().unwrap();
+    let woken = Arc::new(Woken::default());
+    let waker = Waker::from(Arc::clone(&woken));
+    assert!(behind.as_mut().poll(&mut Task::from_waker(&waker)).is_pending());
+    drop(short);
+    assert!(woken.0.load(Relaxed));
+    let failed = worker.block_on(behind).unwrap().unwrap_err();
+    assert!(
+        matches!(failed.error, Error::Truncated { status, capacity: 2, .. } if status.len == 4)
+    );
+    assert_eq!(failed.buffer.unwrap(), b"pi\0\0\0\0\0\0");
+}
+
+#[test]
+fn returned_messages_keep_their_order_before_a_long_queue_and_outlast_the_handle() {
+    let mut worker = Context::new().unwrap().worker().unwrap();
+    let own = worker.connect(&worker.address()).unwrap();
+    (0..100).for_each(|tag| worker.send(own, tag, &[tag as u8]).unwrap());
+    let drop_some = |shared: &SharedWorker| {
+        let receive = || shared.recv(own, vec![0; 1]);
+        let [first, second, third] = [(); 3].map(|()| receive());
+        // This search makes an index.
+        assert!(shared.with(|worker| worker.probe(99)).unwrap().is_some());
+        drop((third, first));
+        let first_again = receive();
+        shared.with(|_| drop(second));
+        drop(first_again);
+    };
+    worker.share(drop_some).unwrap();
+    assert_eq!(worker.recv(99, &mut [0]).unwrap().tag, 99);
+    for tag in 0..99 {
+        let mut byte = [0];
+        assert_eq!((worker.recv(own, &mut byte).unwrap().tag, byte), (tag, [tag as u8]));
+    }
+    assert!(worker.probe(own).unwrap().is_none());
+}
+
+#[test]
+fn the_heir_of_a_message_fails_if_its_sender_dies_and_may_be_left_to_a_dropped_worker() {
+    let receiver = |waits: bool| {
+        move |rank: &mut Rank| {
+            let (worker, peer) = share(rank);
+            worker.wait_until(None, |worker| worker.probe(1).unwrap().is_some());
+            drop(worker.recv(1, vec![0; 40 * MIB]));
+            let heir = worker.recv(1, vec![0; 40 * MIB]);
+            // No more than a ring's worth can come before this one's next call.
+            board::announce("offered");
+            board::wait("death");
+            if waits {
+                assert!(
+                    matches!(heir.wait().unwrap_err().error, Error::Peer { endpoint, .. } if endpoint == peer)
+                );
+            }
+        }
+    };
+    let sender = |rank: &mut Rank| {
+        let peer = rank.greet(0);
+        let _send = rank.start_send(peer, 1, vec![1; 40 * MIB]);
+        board::wait("offered");
+        crate::common::system::die();
+    };
+    for waits in [true, false] {
+        let job = Job::case(waits).env("NEARWIRE_MOVERS", "ring");
+        job.rank(receiver(waits)).rank(sender).run();
+    }
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
     }
 }
 

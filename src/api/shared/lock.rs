@@ -47,6 +47,11 @@ impl<T> FairLock<T> {
         Guard { value, holder: &self.holder }
     }
 
+    /// False if this thread holds it, or if it was copied by a fork, perhaps while another did.
+    pub(super) fn can_lock(&self) -> bool {
+        self.holder.load(Relaxed) != this_thread() && !self.origin.is_ancestor()
+    }
+
     /// For a thread that polls: those that wait go first, unless they never stop coming.
     pub(super) fn lock_last(&self) -> Guard<'_, T> {
         let backoff = Backoff::new();

@@ -113,12 +113,16 @@ impl SharedWorker {
     }
 
     /// Starts a receive, as [`Worker::start_recv`] does.
+    ///
+    /// It is safe to drop at any time, as in a `select!`. A message that it has matched then goes to the
+    /// next receive that accepts it, of any kind, ahead of those that have never been matched. A message
+    /// that was too long for this buffer stays cut, and gives that receive [`Error::Truncated`].
     #[inline]
     pub fn recv<B>(&self, filter: impl Into<Filter>, buffer: B) -> Pending<B>
     where
         B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
     {
-        self.start(|worker| worker.start_recv(filter, buffer))
+        Pending::of_receive(self, self.with(|it| it.start_returnable_recv(filter.into(), buffer)))
     }
 
     /// As [`Worker::progress`], after any threads that are waiting for the lock.
@@ -163,6 +167,14 @@ impl SharedWorker {
     #[inline]
     fn lock(&self) -> Locked<'_> {
         Locked::new(self.0.state.lock())
+    }
+
+    /// Has the worker take over the requests that have been dropped, whose messages others may await.
+    fn collect_dropped(&self) {
+        // A call that holds the lock has woken whoever sleeps on the worker, who will do this.
+        if self.0.state.can_lock() {
+            _ = self.lock().worker.get().map(|worker| worker.core.prepare());
+        }
     }
 
     fn lock_last(&self) -> Locked<'_> {

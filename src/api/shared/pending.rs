@@ -22,16 +22,31 @@ type Outcome<B> = Result<(Status, B), Failed<B>>;
 /// make progress: a [driver](SharedWorker::drive), a thread that polls, or
 /// [`block_on`](SharedWorker::block_on).
 ///
-/// It is as safe to drop or forget as a [`Request`]: a send goes on, a receive is cancelled, and the
-/// buffer is not freed while anything may touch it. A receive that is dropped once matched loses its
-/// message, so in a `select!`, poll it by reference, or [`cancel`](Self::cancel) and then await it.
+/// It is safe to drop or forget: a send goes on, and the buffer is not freed while anything may touch it.
+/// A dropped [`recv`](SharedWorker::recv) loses no message. One from [`start`](SharedWorker::start) is
+/// dropped as its [`Request`] would be.
 #[must_use = "await it, or wait for it, to learn how it ended"]
 pub struct Pending<B>(Stage<B>);
 
 enum Stage<B> {
-    Started(SharedWorker, Request<B>),
+    /// The request is dropped first.
+    Started(Request<B>, Handle),
     Ended(Outcome<B>),
     Taken,
+}
+
+struct Handle {
+    shared: SharedWorker,
+    /// Its request is a receive that has yet to give up its message.
+    may_return: bool,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.may_return {
+            self.shared.collect_dropped();
+        }
+    }
 }
 
 // Its buffer's bytes are elsewhere, and it lends no pinned part.
@@ -43,17 +58,22 @@ impl<B> Pending<B> {
         Self(if worker.is_done(&request) {
             Stage::Ended(worker.wait(request))
         } else {
-            Stage::Started(shared.clone(), request)
+            Stage::Started(request, Handle { shared: shared.clone(), may_return: false })
         })
+    }
+
+    /// The message stays with the worker until this is polled, even if it has arrived already.
+    pub(super) fn of_receive(shared: &SharedWorker, request: Request<B>) -> Self {
+        Self(Stage::Started(request, Handle { shared: shared.clone(), may_return: true }))
     }
 
     /// Blocks this thread until the operation is over, and makes progress meanwhile.
     #[inline]
     pub fn wait(self) -> Outcome<B> {
         match self.0 {
-            Stage::Started(ref shared, _) => {
+            Stage::Started(_, ref handle) => {
                 let forked = |error| Err(Failed { error, buffer: None });
-                shared.clone().block_on(self).unwrap_or_else(forked)
+                handle.shared.clone().block_on(self).unwrap_or_else(forked)
             }
             Stage::Ended(outcome) => outcome,
             Stage::Taken => taken(),
@@ -62,8 +82,8 @@ impl<B> Pending<B> {
 
     /// As [`Worker::cancel`] does. It must still be awaited, or waited for.
     pub fn cancel(&self) {
-        if let Stage::Started(shared, request) = &self.0 {
-            shared.with(|worker| worker.cancel(request));
+        if let Stage::Started(request, handle) = &self.0 {
+            handle.shared.with(|worker| worker.cancel(request));
         }
     }
 }
@@ -76,20 +96,21 @@ impl<B> Future for Pending<B> {
     type Output = Outcome<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let (shared, request) = match std::mem::replace(&mut self.0, Stage::Taken) {
-            Stage::Started(shared, request) => (shared, request),
+        let (request, mut handle) = match std::mem::replace(&mut self.0, Stage::Taken) {
+            Stage::Started(request, handle) => (request, handle),
             Stage::Ended(outcome) => return Poll::Ready(outcome),
             Stage::Taken => return Poll::Ready(taken()),
         };
         let waker = context.waker().clone();
-        let mut locked = shared.lock();
+        let mut locked = handle.shared.lock();
         if locked.worker.is_done(&request) {
+            handle.may_return = false;
             return Poll::Ready(locked.worker.wait(request));
         }
         let id = request.id_in(&locked.worker).unwrap_or(RequestId::NONE);
         locked.worker.core.lock().requests().set_waker(id, waker);
         drop(locked);
-        self.0 = Stage::Started(shared, request);
+        self.0 = Stage::Started(request, handle);
         Poll::Pending
     }
 }
@@ -97,7 +118,7 @@ impl<B> Future for Pending<B> {
 impl<B> fmt::Debug for Pending<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Stage::Started(_, request) => write!(f, "Pending({request:?})"),
+            Stage::Started(request, _) => write!(f, "Pending({request:?})"),
             _ => f.write_str("Pending(over)"),
         }
     }
