@@ -9,7 +9,7 @@ use super::cma::Guard;
 use crate::numa::Place;
 
 /// Covers the layout of the rings and frames too.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const MAGIC: &[u8; 2] = b"nw";
 const UNKNOWN: u64 = u64::MAX;
 
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn another_version_is_named_and_can_still_refuse() {
-        assert!(Message::decode(b"nw\x02\x03").unwrap_err().contains("versions"));
-        assert_eq!(Message::decode(b"nw\x02\x00no"), Ok(Message::Refusal("no".into())));
+        assert!(Message::decode(b"nw\x01\x03").unwrap_err().contains("versions"));
+        assert_eq!(Message::decode(b"nw\x01\x00no"), Ok(Message::Refusal("no".into())));
     }
 }

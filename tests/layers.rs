@@ -10,7 +10,7 @@ const ORDER: &str = "codec log status error mover numa config ancestry shm rdma 
                      route transport engine api collective job cuda placement sim capi libfabric";
 /// The same within the engine.
 const ENGINE_ORDER: &str = "refusal memory biased backoff request_id deferred requests peers base rendezvous \
-                            active rma parts";
+                            active rma stalls parts";
 /// These know none of each other.
 const PARTS: [&str; 3] = ["rendezvous", "active", "rma"];
 

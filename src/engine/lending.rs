@@ -6,97 +6,17 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
-use super::{parts::Engine, poll::Interest};
+use super::{parts::Engine, poll::Interest, stalls::QUIET_TIMEOUT};
 use crate::{
     error::Loss,
-    protocol::{PeerId, Protocol, Source},
+    protocol::{PeerId, Source},
     shm::lane::CloseReason,
 };
 
 /// A worker that has received none of a peer's messages for this many rounds has stopped receiving them.
 const ROUNDS: u32 = 32;
-/// A wait for something else lends once this has passed with no news,
-const QUIET_TIMEOUT: Duration = Duration::from_millis(250);
-/// or once this has, whatever the news.
+/// A wait for something else lends once this has passed, however much news there is.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Less than this is not worth taking back from the allocator.
-const WORTH_TRIMMING: usize = 8 << 20;
-
-#[derive(Debug)]
-pub(super) struct Lending {
-    /// The most that all loans may add up to.
-    limit: usize,
-    stalls: FxHashMap<PeerId, Stall>,
-    /// [`Engine::news`], and when it was first seen to be that.
-    quiet: (u64, Duration),
-    /// A timeout is running, so no sleep may be long.
-    is_timing: bool,
-    /// The most that has been lent since memory was last given back.
-    peak: usize,
-    /// A poll with nothing else to wait for is a wait for active messages.
-    awaits_handlers: bool,
-    /// The worker is shutting down, so more messages would only be lost.
-    pub(super) is_closed: bool,
-}
-
-/// What has happened since a message of a starved peer's was last received.
-#[derive(Debug, Default)]
-struct Stall {
-    /// [`Protocol::freed`] at its start.
-    freed: usize,
-    rounds: u32,
-    /// A probe has found nothing, whatever its source.
-    has_probed: bool,
-    /// Since the last loan, one has that this peer could satisfy.
-    is_sought: bool,
-    /// [`Protocol::loans_taken`] at the last loan.
-    loans_taken: u64,
-    /// When the wait for something else was first seen, since the last loan.
-    since: Option<Duration>,
-}
-
-impl Lending {
-    pub(super) fn new(limit: usize) -> Self {
-        let (stalls, quiet) = Default::default();
-        Self {
-            limit,
-            stalls,
-            quiet,
-            is_timing: false,
-            peak: 0,
-            awaits_handlers: true,
-            is_closed: false,
-        }
-    }
-
-    pub(super) fn longest_sleep(&self, protocol: &Protocol) -> Duration {
-        let is_timing = self.is_timing && !self.is_closed && !protocol.starved().is_empty();
-        if is_timing { QUIET_TIMEOUT } else { Duration::MAX }
-    }
-
-    /// Has the allocator give the memory of a flood back to the system, once most of it is free.
-    pub(super) fn trim(&mut self, protocol: &Protocol) {
-        if self.peak >= WORTH_TRIMMING && protocol.lent() <= self.peak / 8 {
-            self.peak = protocol.lent();
-            // SAFETY: it has no preconditions.
-            #[cfg(all(target_env = "gnu", not(miri)))]
-            #[allow(unsafe_code)]
-            unsafe {
-                libc::malloc_trim(0);
-            }
-        }
-    }
-
-    fn stall(&mut self, protocol: &Protocol, peer: PeerId) -> &mut Stall {
-        let (stall, freed) = (self.stalls.entry(peer).or_default(), protocol.freed(peer));
-        if stall.freed != freed {
-            *stall = Stall { freed, loans_taken: stall.loans_taken, ..Stall::default() };
-        }
-        stall
-    }
-}
 
 impl Engine {
     /// For a front end whose handlers are its own, so that a caller who polls is not waiting for them.

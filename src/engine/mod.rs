@@ -39,6 +39,7 @@ mod requests;
 mod returned;
 pub(crate) mod rma;
 mod service;
+mod stalls;
 mod stand_in;
 mod wait;
 

@@ -3,8 +3,7 @@
 use std::sync::{Arc, atomic::AtomicBool};
 
 use super::{
-    active::Active, base::Base, lending::Lending, refusal::Refusal, rendezvous::Rendezvous,
-    rma::Rma,
+    active::Active, base::Base, refusal::Refusal, rendezvous::Rendezvous, rma::Rma, stalls::Lending,
 };
 use crate::{
     address::Address,

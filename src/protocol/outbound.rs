@@ -370,8 +370,9 @@ impl Protocol {
         &self.backlogged
     }
 
+    /// Whether frames for the peer are waiting, for room or for credit.
     pub(crate) fn is_backlogged(&self, peer: PeerId) -> bool {
-        self.peers[peer.index()].outbox.scheduled
+        self.peers[peer.index()].outbox.is_behind
     }
 
     /// Writes what it can for the peer at `at` in [`backlogged`](Self::backlogged). If that is
