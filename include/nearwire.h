@@ -406,7 +406,8 @@ enum nw_error nw_alltoallv(struct nw_worker *worker,
 // The library's version, such as "0.1.0".
 const char *nw_version(void);
 
-// Makes a context. It starts no thread, installs no signal handler and hooks no allocator.
+// Makes a context. It installs no signal handler and hooks no allocator. A process has one service
+// thread while it has a worker.
 enum nw_error nw_context_create(const struct nw_context_options *options,
                                 struct nw_context **context);
 
@@ -637,8 +638,8 @@ enum nw_error nw_waker_destroy(struct nw_waker *waker);
 // Makes a window of `len` zero bytes, which local peers map and reach with plain loads and stores.
 enum nw_error nw_window_create(struct nw_worker *worker, size_t len, struct nw_window **window);
 
-// Makes a window of the caller's memory, which must outlive it. Its atomics need this worker's
-// progress, unless the memory is from `nw_alloc`. So do puts and gets, without CMA or an HCA.
+// Makes a window of the caller's memory, which must outlive it. This worker or the service thread
+// serves its atomics, unless the memory is from `nw_alloc`, and its puts and gets without CMA or an HCA.
 enum nw_error nw_window_expose(struct nw_worker *worker,
                                void *memory,
                                size_t len,

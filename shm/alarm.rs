@@ -48,6 +48,11 @@ impl Wakeup {
         self.event.iter().for_each(|event| _ = rustix::io::write(event, &1u64.to_ne_bytes()));
     }
 
+    pub(crate) fn is_pending(&self) -> bool {
+        // Relaxed: it takes nothing.
+        self.pending.load(Relaxed)
+    }
+
     /// Whether there has been a wake-up since the last call. Call it after the last non-blocking
     /// poll, since that poll consumes the edge-triggered event.
     pub(crate) fn take(&self) -> bool {

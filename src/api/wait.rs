@@ -128,10 +128,14 @@ impl Worker {
     pub(super) fn wait_for_message(&mut self, pattern: &Pattern) -> Result<Found> {
         let mut wait = Wait::default();
         loop {
-            if let Some(found) = self.core.run(|engine| engine.find(pattern))? {
+            // In one entry, or the service could store a lost peer's last message between the two.
+            let look = |engine: &mut Engine| match engine.find(pattern) {
+                None => engine.check_source(pattern.source.peer()).map(|()| None),
+                found => Ok(found),
+            };
+            if let Some(found) = self.core.run(look)?? {
                 return Ok(found);
             }
-            self.core.run(|engine| engine.check_source(pattern.source.peer()))??;
             self.step(&mut wait, Some(pattern))?;
         }
     }

@@ -120,7 +120,12 @@ impl Worker {
         }
         if let (None, Some(source)) = (found, filter.source) {
             let peer = self.peer(source)?;
-            self.core.lock().check(peer)?;
+            let alive = self.core.lock().check(peer);
+            if alive.is_err() {
+                // The service may have stored its last message since we looked.
+                found = self.core.enter(look)?;
+                found.map_or(alive, |_| Ok(()))?;
+            }
         }
         Ok(found.map(|(serial, message)| Claimed { serial, status: self.status(message) }))
     }

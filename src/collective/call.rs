@@ -181,10 +181,11 @@ impl<'c> Call<'c> {
         read: impl Fn(Source),
     ) -> Result<Poll<Option<Transfer>>> {
         let (pattern, peer) = (self.pattern(from, tag), self.group.peer(from));
-        let Some((serial, message)) = self.worker.core.run(|engine| engine.seek(&pattern))? else {
-            self.worker.core.lock().check(peer)?;
-            return Ok(Poll::Pending);
-        };
+        let found = self.worker.core.run(|engine| match engine.seek(&pattern) {
+            None => engine.check(peer).map(|()| None),
+            found => Ok(found),
+        });
+        let Some((serial, message)) = found?? else { return Ok(Poll::Pending) };
         if (message.label.data, message.len) != (self.stamp, room.len()) {
             return Err(DISAGREEMENT);
         }

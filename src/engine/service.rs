@@ -50,6 +50,8 @@ struct Service {
     stop: Arc<Wakeup>,
     thread: JoinHandle<()>,
     origin: Origin,
+    /// `main` has returned, and the buffers of unfinished operations may be going too.
+    is_exiting: bool,
 }
 
 struct Client {
@@ -127,7 +129,15 @@ impl Service {
         let theirs = (poller.clone(), Arc::clone(&stop));
         let thread = thread::Builder::new().name("nearwire".into());
         let thread = with_signals_blocked(|| thread.spawn(move || run(&theirs.0, &theirs.1)))?;
-        Ok(Self { clients: Vec::new(), tokens: Vec::new(), poller, stop, thread, origin })
+        Ok(Self {
+            clients: Vec::new(),
+            tokens: Vec::new(),
+            poller,
+            stop,
+            thread,
+            origin,
+            is_exiting: false,
+        })
     }
 
     /// Returns once the thread has ended, since the library may be about to be unloaded.
@@ -146,7 +156,8 @@ fn run(poller: &Poller, stop: &Wakeup) {
         }
         let mut service = lock();
         // If it is not ours, we are about to be stopped.
-        let ours = service.as_mut().filter(|service| ptr::eq(&*service.stop, stop));
+        let ours =
+            service.as_mut().filter(|service| ptr::eq(&*service.stop, stop) && !service.is_exiting);
         let clients = ours.into_iter().flat_map(|service| &mut service.clients);
         let due = clients.filter_map(|client| client.attend(called.contains(&client.token))).min();
         timeout = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
@@ -215,7 +226,8 @@ fn with_signals_blocked<R>(spawn: impl FnOnce() -> R) -> R {
     }
 }
 
-/// A fork waits for the visit that is under way, whose locks would stay held in the child.
+/// A fork waits for the visit that is under way, whose locks would stay held in the child. An exit ends
+/// the visits.
 fn install_hooks() {
     thread_local! {
         static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Option<Service>>>>> =
@@ -231,12 +243,18 @@ fn install_hooks() {
         WAITING.store(0, Relaxed);
         in_parent();
     }
+    extern "C" fn stop_visits() {
+        lock().iter_mut().for_each(|service| service.is_exiting = true);
+    }
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
         // A static library brings along only what is named.
         std::hint::black_box(&AT_EXIT);
         // SAFETY: they only take and give back a lock. The C library forgets them if we are unloaded.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+            libc::atexit(stop_visits);
+        }
     });
 }
 

@@ -64,10 +64,12 @@ impl Engine {
         let next = self.serve_peers(is_away, must_end);
         self.stood_in = unreported || self.news() != news;
         // The visit has emptied the descriptor on which the owner may be asleep.
-        if self.alarms.is_armed {
+        if let Some(wakeup) = self.alarms.wakeup.clone().filter(|_| self.alarms.is_armed) {
             let stood_in = std::mem::take(&mut self.stood_in);
-            if !self.arm().unwrap_or(false) {
-                self.alarms.wakeup.iter().for_each(Wake::wake_by_ref);
+            // An owner that has not answered the last wake-up is not waiting, so nothing is armed or lent for it.
+            if wakeup.is_pending() || !self.arm().unwrap_or(false) {
+                wakeup.wake_by_ref();
+                wakeup.interrupt();
             }
             (self.alarms.is_armed, self.stood_in) = (true, stood_in);
         }

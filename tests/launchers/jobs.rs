@@ -54,8 +54,9 @@ fn assert_refused(ended: &Ended, words: &str) {
 }
 
 fn ranks_reach_each_other_and_know_their_places(launcher: Launcher) {
-    for (size, role) in [(1, "ring"), (2, "fork"), (5, "ring")] {
-        let ended = finish(&mut with_ranks(launcher(), size, "", role));
+    let unserved = "export NEARWIRE_SERVICE=off;";
+    for (size, prelude, role) in [(1, "", "ring"), (2, "", "fork"), (5, unserved, "ring")] {
+        let ended = finish(&mut with_ranks(launcher(), size, prelude, role));
         ended.assert(0, "");
         let expected = Vec::from_iter((0..size).map(|rank| format!("{rank} of {size}")));
         assert_eq!(ended.reports(), expected);

@@ -210,7 +210,6 @@ fn control_calls_are_thread_safe_under_thread_domain() {
 }
 
 #[test]
-#[ignore = "it needs the service thread"]
 fn first_accesses_need_no_call_by_their_target() {
     fabric()(&["computing"], &[]).assert(0, "");
 }

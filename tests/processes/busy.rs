@@ -57,6 +57,9 @@ fn an_owner_that_has_armed_its_worker_hears_of_what_the_service_has_done() {
             let peer = rank.greet(0);
             board::wait("armed");
             rank.send(peer, Envelope::new(1).synchronous(), &[0; 8]).unwrap();
+            // This takes later visits, each of which empties the descriptor again.
+            std::thread::sleep(10 * board::POLL);
+            (0..1000).for_each(|tag| rank.put(peer, 2 + tag, 8));
             board::announce("sent");
             // Its end would wake the other too.
             board::wait("finished-0");

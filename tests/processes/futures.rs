@@ -118,7 +118,7 @@ fn the_heir_of_a_message_fails_if_its_sender_dies_and_may_be_left_to_a_dropped_w
         crate::common::system::die();
     };
     for waits in [true, false] {
-        let job = Job::case(waits).env("NEARWIRE_MOVERS", "ring");
+        let job = Job::case(waits).without_service().env("NEARWIRE_MOVERS", "ring");
         job.rank(receiver(waits)).rank(sender).run();
     }
 }

@@ -45,7 +45,7 @@ fn a_caller_a_frame_room_and_a_death_each_wake_the_host() {
         board::wait("die");
         system::die();
     };
-    Job::new().rank(sleeper).rank(peer).run();
+    Job::new().without_service().rank(sleeper).rank(peer).run();
 }
 
 #[test]

@@ -108,13 +108,8 @@ fn both_versions_still_read_and_the_words_are_written_the_same() {
 
 #[test]
 fn so_do_the_words_of_rails() {
-    let settings = [
-        ("LANES", "rdma"),
-        ("LOOPBACK", "off"),
-        ("RDMA_TIMEOUT", "5s"),
-        ("LOCAL_RANKS", "9"),
-        ("SERVICE", "off"),
-    ];
+    let settings =
+        [("LANES", "rdma"), ("LOOPBACK", "off"), ("RDMA_TIMEOUT", "5s"), ("LOCAL_RANKS", "9")];
     let set =
         |config: Config, (name, value)| config.set(&format!("NEARWIRE_{name}"), value).unwrap();
     let (by, rails) = (Duration::from_micros(7), [Rail::gbps(200), Rail::mbps(40).on_socket(1)]);
@@ -130,6 +125,14 @@ fn so_do_the_words_of_rails() {
     assert_eq!(scenario(&failure.replay_line()), scenario(GOLDEN_RAILS));
     let again = Sim::replay(GOLDEN_RAILS).unwrap().run(idle_then_fail).unwrap_err();
     assert_eq!(again.to_string(), failure.to_string());
+}
+
+#[test]
+fn a_line_keeps_the_service_off() {
+    let sim = Sim::new(3).config(Config::default().set("NEARWIRE_SERVICE", "off").unwrap());
+    let line = sim.run(idle_then_fail).unwrap_err().replay_line();
+    let again = Sim::replay(&line).unwrap().run(idle_then_fail).unwrap_err();
+    assert!(again.replay_line().contains(" service=off"));
 }
 
 #[test]
