@@ -30,7 +30,8 @@ fn a_cut_under_a_message_and_the_lane_loses_nothing_and_the_rail_is_used_again()
     (0..THEIRS).for_each(|link| links.limit(link, "20mbit"));
     // The receiver's end of the link, which it sees go down, and then the sender's, which it does not.
     for end in [0, THEIRS] {
-        apart(Job::case(end))
+        // The service thread could finish the message while the link is being cut.
+        apart(Job::case(end).without_service())
             .rank(|rank| {
                 let peer = rank.greet(1);
                 let large = rank.start_send(peer, 1, pattern::new(1, LEN));

@@ -56,11 +56,11 @@ fn only_a_profile_sends_long_messages_through_a_software_device_and_order_holds(
                 assert_eq!((status.tag, status.len), (tag, len));
                 pattern::check(tag, &buffer[..len]);
             }
-            let stats = rank.stats(peer).unwrap();
-            // The greeting was eager too.
-            assert_eq!((stats.eager.messages, stats.fallbacks), (5, 0));
-            assert_eq!(stats.moved(Mover::Rdma).messages, by_card, "{stats:?}");
             rank.greet(0);
+            let stats = rank.stats(peer).unwrap();
+            // Both greetings were eager too.
+            assert_eq!((stats.eager.messages, stats.fallbacks), (6, 0));
+            assert_eq!(stats.moved(Mover::Rdma).messages, by_card, "{stats:?}");
         };
         let job = Job::case(by_card).env("NEARWIRE_DEVICES", "rxe0");
         let job = job.env_of(0, "NEARWIRE_PROFILE", "profile-0");
