@@ -49,6 +49,7 @@ impl Envelope {
         to: Endpoint,
         memory: Memory,
     ) -> Result<Posted, Refusal> {
+        engine.prepare_send();
         engine.send(engine.peer(to)?, self.label, self.synchronous, memory)
     }
 }

@@ -293,7 +293,10 @@ impl<'c> Call<'c> {
         self.start(
             bytes.len(),
             #[inline(always)]
-            |engine| engine.send(peer, label, synchronous, memory),
+            |engine| {
+                engine.prepare_send();
+                engine.send(peer, label, synchronous, memory)
+            },
         )
     }
 

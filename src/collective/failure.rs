@@ -65,8 +65,10 @@ impl Call<'_> {
 
     fn send_notice(&mut self, rank: usize, data: u64) -> Option<RequestId> {
         let (peer, label) = (self.group.peer(rank), label(self.group.id, NOTICE, data));
-        let posted =
-            self.worker.core.enter(|engine| engine.send(peer, label, false, Memory::EMPTY));
+        let posted = self.worker.core.enter(|engine| {
+            engine.prepare_send();
+            engine.send(peer, label, false, Memory::EMPTY)
+        });
         let Ok(Posted::Pending(notice)) = posted else { return None };
         self.worker.core.lock().requests().detach(notice);
         Some(notice)

@@ -44,6 +44,8 @@ fn fill(pattern: &Pattern, memory: &Memory, message: &Arrival, bytes: &[u8]) -> 
 }
 
 impl Engine {
+    /// The caller calls [`prepare_send`](Self::prepare_send) before it checks the peer, so that nothing comes
+    /// between that check and the peer's use.
     #[inline(always)]
     pub(crate) fn send(
         &mut self,
@@ -52,7 +54,6 @@ impl Engine {
         synchronous: bool,
         memory: Memory,
     ) -> Result<Posted, Refusal> {
-        self.prepare_send();
         if !synchronous && let Some(posted) = self.send_line(to, label, memory) {
             return Ok(posted);
         }
@@ -61,7 +62,7 @@ impl Engine {
         Ok(request.map_or(Posted::Done(sent(label, memory.len())), Posted::Pending))
     }
 
-    /// What [`send`](Self::send) tries after [`prepare_send`](Self::prepare_send), which is all that a message of
+    /// What [`send`](Self::send) tries first, which is all that a message of
     /// one line takes. After `None` nothing has been sent.
     #[inline(always)]
     pub(crate) fn send_line(&mut self, to: PeerId, label: Label, memory: Memory) -> Option<Posted> {

@@ -45,8 +45,12 @@ impl Host {
 
     /// Has the worker armed by the time that another process hears of `event`, and is then woken.
     pub fn sleep_through(&self, worker: &mut Worker, event: &str) {
-        while !worker.arm().unwrap() {}
-        assert!(!self.is_woken(Some(Duration::from_millis(5))), "woken before {event}");
+        // The timer of a knock wakes it too, but ever more seldom.
+        let is_quiet = (0..8).any(|_| {
+            while !worker.arm().unwrap() {}
+            !self.is_woken(Some(Duration::from_millis(5)))
+        });
+        assert!(is_quiet, "woken before {event}");
         board::announce(event);
         assert!(self.is_woken(None));
     }
