@@ -1,6 +1,6 @@
 //! Diagnostics on standard error.
 
-use std::{fmt, io::Write};
+use std::fmt;
 
 /// How much to say. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,9 +49,9 @@ pub(crate) fn abort(why: &str) -> ! {
 }
 
 fn print(lines: &str) {
-    // One write, so that ranks which share a terminal do not mix their lines. If it fails there is
-    // nowhere left to complain.
-    let _ = std::io::stderr().write_all(lines.as_bytes());
+    // One write, so that ranks which share a terminal do not mix their lines. It takes no lock, since the owner for
+    // whom the service thread speaks may hold that. If it fails there is nowhere left to complain.
+    _ = rustix::io::write(std::io::stderr(), lines.as_bytes());
 }
 
 #[cold]

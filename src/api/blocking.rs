@@ -3,7 +3,7 @@
 
 use super::{Buffer, Envelope, Filter, Worker, envelope::claimed};
 use crate::{
-    engine::{Found, Memory},
+    engine::{Found, Memory, Refusal},
     error::{Error, Result},
     status::{Endpoint, Status},
 };
@@ -95,37 +95,49 @@ impl Worker {
         filter: impl Into<Filter>,
         read: impl FnOnce(Status, &[u8]) -> R,
     ) -> Result<R> {
-        let mut filter = filter.into();
+        let filter = filter.into();
         let pattern = self.core.enter(|engine| engine.may_block().and(filter.pattern(engine)))?;
-        let found = match filter.claimed {
-            Some(claim) => Found::Stored(claim.0, claimed(&mut self.core.lock(), claim)?),
-            None => self.wait_for_message(&pattern)?,
-        };
-        let (Found::InLane(message) | Found::Stored(_, message)) = found;
-        let status = self.status(message);
-        match found {
-            Found::InLane(_) => match self.core.lend(|engine| engine.take_in_lane(&message)) {
-                Some(bytes) => {
-                    let result = read(status, bytes);
-                    self.core.end_loan();
-                    return Ok(result);
+        loop {
+            let found = match filter.claimed {
+                Some(claim) => Found::Stored(claim.0, claimed(&mut self.core.lock(), claim)?),
+                None => self.wait_for_message(&pattern)?,
+            };
+            let status = self.status(found.message());
+            match found {
+                Found::InLane(message) => {
+                    if let Some(bytes) = self.core.lend(|engine| engine.take_in_lane(&message)) {
+                        let result = read(status, bytes);
+                        self.core.end_loan();
+                        return Ok(result);
+                    }
                 }
-                None => filter = filter.source(status.source),
-            },
-            Found::Stored(serial, _) => {
-                match self.core.enter_again(|engine| engine.take_stored(serial)).flatten() {
-                    Some(bytes) => return Ok(read(status, &bytes)),
-                    None => filter.claimed = Some((serial, self.id)),
+                Found::Stored(serial, _) => {
+                    if let Some(bytes) =
+                        self.core.enter_again(|it| it.take_stored(serial)).flatten()
+                    {
+                        return Ok(read(status, &bytes));
+                    }
                 }
             }
+            if status.len > MOST_STAGED {
+                return Err(Error::Truncated { status, capacity: 0 });
+            }
+            let mut room = self.take_staging(status.len)?;
+            // SAFETY: as in `send`.
+            let memory = unsafe { Memory::new(&raw mut room[..status.len]) };
+            let received = self.complete(|engine| {
+                // Its sender may have withdrawn the message since, through the service.
+                let is_next = filter.claimed.is_some()
+                    || engine.find(&pattern).is_some_and(|it| it.message() == found.message());
+                let filter = filter.source(status.source);
+                if is_next { filter.post(engine, memory) } else { Err(Refusal::WouldBlock) }
+            });
+            if !matches!(received, Err(Error::WouldBlock)) {
+                let result = received.map(|status| read(status, &room[..status.len]));
+                self.keep_staging(room);
+                return result;
+            }
         }
-        if status.len > MOST_STAGED {
-            return Err(Error::Truncated { status, capacity: 0 });
-        }
-        self.staged(status.len, |worker, room| {
-            let status = worker.recv(filter, room)?;
-            Ok(read(status, &room[..status.len]))
-        })
     }
 
     pub(super) fn staged<R>(
@@ -133,10 +145,18 @@ impl Worker {
         len: usize,
         work: impl FnOnce(&mut Self, &mut [u8]) -> Result<R>,
     ) -> Result<R> {
-        let spare: Option<Buffer> = self.staging.take().filter(|buffer| buffer.len() >= len);
-        let mut buffer = spare.map_or_else(|| self.buffer(len), Ok)?;
+        let mut buffer = self.take_staging(len)?;
         let result = work(self, &mut buffer[..len]);
-        self.staging = Some(buffer).filter(|buffer| buffer.len() <= KEEP_STAGING);
+        self.keep_staging(buffer);
         result
+    }
+
+    fn take_staging(&mut self, len: usize) -> Result<Buffer> {
+        let spare = self.staging.take().filter(|buffer| buffer.len() >= len);
+        spare.map_or_else(|| self.buffer(len), Ok)
+    }
+
+    fn keep_staging(&mut self, buffer: Buffer) {
+        self.staging = Some(buffer).filter(|buffer| buffer.len() <= KEEP_STAGING);
     }
 }

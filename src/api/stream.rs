@@ -116,9 +116,16 @@ impl Stream<'_> {
         let (in_lane, place) = (self.in_lane, self.place());
         let len = in_lane.map_or(place.piece.len(), |message| message.len);
         if (len != 0 || place.ended) && place.read >= len {
-            // If the service has stored it meanwhile, it will be found again, and passed then.
+            let pattern = self.pattern();
             let is_passed = self.in_lane.take().is_none_or(|message| {
-                let take = |engine: &mut Engine| engine.take_in_lane(&message).is_some();
+                // The service may have stored it meanwhile.
+                let take = |engine: &mut Engine| {
+                    engine.take_in_lane(&message).is_some()
+                        || engine
+                            .probe(&pattern)
+                            .and_then(|(it, _)| engine.take_stored(it))
+                            .is_some()
+                };
                 self.worker.core.enter_again(take) == Some(true)
             });
             if is_passed {

@@ -12,7 +12,7 @@ use std::{
     sync::{
         Arc, Weak,
         atomic::{
-            AtomicU8,
+            AtomicU8, AtomicUsize,
             Ordering::{Acquire, Relaxed, Release, SeqCst},
             compiler_fence, fence,
         },
@@ -28,6 +28,8 @@ const LEFT: u8 = 1;
 const INSIDE: u8 = 2;
 const AWAY: u8 = 0;
 const STILL_INSIDE: u8 = 3;
+/// The owner has left its call, but still reads what that has lent it.
+const LENT: u8 = 4;
 
 const VISITING: u8 = 1;
 /// Always set where the kernel has no heavy fence, so that the owner runs a full one.
@@ -45,6 +47,8 @@ pub(super) enum Presence {
 struct Shared<T> {
     owner: AtomicU8,
     visitor: AtomicU8,
+    /// The thread that has last set [`LENT`].
+    borrower: AtomicUsize,
     fences: Fences,
     value: UnsafeCell<T>,
 }
@@ -64,7 +68,7 @@ impl<T> Owner<T> {
     pub(super) fn new(value: T, fences: Fences) -> Self {
         let (owner, value) = (AtomicU8::new(LEFT), UnsafeCell::new(value));
         let visitor = AtomicU8::new(if fences.has_heavy() { 0 } else { UNFENCED });
-        Self(Arc::new(Shared { owner, visitor, fences, value }), PhantomData)
+        Self(Arc::new(Shared { owner, visitor, borrower: 0.into(), fences, value }), PhantomData)
     }
 
     #[inline(always)]
@@ -83,7 +87,7 @@ impl<T> Owner<T> {
 
     #[inline(always)]
     pub(super) fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
-        // Relaxed: only the owner moves it in or out. It is inside in a nested call, and after a `leak`.
+        // Relaxed: only the owner moves it in or out. It is inside in a nested call, and during a loan.
         let before = self.0.owner.load(Relaxed);
         self.0.enter();
         // SAFETY: no visitor is inside, and `&self` rules out a guard.
@@ -130,11 +134,15 @@ impl<T> Shared<T> {
 
 impl<T> Visitor<T> {
     pub(super) fn presence(&self) -> Presence {
-        let seen = |place| Some(if place < INSIDE { AWAY } else { STILL_INSIDE });
+        let seen = |place| match place {
+            LENT => None,
+            ..INSIDE => Some(AWAY),
+            _ => Some(STILL_INSIDE),
+        };
         // Relaxed: as an update, it carries on the release with which the owner has left.
         match self.0.upgrade().map(|shared| shared.owner.fetch_update(Relaxed, Relaxed, seen)) {
             Some(Ok(LEFT | INSIDE)) => Presence::Active,
-            Some(Ok(STILL_INSIDE)) => Presence::Inside,
+            Some(Ok(STILL_INSIDE) | Err(_)) => Presence::Inside,
             _ => Presence::Away,
         }
     }
@@ -142,6 +150,19 @@ impl<T> Visitor<T> {
     /// Runs `work` on the value, unless its owner or another visitor has it, or it is gone. It can ask
     /// whether the owner is waiting to come in.
     pub(crate) fn visit<R>(&self, work: impl FnOnce(&mut T, &dyn Fn() -> bool) -> R) -> Option<R> {
+        self.visit_despite(None, work)
+    }
+
+    /// The same for the thread that is ending the process, which will never return to a loan of its own.
+    pub(super) fn visit_at_exit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        self.visit_despite(Some(this_thread()), |value, _| work(value))
+    }
+
+    fn visit_despite<R>(
+        &self,
+        borrower: Option<usize>,
+        work: impl FnOnce(&mut T, &dyn Fn() -> bool) -> R,
+    ) -> Option<R> {
         struct Visit<'a>(&'a AtomicU8);
         impl Drop for Visit<'_> {
             fn drop(&mut self) {
@@ -156,8 +177,10 @@ impl<T> Visitor<T> {
         // One of these pairs with the owner's fence in `announce` or `await_visitor`.
         fence(SeqCst);
         (before & UNFENCED != 0 || shared.fences.heavy_here()).then_some(())?;
-        // Acquire: pairs with the release as the owner leaves.
-        (shared.owner.load(Acquire) < INSIDE).then_some(())?;
+        // Acquire: pairs with the release as the owner leaves, or lends. That covers the borrower too.
+        let place = shared.owner.load(Acquire);
+        (place < INSIDE || (place == LENT && borrower == Some(shared.borrower.load(Relaxed))))
+            .then_some(())?;
         // Relaxed: only a hint.
         let owner_waits = || shared.owner.load(Relaxed) >= INSIDE;
         // SAFETY: the owner is outside, and will see our flag before it comes in.
@@ -165,13 +188,21 @@ impl<T> Visitor<T> {
     }
 }
 
-impl<'a, T> Guard<'a, T> {
+impl<T> Guard<'_, T> {
     /// Keeps visitors out until the owner's next guard is dropped.
     #[inline(always)]
-    pub(crate) fn leak(self) -> &'a mut T {
-        // SAFETY: as in `deref`. The flag stays set, and the owner stays borrowed.
-        unsafe { &mut *std::mem::ManuallyDrop::new(self).0.value.get() }
+    pub(super) fn lend(self) {
+        let shared = std::mem::ManuallyDrop::new(self).0;
+        // Release: pairs with the load in `visit_despite`, and covers the relaxed store.
+        shared.borrower.store(this_thread(), Relaxed);
+        shared.owner.store(LENT, Release);
     }
+}
+
+#[inline(always)]
+fn this_thread() -> usize {
+    // SAFETY: it has no conditions. Unlike a thread-local, it works while the process exits.
+    unsafe { libc::pthread_self() as usize }
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -212,8 +243,12 @@ mod tests {
         let visitor = owner.visitor();
         let visit = || visitor.visit(|value, _| *value);
         assert_eq!((visitor.visit(|_, _| visit()), owner.read(|_| visit())), (Some(None), None));
-        *owner.lock().leak() = 7;
+        *owner.lock() = 7;
+        owner.lock().lend();
         assert_eq!((owner.read(|&value| value), visit()), (7, None));
+        let at_exit = || visitor.visit_at_exit(|value| *value);
+        let by_another = thread::scope(|threads| threads.spawn(at_exit).join().unwrap());
+        assert_eq!((visitor.presence(), by_another, at_exit()), (Presence::Inside, None, Some(7)));
         drop(owner.lock());
         assert_eq!(visit(), Some(7));
         drop(owner);

@@ -123,7 +123,7 @@ pub(super) fn guarded<R>(engine: &mut Engine, call: impl FnOnce(&mut Engine) -> 
     result
 }
 
-pub(super) struct ShutDownOnUnwind<'a>(pub(super) &'a mut Engine);
+struct ShutDownOnUnwind<'a>(&'a mut Engine);
 
 impl Drop for ShutDownOnUnwind<'_> {
     #[inline(always)]

@@ -1,7 +1,6 @@
 //! Learning how requests have ended.
 
 use super::{
-    deferred::Kept,
     memory::Memory,
     parts::{Engine, status_for},
     post::Posted,
@@ -77,14 +76,15 @@ impl Engine {
     /// Takes over the requests that their callers have dropped. A receive is cancelled.
     pub(super) fn adopt_dropped(&mut self) {
         if self.base.requests.deferred.is_occupied() {
-            for (id, buffer) in self.base.requests.deferred.take_dropped() {
-                self.adopt(id, buffer);
-            }
+            // Giving a message back may run an `unpack` that panics, so every buffer is made safe first.
+            let requests = &mut self.base.requests;
+            let dropped = requests.deferred.take_dropped().into_iter();
+            let ids = Vec::from_iter(dropped.map(|(id, buffer)| (requests.keep(id, buffer), id).1));
+            ids.into_iter().for_each(|id| self.adopt(id));
         }
     }
 
-    fn adopt(&mut self, id: RequestId, buffer: Kept) {
-        self.base.requests.keep(id, buffer);
+    fn adopt(&mut self, id: RequestId) {
         let role = self.base.requests.pending(id).map(|request| request.role);
         if role == Some(Role::Receive) {
             self.base.protocol.cancel_receive(id.op(), &mut self.base.requests);

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     biased::{Guard, Owner},
-    close::{ShutDownOnUnwind, guarded},
+    close::guarded,
     deferred::Deferred,
     parts::Engine,
     refusal::Refusal,
@@ -99,15 +99,17 @@ impl Core {
         self.engine.read(read)
     }
 
-    /// Lends bytes that lie in a lane. The engine counts as entered until its next call has ended.
+    /// Lends bytes that lie in a lane. The engine then counts as entered until its next call has ended.
     #[inline(always)]
     pub(crate) fn lend(
         &mut self,
         find: impl FnOnce(&mut Engine) -> Option<&[u8]>,
     ) -> Option<&[u8]> {
-        let guard = ShutDownOnUnwind(self.engine.lock().leak());
-        let bytes: Option<*const [u8]> = find(guard.0).map(std::ptr::from_ref);
-        std::mem::forget(guard);
+        let mut engine = self.engine.lock();
+        let bytes = guarded(&mut engine, |engine| find(engine).map(std::ptr::from_ref));
+        if bytes.is_some() {
+            engine.lend();
+        }
         // SAFETY: they are borrowed from the engine, which stays borrowed, and which no visitor can enter.
         bytes.map(|bytes| unsafe { &*bytes })
     }
@@ -142,7 +144,7 @@ impl Core {
     /// A buffer's `drop` is the user's code, so it runs with the engine free.
     #[cold]
     fn free_deferred(&mut self) {
-        self.engine.lock().adopt_dropped();
+        guarded(&mut self.engine.lock(), Engine::adopt_dropped);
         drop(self.deferred.take_unused());
     }
 }

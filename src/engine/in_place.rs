@@ -15,6 +15,14 @@ pub(crate) enum Found {
     InLane(Arrival),
 }
 
+impl Found {
+    #[inline(always)]
+    pub(crate) fn message(self) -> Arrival {
+        let (Self::InLane(message) | Self::Stored(_, message)) = self;
+        message
+    }
+}
+
 /// What came of trying to read a message in its sender's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum InPlace {
@@ -49,17 +57,19 @@ impl Engine {
     /// Receives the message [`Found::InLane`], if it is one whole frame.
     #[inline]
     pub(crate) fn take_in_lane(&mut self, message: &Arrival) -> Option<&[u8]> {
-        self.found.take_if(|found| found == message)?;
+        (self.found == Some(*message)).then_some(())?;
         let (base, peer) = (&mut self.base, message.source);
         let frame = base.transport.peek(peer, false).ok()??;
         let end = frame.len();
         match base.protocol.accept_in_place(peer, frame, &mut base.requests) {
             Ok(payload) => _ = payload.filter(|payload| payload.len() == message.len)?,
             Err(violation) => {
+                self.found = None;
                 self.reject(peer, Loss::Corrupt(violation.0));
                 return None;
             }
         }
+        self.found = None;
         self.follow_up();
         Some(self.base.transport.take(peer, end - message.len..end))
     }

@@ -39,7 +39,11 @@ impl Engine {
     #[cold]
     pub(super) fn consider_loans(&mut self, interest: Interest<'_>, before_sleep: bool) -> bool {
         self.base.protocol.prune_starved();
-        if self.lending.is_closed || self.base.in_handler || self.found.is_some() {
+        if self.lending.is_closed
+            || self.lending.is_owner_away
+            || self.base.in_handler
+            || self.found.is_some()
+        {
             return false;
         }
         interest.watch.into_iter().for_each(|pattern| self.look_for(pattern.source));

@@ -1,6 +1,9 @@
 //! The engine, which is its parts put together.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use super::{
     active::Active, base::Base, refusal::Refusal, rendezvous::Rendezvous, rma::Rma, stalls::Lending,
@@ -13,7 +16,7 @@ use crate::{
     route::Planner,
     shm::alarm::{Timer, Wakeup},
     status::{Endpoint, Status},
-    transport::Transport,
+    transport::{Event, Transport},
 };
 
 #[derive(Debug)]
@@ -35,6 +38,8 @@ pub(crate) struct Engine {
     pub(super) tick_owed: bool,
     /// The service has done work of which no poll has told the owner.
     pub(super) stood_in: bool,
+    /// The losses that the service has left for the owner.
+    pub(super) postponed: VecDeque<Event>,
     /// Counts the polls that have found nothing.
     pub(super) idle_polls: u8,
     pub(super) alarms: Alarms,
@@ -77,6 +82,7 @@ impl Engine {
             unattended_sends: 0,
             tick_owed: false,
             stood_in: false,
+            postponed: VecDeque::new(),
             idle_polls: 0,
             alarms: Alarms::default(),
         }

@@ -38,8 +38,8 @@ pub(super) const HANDLERS: Interest<'_> = Interest { handlers: true, watch: None
 impl Engine {
     /// Says whether anything happened. The caller then asks whether it [`has_active`](Self::has_active).
     ///
-    /// If its receives are finding their messages without help, nothing could need what lies behind
-    /// those, and their sender has room, the lane is left as it is for once. A message is then copied once instead of twice.
+    /// The lane is left as it is for once if receives are finding their messages there, nothing could need what
+    /// lies behind those, and their sender has room. A message is then copied once instead of twice.
     #[inline]
     pub(crate) fn poll(&mut self, has_handlers: bool) -> bool {
         let attended = self.attend();
@@ -97,8 +97,7 @@ impl Engine {
         if self.base.in_handler {
             return self.flush();
         }
-        (self.found, self.unpolled, self.keeps_up) = (None, 0, false);
-        self.active.clear_turns();
+        self.begin_round();
         // Once the caller has something to collect, its next receive is probably on its way, and a
         // message that waits for that in the lane is copied once instead of twice. Chunks to copy are
         // work that will end a receive, so they count too.
@@ -111,6 +110,38 @@ impl Engine {
                 break;
             }
         }
+        self.end_round(interest, busy)
+    }
+
+    /// A round that runs no `pack` or `unpack`. Each lane stops at the first frame that would need one.
+    pub(super) fn round_without_packing(&mut self) -> bool {
+        self.begin_round();
+        let mut busy = false;
+        for at in 0..self.base.transport.begin_round() {
+            let peer = self.base.transport.ready(at);
+            let mut take =
+                || !self.would_unpack(peer) && self.take_frame(peer, NO_INTEREST, true).is_some();
+            busy |= (0..ROUND_FRAMES).take_while(|_| take()).count() != 0;
+        }
+        self.end_round(NO_INTEREST, busy)
+    }
+
+    fn would_unpack(&mut self, peer: PeerId) -> bool {
+        let Base { transport, protocol, requests, .. } = &mut self.base;
+        let frame = transport.peek(peer, false).ok().flatten();
+        let receive = frame.and_then(|frame| protocol.filled_by(peer, frame));
+        receive.is_some_and(|op| requests.memory(op).contiguous().is_none())
+    }
+
+    #[inline(always)]
+    fn begin_round(&mut self) {
+        (self.found, self.unpolled, self.keeps_up) = (None, 0, false);
+        self.active.clear_turns();
+    }
+
+    /// Does the work that does not come from a lane.
+    #[inline(always)]
+    fn end_round(&mut self, interest: Interest<'_>, mut busy: bool) -> bool {
         if self.rendezvous.has_work() || self.rma.has_work() || self.active.has_backlog() {
             busy |= self.advance_parts(interest.handlers);
         }
@@ -270,9 +301,8 @@ impl Engine {
     pub(super) fn handle_events(&mut self) -> bool {
         self.tick_owed |= self.base.in_handler;
         let before = self.base.events;
-        while !self.base.in_handler
-            && let Some(event) = self.base.transport.next_event()
-        {
+        self.base.requests.pass_on_postponed();
+        while let Some(event) = self.next_event() {
             let base = &mut self.base;
             base.events += 1;
             match event {
@@ -296,6 +326,21 @@ impl Engine {
             }
         }
         self.base.events != before
+    }
+
+    /// A lost peer's last frames may need an `unpack`, so its loss waits until that may run.
+    fn next_event(&mut self) -> Option<Event> {
+        (!self.base.in_handler).then_some(())?;
+        if !self.base.requests.bars_packing {
+            return self.postponed.pop_front().or_else(|| self.base.transport.next_event());
+        }
+        loop {
+            match self.base.transport.next_event()? {
+                lost @ Event::Lost(..) => self.postponed.push_back(lost),
+                opened => return Some(opened),
+            }
+            self.base.events += 1;
+        }
     }
 
     /// Starts whatever a call into the protocol has set off.
@@ -431,6 +476,7 @@ impl Sink for Transmit<'_> {
                 let pack = |room: &mut [u8]| memory.read(range.start, room);
                 let sent = match memory.contiguous() {
                     Some(bytes) => self.transport.send(peer, &head, &bytes.bytes()[range.clone()]),
+                    None if self.requests.bars_packing => return false,
                     None => self.transport.send_with(peer, &head, range.len(), pack),
                 };
                 (sent, range.len())

@@ -120,6 +120,10 @@ pub(crate) struct Requests {
     pub(crate) wakers: Vec<Waker>,
     /// Those whose memory calls the user's code. Some may have ended.
     packed: Vec<RequestId>,
+    /// The service has the engine, so none of that code may run.
+    pub(super) bars_packing: bool,
+    /// The holders that have ended meanwhile, and whose heirs are packed.
+    postponed: Vec<OpId>,
     pub(super) deferred: Arc<Deferred>,
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Lending {
     pub(super) awaits_handlers: bool,
     /// The worker is shutting down, so more messages would only be lost.
     pub(super) is_closed: bool,
+    /// The service has the engine. Whatever the owner has posted, it is not waiting for that yet.
+    pub(super) is_owner_away: bool,
 }
 
 /// What has happened since a message of a starved peer's was last received.
@@ -55,6 +57,7 @@ impl Lending {
             peak: 0,
             awaits_handlers: true,
             is_closed: false,
+            is_owner_away: false,
         }
     }
 

@@ -9,6 +9,8 @@ use crate::shm::lane::CloseReason;
 const LINGER: Duration = Duration::from_micros(100);
 /// After this long, other workers get their turn.
 const STINT: Duration = Duration::from_millis(4);
+/// Frames that wait for the owner's `unpack` keep a remote lane due, so a visit that leaves any is not repeated sooner.
+const PACKING_PAUSE: Duration = Duration::from_millis(8);
 const EXIT_POLL: Duration = Duration::from_millis(1);
 /// At exit, a worker that stays in another thread's call for this many polls is left to that thread.
 const EXIT_TRIES: u32 = 100;
@@ -38,7 +40,7 @@ pub(super) fn deliver_before_exit<'a>(workers: impl Iterator<Item = &'a Visitor<
     let mut left = Vec::from_iter(workers.map(|visitor| (visitor, EXIT_TRIES)));
     while !left.is_empty() {
         left.retain_mut(|(visitor, tries)| {
-            visitor.visit(|engine, _| is_closing(engine)).unwrap_or_else(|| {
+            visitor.visit_at_exit(is_closing).unwrap_or_else(|| {
                 *tries -= 1;
                 *tries != 0
             })
@@ -57,17 +59,20 @@ impl Engine {
         self.base.transport.knock(&awaits, last)
     }
 
-    /// `None` if a round might run the user's code, or read a lane under a handler.
+    /// `None` if a round would read a lane under a handler.
     fn stand_in(&mut self, is_away: bool, must_end: &dyn Fn() -> bool) -> Option<Duration> {
-        (!self.base.in_handler && !self.base.requests.any_packed()).then_some(())?;
+        (!self.base.in_handler).then_some(())?;
         let (news, unreported) = (self.news(), std::mem::take(&mut self.stood_in));
+        let is_packing = self.base.requests.any_packed();
+        (self.base.requests.bars_packing, self.lending.is_owner_away) = (is_packing, true);
         let next = self.serve_peers(is_away, must_end);
+        (self.base.requests.bars_packing, self.lending.is_owner_away) = (false, false);
         self.stood_in = unreported || self.news() != news;
         // The visit has emptied the descriptor on which the owner may be asleep.
         if let Some(wakeup) = self.alarms.wakeup.clone().filter(|_| self.alarms.is_armed) {
             let stood_in = std::mem::take(&mut self.stood_in);
             // An owner that has not answered the last wake-up is not waiting, so nothing is armed or lent for it.
-            if wakeup.is_pending() || !self.arm().unwrap_or(false) {
+            if wakeup.is_pending() || is_packing || !self.arm().unwrap_or(false) {
                 wakeup.wake_by_ref();
                 wakeup.interrupt();
             }
@@ -79,11 +84,15 @@ impl Engine {
 
     fn serve_peers(&mut self, is_away: bool, must_end: &dyn Fn() -> bool) -> Duration {
         let (start, mut last_work) = (self.base.transport.now(), None);
+        let is_packing = self.base.requests.bars_packing;
+        let round = |engine: &mut Self| {
+            if is_packing { engine.round_without_packing() } else { engine.round(NO_INTEREST) }
+        };
         self.tick_owed = true;
         loop {
             // A receive that has been dropped must not take a message.
             self.adopt_dropped();
-            let busy = self.attend() | self.round(NO_INTEREST);
+            let busy = self.attend() | round(self);
             let now = self.base.transport.now();
             last_work = if busy { Some(now) } else { last_work };
             if last_work.is_none_or(|then| now - then >= LINGER) {
@@ -97,6 +106,7 @@ impl Engine {
             return Duration::MAX;
         }
         self.base.transport.arm_remotes(self.base.protocol.backlogged());
-        if self.round(NO_INTEREST) { Duration::ZERO } else { self.base.transport.next_timer() }
+        let least = if is_packing { PACKING_PAUSE } else { Duration::ZERO };
+        if round(self) { Duration::ZERO } else { self.base.transport.next_timer().max(least) }
     }
 }

@@ -122,5 +122,5 @@ impl Setup {
 }
 
 pub(super) fn every_pair(cpus: &[usize]) -> impl Iterator<Item = [usize; 2]> {
-    cpus.iter().enumerate().flat_map(|(at, &a)| cpus[at + 1..].iter().map(move |&b| [a, b]))
+    itertools::Itertools::tuple_combinations(cpus.iter()).map(|(&a, &b)| [a, b])
 }

@@ -83,10 +83,17 @@ impl Inbox {
             .chain(std::mem::take(&mut self.pulls).into_iter().map(|pull| pull.fetch.op))
     }
 
-    #[inline]
-    fn count_eager(&mut self, len: usize) {
-        self.counts.eager_messages += 1;
-        self.counts.eager_bytes += len as u64;
+    #[inline(always)]
+    fn count_eager(&mut self, messages: usize, bytes: usize) {
+        self.counts.eager_messages += messages as u64;
+        self.counts.eager_bytes += bytes as u64;
+    }
+
+    /// Books eager messages that the sender's credit covers.
+    #[inline(always)]
+    fn book(&mut self, messages: usize, bytes: usize) {
+        self.ledger.sender.left -= bytes + messages * OVERHEAD;
+        self.count_eager(messages, bytes);
     }
 }
 
@@ -177,12 +184,10 @@ impl Protocol {
             lane.pop();
             (frames, credit, goes_on) = (frames - 1, rest, more);
         }
-        let (frames, charge) = (most - frames, allowed - credit);
-        let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
-        ledger.sender.left -= charge;
-        counts.eager_messages += frames as u64;
-        counts.eager_bytes += (charge - frames * OVERHEAD) as u64;
-        (frames, charge - frames * OVERHEAD)
+        let frames = most - frames;
+        let bytes = allowed - credit - frames * OVERHEAD;
+        self.peers[source.index()].inbox.book(frames, bytes);
+        (frames, bytes)
     }
 
     /// Takes one frame from `source`'s lane. A message that no receive accepts is stored, unless
@@ -236,6 +241,19 @@ impl Protocol {
         Ok(Verdict::Consumed)
     }
 
+    /// The receive to whose buffer [`on_frame`](Self::on_frame) would write this frame.
+    pub(crate) fn filled_by(&mut self, source: PeerId, frame: &[u8]) -> Option<OpId> {
+        let inbox = &self.peers[source.index()].inbox;
+        match (Header::decode(frame).ok()?.0, inbox.assembly.as_ref().map(|it| it.target)) {
+            (Header::Eager { label, len, .. }, _) => {
+                self.posted.peek_match(&Arrival { source, label, len })
+            }
+            (Header::More, Some(Target::Receive(receive))) => Some(receive.op),
+            (Header::Data, _) => inbox.pulls.front().map(|pull| pull.fetch.op),
+            _ => None,
+        }
+    }
+
     /// Gives a [`plain`](Self::plain) message to the oldest receive, if that accepts it.
     #[inline(always)]
     pub(crate) fn deliver_in_order(
@@ -254,10 +272,7 @@ impl Protocol {
     /// Books a [`plain`](Self::plain) message that is received straight from its lane.
     #[inline(always)]
     pub(crate) fn pass(&mut self, source: PeerId, len: usize, host: &mut impl Host) {
-        let inbox = &mut self.peers[source.index()].inbox;
-        inbox.ledger.sender.spend(len);
-        inbox.count_eager(len);
-        self.return_credit(source, 1, len, host);
+        self.pass_run(source, 1, len, host);
     }
 
     /// Whether `source` has the credit for so many messages of one line.
@@ -267,6 +282,7 @@ impl Protocol {
     }
 
     /// [`pass`](Self::pass) for several messages that their credit [covers](Self::covers_lines).
+    #[inline(always)]
     pub(crate) fn pass_run(
         &mut self,
         source: PeerId,
@@ -274,10 +290,7 @@ impl Protocol {
         bytes: usize,
         host: &mut impl Host,
     ) {
-        let Inbox { counts, ledger, .. } = &mut self.peers[source.index()].inbox;
-        ledger.sender.left -= bytes + messages * OVERHEAD;
-        counts.eager_messages += messages as u64;
-        counts.eager_bytes += bytes as u64;
+        self.peers[source.index()].inbox.book(messages, bytes);
         self.return_credit(source, messages, bytes, host);
     }
 
@@ -468,7 +481,7 @@ impl Protocol {
             }
             self.store_eager(arrival, room, bytes, ack);
         }
-        self.peers[PeerId::OWN.index()].inbox.count_eager(bytes.len());
+        self.peers[PeerId::OWN.index()].inbox.count_eager(1, bytes.len());
         true
     }
 
@@ -501,9 +514,7 @@ impl Protocol {
     /// Books the start of an eager message.
     #[inline(always)]
     fn charge(&mut self, source: PeerId, len: usize, kind: BufferKind) {
-        let inbox = &mut self.peers[source.index()].inbox;
-        inbox.ledger.sender.spend(len);
-        inbox.count_eager(len);
+        self.peers[source.index()].inbox.book(1, len);
         if len > EAGER_FLOOR {
             self.notices.push_back(Notice::Streaming(source, Class::of(len, kind)));
         }

@@ -56,6 +56,14 @@ impl Posted {
                 || self.search(message.source, message.label.context, message.label.tag).is_some())
     }
 
+    /// The receive that [`take_match`](Self::take_match) would give.
+    pub(super) fn peek_match(&mut self, message: &Arrival) -> Option<OpId> {
+        Some(match self.search(message.source, message.label.context, message.label.tag)? {
+            Place::Queued(at) => self.queue[self.front + at as usize].1.op,
+            Place::Indexed(op) => op,
+        })
+    }
+
     #[inline(always)]
     pub(super) fn take_match(&mut self, message: &Arrival) -> Option<Receive> {
         if let Some(receive) = self.front_match(message) {

@@ -108,21 +108,27 @@ pub fn accesses_need_no_call_by_the_target(job: Job<'static>) {
 }
 
 /// The receiver has no service thread, so its receive slots fill, and the rest is still with the sender at its exit.
-pub fn sends_outlive_an_exit(job: Job<'static>) {
+pub fn sends_outlive_an_exit(job: Job<'static>, during_a_loan: bool) {
     const COUNT: u64 = 540;
     job.env_of(0, "NEARWIRE_SERVICE", "off")
         .rank(|rank| {
             let peer = rank.greet(1);
             board::announce("asleep");
             board::wait("exiting");
+            if during_a_loan {
+                rank.put(peer, COUNT, 8);
+            }
             std::thread::sleep(300 * board::POLL);
             (0..COUNT).for_each(|tag| rank.get(peer, tag, 8));
         })
-        .rank(|rank| {
+        .rank(move |rank| {
             let peer = rank.greet(0);
             board::wait("asleep");
             (0..COUNT).for_each(|tag| rank.put(peer, tag, 8));
             board::announce("exiting");
+            if during_a_loan {
+                rank.recv_with(COUNT, |_, _| super::system::exit()).unwrap();
+            }
             super::system::exit();
         })
         .run();

@@ -30,6 +30,8 @@ fn remote_accesses_need_no_call_by_the_target() {
 #[test]
 fn remote_sends_outlive_an_exit_with_the_worker_open() {
     if need_devices(2) {
-        busy::sends_outlive_an_exit(apart(Job::new()));
+        for during_a_loan in [false, true] {
+            busy::sends_outlive_an_exit(apart(Job::case(during_a_loan)), during_a_loan);
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use nearwire::{Context, Envelope, Pack};
+use nearwire::{Context, Envelope, Pack, Unpack};
 use rustix::process::{WaitOptions, waitpid};
 
 use crate::common::{Host, Job, KIB, MIB, board, busy, pattern, system};
@@ -109,6 +109,45 @@ fn the_service_runs_no_handler_and_no_packing() {
 }
 
 #[test]
+fn a_packed_receive_holds_up_no_other_message_and_is_unpacked_by_its_owner_even_after_a_close() {
+    struct Spy(ThreadId, usize);
+    impl Unpack for Spy {
+        fn capacity(&self) -> usize {
+            KIB
+        }
+
+        fn unpack(&mut self, _: usize, bytes: &[u8]) {
+            self.1 += if thread::current().id() == self.0 { bytes.len() } else { 0 };
+        }
+    }
+    Job::new()
+        .rank(|rank| {
+            let packed = rank.start_recv_packed(2, Box::new(Spy(thread::current().id(), 0)));
+            let plain = rank.start_recv(1, vec![0; MIB]);
+            board::write("address", rank.address());
+            board::wait("closed");
+            thread::sleep(20 * board::POLL);
+            pattern::check(1, &rank.wait(plain).unwrap().1);
+            assert_eq!(rank.wait(packed).map_err(|failed| failed.error).unwrap().1.1, KIB);
+        })
+        .rank(|rank| {
+            let mut worker = rank.context.worker().unwrap();
+            let peer = worker.connect(&board::read("address")).unwrap();
+            worker.send(peer, 1, &pattern::new(1, MIB)).unwrap();
+            worker.send(peer, 2, &[0; KIB]).unwrap();
+            // Its wait for an answer calls the service, which then finds the packed message first in the lane.
+            let unanswered = worker.start_send(peer, Envelope::new(3).synchronous(), vec![0]);
+            worker.wait_until(Some(20 * board::POLL), |it| it.is_done(&unanswered));
+            drop(worker);
+            let mut caller = rank.context.worker().unwrap();
+            let peer = caller.connect(&board::read("address")).unwrap();
+            caller.send(peer, 4, &[]).unwrap();
+            board::announce("closed");
+        })
+        .run();
+}
+
+#[test]
 fn a_dropped_receive_takes_no_message_while_its_owner_is_away() {
     Job::new()
         .rank(|rank| {
@@ -153,6 +192,102 @@ fn a_piece_of_a_stream_that_is_half_read_in_its_lane_survives_the_service() {
             })
             .run();
     }
+}
+
+#[test]
+fn a_piece_that_the_service_has_stored_is_not_readable_once_it_has_been_read() {
+    Job::new()
+        .rank(|rank| {
+            let peer = rank.greet(1);
+            let mut stream = rank.stream(peer).unwrap();
+            board::announce("ready");
+            board::wait("written");
+            assert_eq!(stream.fill_buf().unwrap().len(), 10);
+            stream.consume(4);
+            board::announce("begun");
+            board::wait("sent");
+            stream.consume(6);
+            assert!(!stream.is_readable());
+        })
+        .rank(|rank| {
+            let peer = rank.greet(0);
+            board::wait("ready");
+            rank.stream(peer).unwrap().write_all(&[0; 10]).unwrap();
+            board::announce("written");
+            board::wait("begun");
+            (0..1000).for_each(|tag| rank.put(peer, tag, 8));
+            board::announce("sent");
+            board::wait("finished-0");
+        })
+        .run();
+}
+
+#[test]
+fn a_receiver_that_computes_slows_its_sender_whatever_it_has_posted() {
+    Job::new()
+        .env("NEARWIRE_UNEXPECTED_LIMIT", "1m")
+        .rank(|rank| {
+            let peer = rank.greet(1);
+            let _stop = rank.start_recv(2, vec![0; 8]);
+            board::announce("posted");
+            board::wait("slowed");
+            (0..1000).for_each(|_| rank.get(peer, 1, 8 * KIB));
+        })
+        .rank(|rank| {
+            let peer = rank.greet(0);
+            board::wait("posted");
+            let start = |_| rank.start_send(peer, 1, pattern::new(1, 8 * KIB));
+            let sends = Vec::from_iter((0..1000).map(start));
+            assert!(!rank.wait_until(Some(300 * board::POLL), |it| it.is_done(&sends[999])));
+            board::announce("slowed");
+            sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
+        })
+        .run();
+}
+
+#[test]
+fn the_service_can_speak_while_the_owner_holds_the_lock_of_standard_error() {
+    Job::new()
+        .env("NEARWIRE_LOG", "info")
+        .rank(|rank| {
+            let _held = std::io::stderr().lock();
+            board::announce("held");
+            board::wait("sent");
+            let peer = rank.peer(1);
+            rank.get(peer, 1, 8);
+        })
+        .rank(|rank| {
+            board::wait("held");
+            let peer = rank.peer(0);
+            rank.send(peer, 1, &pattern::new(1, 8)).unwrap();
+            board::announce("sent");
+        })
+        .run();
+}
+
+#[test]
+fn an_unpack_that_panics_on_a_message_that_was_given_back_closes_the_worker() {
+    struct Panics;
+    impl Unpack for Panics {
+        fn capacity(&self) -> usize {
+            8
+        }
+
+        fn unpack(&mut self, _: usize, _: &[u8]) {
+            panic!("as planned");
+        }
+    }
+    let mut worker = Context::new().unwrap().worker().unwrap();
+    let own = worker.connect(&worker.address()).unwrap();
+    worker.send(own, 7, &[0; 8]).unwrap();
+    let shared = worker.into_shared().unwrap();
+    let first = shared.recv(7, vec![0; 8]);
+    let (_heir, other) =
+        shared.with(|it| (it.start_recv_packed(7, Box::new(Panics)), it.start_recv(8, vec![0; 8])));
+    let adopt = || shared.with(|it| (drop((first, other)), it.progress()));
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(adopt)).is_err());
+    // The other receive must not be left posted with a buffer that has been freed.
+    assert!(shared.with(|it| it.send(own, 8, &[1; 8])).is_err());
 }
 
 /// The blocked signals of each service thread.

@@ -49,12 +49,19 @@ impl Requests {
         Some(holder)
     }
 
+    pub(in crate::engine) fn pass_on_postponed(&mut self) {
+        std::mem::take(&mut self.postponed).into_iter().for_each(|holder| self.pass_on(holder));
+    }
+
     /// Ends the heir of a request that has ended, and frees that.
     #[cold]
     pub(super) fn pass_on(&mut self, holder: OpId) {
         let (id, request) = (self.id_of(holder), &self.slots[holder.index()]);
         let (state, message, held) = (request.state, request.message(), request.memory);
         let heir = RequestId::from_bits(request.token.word);
+        if self.bars_packing && self.pending(heir).is_some_and(|it| it.memory.start().is_none()) {
+            return self.postponed.push(holder);
+        }
         match (state, self.get_mut(heir).filter(|it| it.state == State::Pending)) {
             // Only a worker that shuts down cancels a holder, and it ends the heir itself.
             (State::Cancelled, _) | (_, None) => {}
