@@ -12,11 +12,11 @@ SONAME = libnearwire.so.0
 PRIVATE_LIBS = -lhwloc -ludev -libverbs -lpthread -ldl -lm
 FILL_IN = sed -e 's/@VERSION@/$(VERSION)/' -e 's/@SONAME@/$(SONAME)/' -e 's/@PRIVATE_LIBS@/$(PRIVATE_LIBS)/'
 # The tests share one set of features, because each other set would build the crate again.
-FEATURES = $(if $(filter dev,$(PROFILE)),--all-features,--features capi$(comma)libfabric)
+FEATURES = $(if $(filter dev,$(PROFILE)),--all-features,--features capi$(comma)libfabric$(comma)ucp)
 comma = ,
 TEST = $(CARGO) test --locked --all-features --no-fail-fast
 TEST_TREE = $(CARGO_TARGET_DIR)/installed
-C_SOURCES = $(wildcard benches/*.c examples/c/*.c examples/c/*.cpp tests/*/*.c tests/gpu/stand_in/*.cpp)
+C_SOURCES = $(wildcard benches/*.c examples/c/*.c examples/c/*.cpp tests/*/*.c tests/*/*/*.c tests/gpu/stand_in/*.cpp)
 
 .PHONY: build library demo test test-install test-guest test-hardware test-gpu test-full soak soak-guest sanitize \
 	check-cuda check-orderings header fuzz lint-fuzz mutants bench bench-instructions bench-guest install lint help
@@ -25,12 +25,14 @@ build: ## Build the Rust library and the command
 	@scripts/prerequisites build
 	$(CARGO) build --release --locked
 
-library: ## Build the command, the C library and the libfabric provider
+library: ## Build the command, the C library, libucp and the libfabric provider
 	@scripts/prerequisites library
 	$(CARGO) build --locked --profile $(PROFILE) $(FEATURES) --bins --example nearwire-c
 	$(CARGO) rustc --locked --profile $(PROFILE) $(FEATURES) --example nearwire-c -- \
 		-C link-arg=-Wl,-soname,$(SONAME)
 	install -D "$(BUILT)/examples/libnearwire_c.so" "$(BUILT)/libfabric/libnearwire-fi.so"
+	ln -sf examples/libnearwire_c.so "$(BUILT)/$(SONAME)"
+	scripts/build-libucp "$(BUILT)/ucp"
 
 demo: build ## Run two ranks over a range of sizes
 	"$(CARGO_TARGET_DIR)/release/nearwire" demo
@@ -122,9 +124,10 @@ bench-guest: library ## Measure messages and collectives over rate-limited rails
 	scripts/bench-rails "$(BUILT)/nearwire" $(or $(UCX_PERFTEST),$(wildcard $(CARGO_TARGET_DIR)/bench/ucx-env/bin/ucx_perftest))
 	scripts/bench-collectives "$(BUILT)/nearwire"
 
-install: library ## Install the command, C library and provider under PREFIX, staged in DESTDIR if that is set
+install: library ## Install the command, C library, libucp and provider under PREFIX, staged in DESTDIR if that is set
 	install -D -m 755 -t "$(ROOT)/bin" "$(BUILT)/nearwire"
 	install -D -m 755 -t "$(ROOT)/lib/libfabric" "$(BUILT)/libfabric/libnearwire-fi.so"
+	install -D -m 755 -t "$(ROOT)/lib/nearwire" "$(BUILT)/ucp/libucp.so.0"
 	install -m 755 "$(BUILT)/examples/libnearwire_c.so" "$(ROOT)/lib/libnearwire.so.$(VERSION)"
 	install -m 644 "$(BUILT)/examples/libnearwire_c.a" "$(ROOT)/lib/libnearwire.a"
 	ln -sf libnearwire.so.$(VERSION) "$(ROOT)/lib/$(SONAME)"

@@ -22,6 +22,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{
     LINE,
+    alias::Alias,
     free_list::FreeList,
     gate::{self, Gate, GateSite},
     segment::{self, Segment},
@@ -39,6 +40,7 @@ const ARENA_ALIGN: u64 = 2 << 20;
 /// A freed block of this size or more goes back to the system.
 const RETURN_FROM: u64 = 32 << 20;
 const PAGE: u64 = 4096;
+const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 
 #[derive(Debug)]
 struct Arena {
@@ -98,14 +100,31 @@ impl Heap {
 
     pub(crate) fn allocate_at(self: &Arc<Self>, len: usize, home: Home) -> io::Result<Block> {
         let (start, offset, size) = self.take(len, home)?;
-        Ok(Block { heap: Arc::clone(self), start, len, offset, size, home, reusable: true })
+        Ok(Block {
+            heap: Arc::clone(self),
+            start,
+            len,
+            offset,
+            size,
+            home,
+            reusable: true,
+            _alias: None,
+        })
     }
 
     /// Takes `len` bytes and zeroes them, which is the first touch of any new pages. Returns their
     /// address, their offset, and how many were taken with padding.
     fn take(&self, len: usize, home: Home) -> io::Result<(NonNull<u8>, u64, u64)> {
+        let (start, offset, size) =
+            self.reserve(len, if len as u64 >= PAGE { PAGE } else { LINE as u64 }, home)?;
+        // SAFETY: the bytes are mapped, and have just left the free list.
+        unsafe { start.write_bytes(0, len) };
+        Ok((start, offset, size))
+    }
+
+    /// The same, but they hold anything.
+    fn reserve(&self, len: usize, align: u64, home: Home) -> io::Result<(NonNull<u8>, u64, u64)> {
         check_fits_in_memory(len)?;
-        let align = if len as u64 >= PAGE { PAGE } else { LINE as u64 };
         let size = (len as u64).max(1).next_multiple_of(align);
         let mut lists = lock(&self.free);
         let free = lists.entry(home).or_default();
@@ -119,16 +138,36 @@ impl Heap {
 
         let arena = self.arenas().filter(|arena| arena.offset <= offset).last();
         let start = arena.map(|arena| arena.segment.at((offset - arena.offset) as usize, len));
-        let start = start.and_then(NonNull::new).expect("every free run lies in an arena");
-        // SAFETY: the bytes are mapped, and have just left the free list.
-        unsafe { start.write_bytes(0, len) };
-        Ok((start, offset, size))
+        Ok((start.and_then(NonNull::new).expect("every free run lies in an arena"), offset, size))
     }
 
     /// Takes whole pages that hold `len` bytes, and that nothing will ever get again.
     pub(crate) fn allocate_for_good(self: &Arc<Self>, len: usize, home: Home) -> io::Result<Block> {
         let mut block = self.allocate_at(len.max(PAGE as usize), home)?;
         block.never_reuse();
+        Ok(block)
+    }
+
+    /// Takes whole pages of zeros without touching them, and with an `address`, maps them there. They are
+    /// never used again, until so much of the heap has gone that it could run out.
+    ///
+    /// # Safety
+    /// Nothing uses the pages at `address`.
+    pub(crate) unsafe fn allocate_untouched(
+        self: &Arc<Self>,
+        len: usize,
+        home: Home,
+        address: Option<usize>,
+    ) -> io::Result<Block> {
+        let (start, offset, size) = self.reserve(len, rustix::param::page_size() as u64, home)?;
+        let (heap, reusable) = (Arc::clone(self), offset >= self.capacity / 4);
+        let mut block = Block { heap, start, len, offset, size, home, reusable, _alias: None };
+        fallocate(&self.file, PUNCH, offset, size)?;
+        if let Some(address) = address {
+            // SAFETY: the block's pages are mapped and shared, and the caller vouches for the address.
+            let alias = unsafe { Alias::new(start.as_ptr(), len, Some(address)) }?;
+            (block.start, block._alias) = (alias.start(), Some(alias));
+        }
         Ok(block)
     }
 
@@ -221,6 +260,8 @@ pub(crate) struct Block {
     size: u64,
     home: Home,
     reusable: bool,
+    /// Where `start` points, unless that is into the arena.
+    _alias: Option<Alias>,
 }
 
 // SAFETY: a block owns its bytes, as a `Box<[u8]>` does.
@@ -232,6 +273,15 @@ impl Block {
     /// For bytes that a peer may touch after the drop. Whole pages still go back to the system.
     pub(crate) fn never_reuse(&mut self) {
         self.reusable = false;
+    }
+
+    pub(crate) fn is_reusable(&self) -> bool {
+        self.reusable
+    }
+
+    /// In the heap's file.
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
     }
 
     #[inline]
@@ -255,9 +305,8 @@ impl Drop for Block {
             return;
         }
         if self.size >= if self.reusable { RETURN_FROM } else { PAGE } {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             // If this fails, the pages wait for the next allocation.
-            let _ = fallocate(&self.heap.file, punch, self.offset, self.size);
+            let _ = fallocate(&self.heap.file, PUNCH, self.offset, self.size);
         }
         if self.reusable {
             lock(&self.heap.free).entry(self.home).or_default().give(self.offset, self.size);

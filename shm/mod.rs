@@ -4,6 +4,7 @@
 //! [`handshake`] is over: a [`lane`] of frames each way, and access to each other's buffers.
 
 pub(crate) mod alarm;
+pub(crate) mod alias;
 pub(crate) mod claim;
 pub(crate) mod cma;
 pub(crate) mod copy;

@@ -49,7 +49,13 @@
 
 // The layers under the front ends do not know which of those are built.
 #![cfg_attr(
-    not(all(feature = "capi", feature = "cuda", feature = "libfabric", feature = "sim")),
+    not(all(
+        feature = "capi",
+        feature = "cuda",
+        feature = "libfabric",
+        feature = "sim",
+        feature = "ucp"
+    )),
     allow(dead_code, unused_imports)
 )]
 
@@ -91,6 +97,9 @@ mod status;
 #[path = "../tests/inside/tcp_lane.rs"]
 mod tcp_lane;
 mod transport;
+#[cfg(feature = "ucp")]
+mod ucp;
+mod usage;
 
 pub use address::Address;
 pub use api::{ActiveMessage, List, Payload, Stream, Typed};

@@ -14,6 +14,11 @@ pub(crate) enum Log {
 }
 
 impl Log {
+    /// Why a call has failed, for a caller that gets only a code.
+    pub(crate) fn error(self, message: fmt::Arguments<'_>) {
+        self.say(Self::Error, "error", message);
+    }
+
     /// Something that the user should fix, though the work goes on.
     pub(crate) fn warn(self, message: fmt::Arguments<'_>) {
         self.say(Self::Warn, "warning", message);

@@ -6,8 +6,8 @@ use std::{
 };
 
 /// Each module may name only those before it.
-const ORDER: &str = "codec log status error mover numa config ancestry shm rdma address key protocol \
-                     route transport engine api collective job cuda placement sim capi libfabric";
+const ORDER: &str = "codec log usage status error mover numa config ancestry shm rdma address key protocol \
+                     route transport engine api collective job cuda placement sim capi libfabric ucp";
 /// The same within the engine.
 const ENGINE_ORDER: &str = "refusal memory biased backoff request_id deferred requests peers base rendezvous \
                             active rma stalls parts";
@@ -93,7 +93,7 @@ fn the_core_has_no_switch_for_a_front_end() {
     for (path, code) in
         ["protocol", "route", "engine", "api", "collective"].into_iter().flat_map(sources)
     {
-        for feature in ["sim", "cuda", "capi", "libfabric"] {
+        for feature in ["sim", "cuda", "capi", "libfabric", "ucp"] {
             assert!(!code.contains(&format!("feature = \"{feature}\"")), "{}", path.display());
         }
     }

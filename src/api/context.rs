@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 use super::{Buffer, Worker, buffer::Allocator, rails::Rails};
 use crate::{
     config::Config,
-    engine::{Engine, Registration},
+    engine::{Engine, Registration, rma::Exposer},
     error::{Error, Result},
     mover::Mover,
     route::{Planner, Profile},
@@ -55,7 +55,7 @@ impl Context {
     /// Makes a worker. [Pin](crate::numa::pin) the thread first: the worker's place in the machine
     /// is taken now, and decides where its rings go and which routes it starts with.
     pub fn worker(&self) -> Result<Worker> {
-        if self.allocator.origin.is_ancestor() {
+        if self.is_inherited() {
             return Err(Error::Forked);
         }
         let service = self.machine.config.service.then(Registration::new).transpose();
@@ -76,5 +76,16 @@ impl Context {
     /// Allocates `len` zero bytes in the shared heap.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         self.allocator.allocate(len)
+    }
+
+    /// Opens windows that any of the context's workers can be told to serve.
+    pub(crate) fn exposer(&self) -> Exposer {
+        let (Allocator { heap, registry, .. }, machine) = (self.allocator.clone(), &self.machine);
+        Exposer::new(&machine.config, heap, registry, machine.topology.here())
+    }
+
+    /// Whether this process is a fork of the one that made the context.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.allocator.origin.is_ancestor()
     }
 }

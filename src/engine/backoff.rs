@@ -47,9 +47,15 @@ impl Backoff {
     /// For a call that must not block, and whose caller may spin on it without ever yielding.
     #[inline(always)]
     pub(crate) fn note_poll(&mut self, busy: bool) {
-        self.idle_polls = if busy { 0 } else { self.idle_polls.wrapping_add(1) };
-        if !busy && self.idle_polls.is_multiple_of(POLLS_PER_YIELD) {
+        if self.is_yield_due(busy) {
             std::thread::yield_now();
         }
+    }
+
+    /// The same, for a caller that first lets go of a lock.
+    #[inline(always)]
+    pub(crate) fn is_yield_due(&mut self, busy: bool) -> bool {
+        self.idle_polls = if busy { 0 } else { self.idle_polls.wrapping_add(1) };
+        !busy && self.idle_polls.is_multiple_of(POLLS_PER_YIELD)
     }
 }

@@ -33,6 +33,10 @@ impl Engine {
         self.base.requests.pending(id).is_some()
     }
 
+    pub(crate) fn was_cancelled(&self, id: RequestId) -> bool {
+        self.base.requests.get(id).is_some_and(|request| request.state == State::Cancelled)
+    }
+
     /// The memory that a request was posted with.
     #[inline(always)]
     pub(crate) fn memory(&self, id: RequestId) -> Option<Memory> {

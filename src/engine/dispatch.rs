@@ -90,8 +90,13 @@ impl Engine {
     /// Whether [`take_error`](Self::take_error) has one.
     #[inline]
     pub(crate) fn has_error(&self, peer: PeerId) -> bool {
-        self.active.nacks.contains_key(&peer)
-            || (self.loss(peer).is_some() && !self.active.has_unhandled(peer))
+        self.active.nacks.contains_key(&peer) || self.is_gone(peer)
+    }
+
+    /// Whether the peer is lost, and its last messages have been handled.
+    #[inline]
+    pub(crate) fn is_gone(&self, peer: PeerId) -> bool {
+        self.loss(peer).is_some() && !self.active.has_unhandled(peer)
     }
 
     /// That the peer has dropped an active message, once; or that it has failed, after its last

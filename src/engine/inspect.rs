@@ -39,6 +39,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn is_remote(&self, peer: PeerId) -> bool {
+        self.base.transport.is_remote(peer)
+    }
+
     pub(crate) fn place(&self) -> Place {
         self.base.planner.place
     }

@@ -154,7 +154,7 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub(super) fn contiguous(&self) -> Option<&RawSlice> {
+    pub(crate) fn contiguous(&self) -> Option<&RawSlice> {
         if let Self::Contiguous(bytes) = self { Some(bytes) } else { None }
     }
 
@@ -165,6 +165,14 @@ impl Memory {
         *len = most.min(*len);
     }
 
+    /// The first `len` bytes of contiguous memory and the rest, if it has more.
+    #[inline(always)]
+    pub(crate) fn split_at(self, len: usize) -> Option<(Self, Self)> {
+        let &RawSlice { start, len: whole } = self.contiguous().filter(|it| it.len > len)?;
+        let rest = RawSlice { start: start.wrapping_add(len), len: whole - len };
+        Some((Self::Contiguous(RawSlice { start, len }), Self::Contiguous(rest)))
+    }
+
     /// The address of contiguous memory.
     pub(crate) fn start(&self) -> Option<*mut u8> {
         self.contiguous().map(|bytes| bytes.start)
@@ -172,7 +180,7 @@ impl Memory {
 
     /// Fills `room` from a send that has not finished. Panics unless the bytes are there.
     #[inline(always)]
-    pub(super) fn read(&self, offset: usize, room: &mut [u8]) {
+    pub(crate) fn read(&self, offset: usize, room: &mut [u8]) {
         match *self {
             Self::Contiguous(bytes) => copy_slice(&bytes.bytes()[offset..][..room.len()], room),
             // SAFETY: by `packed`, it is ours to call.
@@ -183,7 +191,7 @@ impl Memory {
 
     /// For a receive that has not finished. Panics unless the bytes fit.
     #[inline(always)]
-    pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
         assert!(offset <= self.len() && bytes.len() <= self.len() - offset);
         match *self {
             // SAFETY: the range is inside the buffer, which by `new` is ours to write.

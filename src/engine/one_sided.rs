@@ -1,12 +1,12 @@
 //! Posting puts, gets, atomics, fences and flushes, and opening windows.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     parts::Engine,
     post::Posted,
     requests::RequestId,
-    rma::{Directory, Exposure, Order, Queue, Remote, WindowMemory},
+    rma::{Directory, Exposer, Exposure, Order, Queue, Remote},
 };
 use crate::{
     protocol::{Arrival, Label, PeerId},
@@ -49,18 +49,20 @@ impl Engine {
         self.rma.unflushed()
     }
 
-    /// Opens a window on `len` new zero bytes.
-    pub(crate) fn open_window(&mut self, heap: &Arc<Heap>, len: usize) -> io::Result<Exposure> {
-        self.rma.open_window(&self.base, heap, len)
+    /// Whether an access to `peer` may have yet to take effect.
+    #[inline]
+    pub(crate) fn is_accessing(&self, peer: PeerId) -> bool {
+        self.rma.awaits(peer)
     }
 
-    /// `memory` is used until the exposure has been dropped.
-    pub(crate) fn expose(
-        &mut self,
-        heap: &Arc<Heap>,
-        memory: WindowMemory,
-    ) -> io::Result<Exposure> {
-        self.rma.expose(&self.base, heap, memory, None)
+    /// Opens this worker's own windows.
+    pub(crate) fn exposer(&self, heap: &Arc<Heap>) -> Exposer {
+        self.rma.exposer(&self.base, heap)
+    }
+
+    /// Has a new worker serve the windows that `exposer` opens, as others may too.
+    pub(crate) fn serve_windows(&mut self, exposer: &Exposer) {
+        self.rma.serve_windows(exposer);
     }
 
     /// Answers peers' lookups in `directory` from now on.

@@ -131,6 +131,17 @@ impl Engine {
         self.base.peers.loss(peer)
     }
 
+    /// How many peers have been lost.
+    #[inline(always)]
+    pub(crate) fn losses(&self) -> u32 {
+        self.base.peers.losses
+    }
+
+    /// Whether the peer's lane has been opened, or never will be.
+    pub(crate) fn has_answered(&self, peer: PeerId) -> bool {
+        peer == PeerId::OWN || self.base.peers.link(peer).is_some() || self.loss(peer).is_some()
+    }
+
     /// The peer's failure, if it is known to have failed.
     #[inline]
     pub(crate) fn check(&self, peer: PeerId) -> Result<()> {

@@ -60,6 +60,7 @@ pub(super) struct Peers {
     pub(super) names: FxHashMap<PeerId, Arc<str>>,
     /// The last send to each peer that was copied because the lane had no room for it.
     pub(super) copied_sends: FxHashMap<PeerId, RequestId>,
+    pub(super) losses: u32,
     /// A peer that has died, until a wait for any source has failed for it.
     unreported_death: Option<PeerId>,
     /// A death is unreported, and no peer that has been dialled is left.
@@ -70,7 +71,7 @@ impl Default for Peers {
     fn default() -> Self {
         let (all, (names, copied_sends)) =
             (vec![Peer { dialled: true, ..Peer::default() }], Default::default());
-        Self { all, names, copied_sends, unreported_death: None, deserted: false }
+        Self { all, names, copied_sends, losses: 0, unreported_death: None, deserted: false }
     }
 }
 
@@ -114,6 +115,7 @@ impl Peers {
     }
 
     pub(super) fn lose(&mut self, peer: PeerId, loss: Loss) {
+        self.losses += 1;
         // A peer that was never reached says less than one that died.
         let says_less = self.unreported_death.is_some() && matches!(loss, Loss::Unreachable(_));
         if loss != Loss::Closed && !says_less {

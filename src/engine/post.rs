@@ -228,7 +228,7 @@ impl Engine {
         payload: Memory,
         owner: Option<Kept>,
     ) -> Result<(), Refusal> {
-        let message = Outbound { to, channel: Channel::Reply, id, header, payload };
+        let message = Outbound { to, channel: Channel::Reply, id, word: 0, header, payload };
         let result = self.active.reply(&mut self.base, message, owner);
         self.follow_up();
         result

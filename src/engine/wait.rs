@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     parts::Engine,
-    poll::Interest,
+    poll::{Interest, NO_INTEREST},
     refusal::Refusal,
     requests::{Request, RequestId, Role},
 };
@@ -68,7 +68,25 @@ impl Engine {
     /// condition. A message that only `watch` accepts is left for [`find`](Self::find).
     #[inline(always)]
     pub(crate) fn step(&mut self, wait: &mut Wait, watch: Option<&Pattern>) {
-        let interest = Interest { handlers: true, watch };
+        self.step_with(wait, Interest { handlers: true, watch });
+    }
+
+    /// Waits inside a call that may run no handler. Active messages are stored meanwhile.
+    #[cold]
+    pub(crate) fn wait_without_handlers(
+        &mut self,
+        is_over: impl Fn(&Self) -> bool,
+    ) -> Result<(), Refusal> {
+        let mut wait = self.begin_wait(None);
+        while !is_over(self) {
+            self.may_block()?;
+            self.step_with(&mut wait, NO_INTEREST);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn step_with(&mut self, wait: &mut Wait, interest: Interest<'_>) {
         // The clock is read before a wait's rounds, and not between a message and its answer.
         let attended = wait.idleness.rounds == 0 && self.attend();
         self.round_inline(interest);

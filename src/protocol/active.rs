@@ -43,6 +43,8 @@ pub(crate) struct ActiveLabel {
     pub(crate) channel: Channel,
     pub(crate) id: u16,
     pub(crate) part: Part,
+    /// The front end's own.
+    pub(crate) word: u32,
 }
 
 impl ActiveLabel {
@@ -54,6 +56,7 @@ impl ActiveLabel {
             Part::Body => (2, 0),
             Part::Refusal(nack) => (3, nack as u64),
         };
+        let data = data | u64::from(self.word) << 32;
         Label { context: self.channel.context(self.id.into()), tag, data }
     }
 
@@ -65,7 +68,7 @@ impl ActiveLabel {
             upper if upper == Channel::Reply.context(0) >> 16 => Channel::Reply,
             _ => return None,
         };
-        let part = match (label.data, label.tag as usize) {
+        let part = match (label.data as u32, label.tag as usize) {
             (0, header) if header == 0 || (header <= len && len <= INLINE) => Part::Whole(header),
             (1, 0) if len <= INLINE => Part::Header,
             (2, 0) => Part::Body,
@@ -74,7 +77,7 @@ impl ActiveLabel {
             }
             _ => return None,
         };
-        Some(Self { channel, id: label.context as u16, part })
+        Some(Self { channel, id: label.context as u16, part, word: (label.data >> 32) as u32 })
     }
 }
 

@@ -48,6 +48,11 @@ impl Worker {
         self.handlers[usize::from(id)] = handler.map_or(Slot::Empty, |it| Slot::Idle(Box::new(it)));
     }
 
+    /// At least `len` bytes of the shared heap, for a payload that its handler does not place.
+    pub(crate) fn landing_room(&self, len: usize) -> Option<Box<dyn Room>> {
+        Some(Box::new(self.landing.lend(len)?))
+    }
+
     /// Works off the active messages that the last poll has found, for a caller that is not itself in a
     /// handler. Says whether there were any.
     #[inline(never)]
@@ -99,7 +104,7 @@ impl Worker {
 
     #[inline(always)]
     fn handle_in_lane(&mut self, message: &InLane, answer: impl Answer<()>) -> bool {
-        let InLane { source, id, bytes, header_len } = *message;
+        let InLane { source, id, bytes, header_len, .. } = *message;
         // SAFETY: the engine keeps the bytes until it is answered. Meanwhile the worker can be neither
         // dropped nor left replaced.
         let (payload, header) = unsafe { &*bytes }.split_at(bytes.len() - header_len);
@@ -112,7 +117,7 @@ impl Worker {
         while let Ok(Some(event)) = self.core.run(Engine::next_queued_active) {
             any = true;
             match event {
-                ActiveEvent::Landed { source, id, header, payload } => {
+                ActiveEvent::Landed { source, id, header, payload, .. } => {
                     self.handle(source, id, (&header, &[]), Some(payload), |engine, handled, _| {
                         engine.end_active(source, id, handled);
                         true
@@ -158,8 +163,7 @@ impl Worker {
                 None if is_stored => return Ok(None),
                 None => None,
             };
-            let staged = || Some(Box::new(worker.landing.lend(len)?) as Box<dyn Room>);
-            let mut room = chosen.or_else(staged).ok_or(Nack::NoRoom)?;
+            let mut room = chosen.or_else(|| worker.landing_room(len)).ok_or(Nack::NoRoom)?;
             // SAFETY: a room's bytes do not move, and the engine keeps it until they have landed.
             let memory = unsafe { Memory::new(&raw mut *room.get_mut(..len).ok_or(Nack::NoRoom)?) };
             Ok(Some((room, memory)))

@@ -54,7 +54,7 @@ impl Worker {
     /// Dropping it frees its pages. Its place in the context's 4 TiB heap is never used again, so
     /// that a peer that is late can harm nothing.
     pub fn window(&mut self, len: usize) -> Result<Window> {
-        let exposure = self.core.run(|engine| engine.open_window(&self.allocator.heap, len))?;
+        let exposure = self.core.run(|engine| engine.exposer(&self.allocator.heap).open(len))?;
         self.adopt(exposure)
     }
 
@@ -71,7 +71,8 @@ impl Worker {
     pub unsafe fn expose(&mut self, bytes: *mut [u8]) -> Result<Window> {
         // SAFETY: the caller's promise.
         let memory = unsafe { WindowMemory::new(bytes) };
-        let exposure = self.core.run(|engine| engine.expose(&self.allocator.heap, memory))?;
+        let exposure =
+            self.core.run(|engine| engine.exposer(&self.allocator.heap).expose(memory))?;
         self.adopt(exposure)
     }
 

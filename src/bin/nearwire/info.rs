@@ -1,6 +1,6 @@
 //! `nearwire info`: what this machine offers, and how to get what it lacks.
 
-use std::{collections::BTreeMap, env};
+use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
 use nearwire::{
@@ -9,7 +9,7 @@ use nearwire::{
     rdma,
 };
 
-use crate::print;
+use crate::{libraries, print};
 
 pub fn main() -> Result<()> {
     let (config, machine) = (Config::from_env()?, Topology::discover()?);
@@ -35,14 +35,16 @@ pub fn main() -> Result<()> {
 /// The lines that run an MPI program over the provider that was installed, or built, with this command.
 fn mpi() -> Result<()> {
     print("\nMPI")?;
-    let command = env::current_exe()?;
-    let places = [command.with_file_name("../lib/libfabric"), command.with_file_name("libfabric")];
-    let Some(place) = places.iter().find(|place| place.join("libnearwire-fi.so").exists()) else {
+    let Some(place) = libraries::provider() else {
         return print(
             "  missing: no libfabric provider came with this command; run `make install`",
         );
     };
-    let place = place.canonicalize()?;
+    if libraries::libucp().is_some() {
+        print(
+            "  Put `nearwire exec` before the program. To choose the libfabric provider by hand:",
+        )?;
+    }
     let path = shlex::try_quote(place.to_str().context("the provider's path is not UTF-8")?)?;
     print(format_args!(
         "  Open MPI:\n    mpirun -x FI_PROVIDER_PATH={path} -x FI_PROVIDER=nearwire \

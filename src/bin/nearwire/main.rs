@@ -3,7 +3,9 @@
 mod bench;
 mod calibrate;
 mod demo;
+mod exec;
 mod info;
+mod libraries;
 mod perftest;
 mod placement;
 mod route;
@@ -22,6 +24,7 @@ use clap_complete::Shell;
 const EXAMPLES: &str = "\
 Examples:
   nearwire demo
+  mpirun -n 4 nearwire exec ./app
   nearwire run -n 4 -- nearwire bench allreduce -m 4:64k
   nearwire perftest -l -t tag_bw -s 64k -n 10000
   nearwire route --cpus 0,1 --size 128k
@@ -34,6 +37,8 @@ Examples:
 enum Command {
     /// Show latency, bandwidth and the mover chosen, between two processes
     Demo(demo::Args),
+    /// Run a program that was built for UCX or libfabric, such as an MPI rank, on nearwire
+    Exec(exec::Args),
     /// Measure latency or bandwidth, as ucx_perftest does
     Perftest(Box<perftest::Args>),
     /// Show the topology, the rails and the movers, and how to get those that are missing
@@ -69,6 +74,7 @@ fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Exec(args) => return exec::main(&args),
         Command::Run(args) => return run::main(&args),
         Command::Placement(args) => return placement::main(args),
         Command::Demo(args) => demo::main(&args)?,

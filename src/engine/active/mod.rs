@@ -49,13 +49,14 @@ pub(crate) type Placed = Result<Option<(Box<dyn Room>, Memory)>, Nack>;
 pub(crate) struct InLane {
     pub(crate) source: PeerId,
     pub(crate) id: u16,
+    pub(crate) word: u32,
     pub(crate) bytes: *const [u8],
     pub(crate) header_len: usize,
 }
 
 impl InLane {
     pub(crate) const NONE: Self =
-        Self { source: PeerId::OWN, id: 0, bytes: &[] as &[u8], header_len: 0 };
+        Self { source: PeerId::OWN, id: 0, word: 0, bytes: &[] as &[u8], header_len: 0 };
 }
 
 /// Something for the front end to do for a stored message.
@@ -63,6 +64,7 @@ pub(crate) enum ActiveEvent {
     Landed {
         source: PeerId,
         id: u16,
+        word: u32,
         header: Vec<u8>,
         payload: Landed,
     },
@@ -236,11 +238,9 @@ impl Active {
         let (mut lines, mut count) = (base.transport.ring(source)?.lines(), 0);
         for place in run.iter_mut().take(ROUND_BYTES.saturating_sub(self.spent) / LEAST_SPENT) {
             let Some((label, bytes)) = lines.peek().and_then(Header::decode_plain) else { break };
-            let Some((id, header_len)) = self.in_lane(&Arrival { source, label, len: bytes.len() })
-            else {
-                break;
-            };
-            *place = InLane { source, id, bytes, header_len };
+            let message = self.in_lane(&Arrival { source, label, len: bytes.len() });
+            let Some(message) = message else { break };
+            *place = InLane { bytes, ..message };
             count += 1;
             lines.pop();
         }
@@ -304,7 +304,7 @@ impl Active {
             ));
         }
         *self.refused.entry(peer).or_default() += 1;
-        let label = ActiveLabel { channel: Channel::Reply, id, part: Part::Refusal(nack) };
+        let label = ActiveLabel { channel: Channel::Reply, id, part: Part::Refusal(nack), word: 0 };
         // An empty message needs no memory, so this cannot fail.
         _ = self.send_detached(base, peer, label, &[]);
     }
@@ -325,15 +325,17 @@ impl Active {
         owed.any(|&(reply, _)| base.requests.pending(reply).is_some())
     }
 
-    /// The handler's id and the header's length, if the message may be handled in its lane.
+    /// All but the bytes of a message that may be handled in its lane.
     #[inline(always)]
-    fn in_lane(&self, message: &Arrival) -> Option<(u16, usize)> {
-        let ActiveLabel { channel, id, part: Part::Whole(header) } = ActiveLabel::of(message)?
+    fn in_lane(&self, message: &Arrival) -> Option<InLane> {
+        let ActiveLabel { channel, id, part: Part::Whole(header_len), word } =
+            ActiveLabel::of(message)?
         else {
             return None;
         };
         let is_first = self.backlogs.is_empty() || self.is_clear(message.source, channel);
-        (is_first && self.is_decided(id)).then_some((id, header))
+        let message = InLane { source: message.source, id, word, header_len, ..InLane::NONE };
+        (is_first && self.is_decided(id)).then_some(message)
     }
 
     #[cold]
@@ -362,8 +364,7 @@ impl Active {
     #[inline(always)]
     fn describe(&self, protocol: &Protocol, source: PeerId, frame: &[u8]) -> Option<InLane> {
         let (message, bytes) = protocol.plain(source, frame)?;
-        let (id, header_len) = self.in_lane(&message)?;
-        Some(InLane { source, id, bytes, header_len })
+        Some(InLane { bytes, ..self.in_lane(&message)? })
     }
 
     fn next_stored(
@@ -379,7 +380,12 @@ impl Active {
                 return needs_room;
             }
             let Landing {
-                label: ActiveLabel { id, part, .. }, len, mut header, room, is_lost, ..
+                label: ActiveLabel { id, part, word, .. },
+                len,
+                mut header,
+                room,
+                is_lost,
+                ..
             } = queue.pop(base)?;
             base.events += 1;
             self.spent += len.max(LEAST_SPENT);
@@ -392,10 +398,16 @@ impl Active {
                     let (payload, tail) = room.split_at(len - header_len);
                     header.extend_from_slice(tail);
                     let payload = (Box::new(payload.to_vec()) as Box<dyn Room>, payload.len());
-                    return Some(ActiveEvent::Landed { source, id, header, payload });
+                    return Some(ActiveEvent::Landed { source, id, word, header, payload });
                 }
                 (Ok(room), _) => {
-                    return Some(ActiveEvent::Landed { source, id, header, payload: (room, len) });
+                    return Some(ActiveEvent::Landed {
+                        source,
+                        id,
+                        word,
+                        header,
+                        payload: (room, len),
+                    });
                 }
             }
         }

@@ -16,6 +16,7 @@ pub(crate) struct Outbound<'a> {
     pub(in crate::engine) to: PeerId,
     pub(in crate::engine) channel: Channel,
     pub(in crate::engine) id: u16,
+    pub(in crate::engine) word: u32,
     pub(in crate::engine) header: &'a [u8],
     pub(in crate::engine) payload: Memory,
 }
@@ -24,12 +25,18 @@ impl<'a> Outbound<'a> {
     /// One that is not a handler's reply.
     #[inline(always)]
     pub(crate) fn request(to: PeerId, id: u16, header: &'a [u8], payload: Memory) -> Self {
-        Self { to, channel: Channel::Request, id, header, payload }
+        Self { to, channel: Channel::Request, id, word: 0, header, payload }
+    }
+
+    /// The receiving front end is handed `word` with the message.
+    #[inline(always)]
+    pub(crate) fn with_word(self, word: u32) -> Self {
+        Self { word, ..self }
     }
 
     /// What its sender is told: the payload's length, and nothing of how it travelled.
     #[inline(always)]
-    pub(in crate::engine) fn sent(self) -> Arrival {
+    pub(crate) fn sent(self) -> Arrival {
         let label = Label { context: self.id.into(), ..Label::default() };
         Arrival { source: PeerId::OWN, label, len: self.payload.len() }
     }
@@ -57,7 +64,7 @@ impl<'a> Outbound<'a> {
 
     #[inline(always)]
     fn label(self, part: Part) -> Label {
-        ActiveLabel { channel: self.channel, id: self.id, part }.label()
+        ActiveLabel { channel: self.channel, id: self.id, part, word: self.word }.label()
     }
 }
 
@@ -69,7 +76,7 @@ impl Active {
         message: Outbound<'_>,
         copy: bool,
     ) -> Result<RequestId, Refusal> {
-        let Outbound { to, channel, id, header, payload } = message;
+        let Outbound { to, channel, id, word, header, payload } = message;
         let (part, synchronous) = match header.len() {
             0 => (Part::Whole(0), false),
             len if len > INLINE => return Err(Refusal::LongHeader),
@@ -78,7 +85,7 @@ impl Active {
                 return base.queue_copy(to, label, false, (payload, header));
             }
             _ => {
-                let label = ActiveLabel { channel, id, part: Part::Header };
+                let label = ActiveLabel { channel, id, part: Part::Header, word };
                 // A header that has to wait is not safe from this process's exit, so the payload's send
                 // must not end before it.
                 (Part::Body, !self.send_detached(base, to, label, header)? && to != PeerId::OWN)

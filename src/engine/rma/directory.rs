@@ -5,12 +5,12 @@
 
 use std::{
     num::NonZeroU64,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use rustc_hash::FxHashMap;
 
-use super::{Exposure, Order, Remote, Rma, WindowMemory, exposure::Table};
+use super::{Exposure, Order, Remote, Rma, WindowMemory, table::Table};
 use crate::{
     codec::take,
     engine::{base::Base, memory::RawSlice},
@@ -133,14 +133,13 @@ impl Windows for Record {
 pub(super) struct Served {
     directory: Arc<Directory>,
     heap: Arc<Heap>,
-    /// Weak, since the strong references count the open windows.
-    table: Weak<Table>,
+    table: Arc<Table>,
 }
 
 impl Drop for Served {
     fn drop(&mut self) {
         for listing in self.directory.lock().by_number.values_mut() {
-            listing.windows.retain(|window| !window.is_in(self.table.as_ptr()));
+            listing.windows.retain(|window| !window.is_in(Arc::as_ptr(&self.table)));
         }
     }
 }
@@ -152,7 +151,7 @@ pub(super) fn asked_for(frame: &[u8]) -> Option<Spot> {
 
 impl Rma {
     pub(in crate::engine) fn serve(&mut self, directory: Arc<Directory>, heap: Arc<Heap>) {
-        self.served = Some(Served { directory, heap, table: Arc::downgrade(&self.table) });
+        self.served = Some(Served { directory, heap, table: Arc::clone(&self.table) });
     }
 
     /// The record at `spot`, if that is in the directory. Its window is opened now, unless it has been.
@@ -164,7 +163,7 @@ impl Rma {
         let Listing { memory, rights, windows } = listing.filter(|it| it.rights != 0)?;
         if !windows.iter().any(|window| self.owns(window)) {
             let report = |error| base.log.warn(format_args!("cannot make a window: {error}"));
-            windows.push(self.expose(base, &heap, *memory, None).map_err(report).ok()?);
+            windows.push(self.exposer(base, &heap).expose(*memory).map_err(report).ok()?);
         }
         let window = windows.iter().find(|window| self.owns(window))?;
         Some(Record::new(*rights, window.layout))

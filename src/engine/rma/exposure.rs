@@ -5,58 +5,39 @@ use std::{
     io,
     num::NonZeroU64,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use rustc_hash::FxHashMap;
-
-use super::{Remote, Rma, WindowMemory};
+use super::{
+    Rma, WindowMemory, pins,
+    table::{Backing, Staged, Table},
+};
 use crate::{
+    config::Config,
     engine::base::Base,
     error::Error,
-    key::Layout,
-    mover::Mover,
-    numa::Home,
-    protocol::rma::{Spot, Update, WindowId, Windows},
-    rdma::registry::Pinned,
+    key::{Layout, RailKeys},
+    mover::{Mover, Movers},
+    numa::{Home, Place},
+    protocol::rma::WindowId,
+    rdma::registry::{Access, Pinned, Registry},
     shm::{
         fork::Origin,
-        gate::{Gate, Seal},
+        gate::Gate,
         heap::{Block, Heap},
     },
 };
 
-/// A worker's windows. The worker holds the lock while it touches one, since any thread may drop it.
-#[derive(Debug, Default)]
-pub(super) struct Table(Mutex<FxHashMap<WindowId, (WindowMemory, Seal)>>);
-
-impl Table {
-    fn lock(&self) -> MutexGuard<'_, FxHashMap<WindowId, (WindowMemory, Seal)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Lends the window that one of the worker's own keys names. `None` if it is stale or forged.
-    pub(super) fn with<T>(&self, key: &Remote, touch: impl FnOnce(WindowMemory) -> T) -> Option<T> {
-        let open = self.lock();
-        let &(memory, seal) = open.get(&WindowId(key.layout.id.get()))?;
-        (seal == key.seal).then(|| touch(memory))
-    }
-}
-
-impl Windows for &Table {
-    fn write(&mut self, spot: Spot, bytes: &[u8]) -> Option<()> {
-        self.lock().get(&spot.window)?.0.write(spot.offset, bytes).ok()
-    }
-
-    fn read(&mut self, spot: Spot, buffer: &mut [u8]) -> Option<()> {
-        self.lock().get(&spot.window)?.0.read(spot.offset, buffer).ok()
-    }
-
-    fn update(&mut self, spot: Spot, update: Update) -> Option<u64> {
-        self.lock().get(&spot.window)?.0.update(spot.offset, update).ok()
-    }
+/// Opens windows in one table: a worker's own, or one that several workers serve.
+#[derive(Debug)]
+pub(crate) struct Exposer {
+    pub(super) table: Arc<Table>,
+    heap: Arc<Heap>,
+    home: Home,
+    registry: Option<Arc<Registry>>,
+    movers: Movers,
 }
 
 /// An open window.
@@ -76,47 +57,10 @@ pub(crate) struct Exposure {
 }
 
 impl Rma {
-    /// Opens a window on `len` new zero bytes.
-    pub(in crate::engine) fn open_window(
-        &mut self,
-        base: &Base,
-        heap: &Arc<Heap>,
-        len: usize,
-    ) -> io::Result<Exposure> {
-        let mut block = heap.allocate_for_good(len, home(base, heap))?;
-        // SAFETY: the exposure keeps the block.
-        let memory = unsafe { WindowMemory::new(&raw mut block.bytes_mut()[..len]) };
-        self.expose(base, heap, memory, Some(block))
-    }
-
-    /// `memory` is used until the exposure has been dropped.
-    pub(in crate::engine) fn expose(
-        &mut self,
-        base: &Base,
-        heap: &Arc<Heap>,
-        memory: WindowMemory,
-        owned: Option<Block>,
-    ) -> io::Result<Exposure> {
-        static OPENED: AtomicU64 = AtomicU64::new(0);
-        let (origin, table) = (Origin::here()?, Arc::clone(&self.table));
-        let (gate, site) = heap.take_gate(home(base, heap))?;
-        let (address, len) = (memory.bytes().expose_provenance(), memory.bytes().len());
-        let (pinned, rails) = self.pin_window(base, address, len).unzip();
-        let layout = Layout {
-            // Relaxed: the number guards nothing.
-            id: NonZeroU64::MIN.saturating_add(OPENED.fetch_add(1, Relaxed)),
-            len: len as u64,
-            address: address as u64,
-            gate: site,
-            heap_offset: heap.offset_of(address, len).filter(|_| self.allows(Mover::Mapped)),
-            cma: self.allows(Mover::Cma),
-            lent: owned.is_none(),
-            rails,
-        };
-        gate.open(&layout.seal());
-        table.lock().insert(WindowId(layout.id.get()), (memory, layout.seal()));
-        let heap = Arc::clone(heap);
-        Ok(Exposure { memory, layout, gate, heap, table, origin, pinned, _owned: owned })
+    pub(in crate::engine) fn exposer(&self, base: &Base, heap: &Arc<Heap>) -> Exposer {
+        let (table, registry) = (Arc::clone(&self.table), base.registry().cloned());
+        let home = heap.home(base.planner.place, base.planner.place);
+        Exposer { table, heap: Arc::clone(heap), home, registry, movers: self.movers }
     }
 
     pub(in crate::engine) fn owns(&self, window: &Exposure) -> bool {
@@ -124,8 +68,103 @@ impl Rma {
     }
 }
 
-fn home(base: &Base, heap: &Heap) -> Home {
-    heap.home(base.planner.place, base.planner.place)
+impl Exposer {
+    /// With a new table, which no worker serves yet.
+    pub(crate) fn new(
+        config: &Config,
+        heap: Arc<Heap>,
+        registry: Option<Arc<Registry>>,
+        place: Place,
+    ) -> Self {
+        let (home, movers) = (heap.home(place, place), super::movers(config));
+        Self { table: Arc::default(), heap, home, registry, movers }
+    }
+
+    pub(crate) fn registry(&self) -> Option<&Arc<Registry>> {
+        self.registry.as_ref()
+    }
+
+    /// Opens a window on `len` new zero bytes.
+    pub(crate) fn open(&self, len: usize) -> io::Result<Exposure> {
+        self.open_on(self.heap.allocate_for_good(len, self.home)?, len)
+    }
+
+    /// The same, but no page is touched yet. With an `address`, the bytes replace whatever is mapped there.
+    ///
+    /// # Safety
+    /// Nothing uses the pages at `address`.
+    pub(crate) unsafe fn open_untouched(
+        &self,
+        len: usize,
+        address: Option<usize>,
+    ) -> io::Result<Exposure> {
+        // SAFETY: the caller's promise.
+        self.open_on(unsafe { self.heap.allocate_untouched(len, self.home, address) }?, len)
+    }
+
+    /// `memory` is used until the exposure has been dropped.
+    pub(crate) fn expose(&self, memory: WindowMemory) -> io::Result<Exposure> {
+        let heap_offset = self.heap.offset_of(memory.bytes().addr(), memory.bytes().len());
+        self.add(memory, Backing::Host(memory), heap_offset, None)
+    }
+
+    /// A window that is reached only through the lane. `bytes` says what peers call it, and is never touched.
+    pub(crate) fn expose_staged(
+        &self,
+        bytes: *mut [u8],
+        staged: Box<dyn Staged>,
+    ) -> io::Result<Exposure> {
+        // SAFETY: no mover is offered the address, and the table has `staged` instead.
+        self.add(unsafe { WindowMemory::new(bytes) }, Backing::Staged(staged), None, None)
+    }
+
+    fn open_on(&self, mut block: Block, len: usize) -> io::Result<Exposure> {
+        // SAFETY: the exposure keeps the block.
+        let memory = unsafe { WindowMemory::new(&raw mut block.bytes_mut()[..len]) };
+        self.add(memory, Backing::Host(memory), Some(block.offset()), Some(block))
+    }
+
+    fn add(
+        &self,
+        memory: WindowMemory,
+        backing: Backing,
+        heap_offset: Option<u64>,
+        owned: Option<Block>,
+    ) -> io::Result<Exposure> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let (origin, table, heap) =
+            (Origin::here()?, Arc::clone(&self.table), Arc::clone(&self.heap));
+        let allows = |mover| self.movers.contains(mover) && matches!(backing, Backing::Host(_));
+        let (gate, site) = heap.take_gate(self.home)?;
+        let (address, len) = (memory.bytes().expose_provenance(), memory.bytes().len());
+        let (pinned, rails) = allows(Mover::Rdma).then(|| self.pin(address, len)).flatten().unzip();
+        let layout = Layout {
+            // Relaxed: the number guards nothing.
+            id: NonZeroU64::MIN.saturating_add(OPENED.fetch_add(1, Relaxed)),
+            len: len as u64,
+            address: address as u64,
+            gate: site,
+            heap_offset: heap_offset.filter(|_| allows(Mover::Mapped)),
+            cma: allows(Mover::Cma),
+            lent: owned.as_ref().is_none_or(Block::is_reusable),
+            rails,
+        };
+        gate.open(&layout.seal());
+        table.insert(backing, layout.seal());
+        Ok(Exposure { memory, layout, gate, heap, table, origin, pinned, _owned: owned })
+    }
+
+    /// Without a registration, remote peers take the lane. A job on one machine never hears of it.
+    fn pin(&self, address: usize, len: usize) -> Option<(Arc<Pinned>, RailKeys)> {
+        let registry = self.registry.as_ref().filter(|_| len != 0)?;
+        let pinned = self.table.with_flush_word(registry, |it| it.keys()).and_then(|flush_word| {
+            let pinned = registry.pin(address, len, Access::Window)?;
+            pins::check_headroom(registry, &pinned)?;
+            let keys = RailKeys { window: pinned.keys(address), flush_word };
+            Ok((pinned, keys))
+        });
+        pinned.map_err(|error| *self.table.refusal() = Some(error)).ok()
+    }
 }
 
 impl Exposure {
@@ -164,7 +203,7 @@ impl Drop for Exposure {
         if self.layout.lent || self.layout.cma {
             self.gate.drain();
         }
-        self.table.lock().remove(&WindowId(self.layout.id.get()));
+        self.table.remove(WindowId(self.layout.id.get()));
         self.heap.return_gate(self.gate, self.layout.gate);
     }
 }

@@ -66,7 +66,7 @@ impl Rma {
     ) -> Option<*mut u8> {
         to.is_plain.then_some(())?;
         if to.peer == PeerId::OWN {
-            return self.table.with(to, |memory| memory.bytes().cast());
+            return self.table.host_bytes(to);
         }
         let allowed = self.link(to.peer).movers.contains(Mover::Mapped);
         (allowed && base.transport.is_near(to.peer)).then_some(())?;

@@ -5,13 +5,13 @@
 //! caller at once.
 #![allow(unsafe_code)]
 
-use std::{io, ptr, slice, sync::Arc};
+use std::{ptr, slice, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Remote, Rma,
-    pins::{self, Pages, SLOT, Staging},
+    pins::{Pages, SLOT, Staging},
     transmit::{Ends, Transmit},
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
         OpId, PeerId,
         rma::{Access, Action, Buffers, Bypass, WindowId},
     },
-    rdma::registry::{self, Keys, Pinned, Registry},
+    rdma::registry::{self, Keys, Pinned},
     transport::{
         RemoteLanes,
         network::{Direction, Transfer, TransferError, TransferId},
@@ -46,10 +46,6 @@ pub(super) struct Hca {
     staging: Option<Option<Staging>>,
     /// The peers that wait for a slot.
     starved: Vec<PeerId>,
-    /// A few bytes that outlive our windows, for reading back: peers read them, and we read into them.
-    flush_word: Option<Pages>,
-    /// Why a window is not registered, until a remote peer has needed it to be.
-    pub(super) refusal: Option<io::Error>,
 }
 
 /// The transfers with one peer.
@@ -74,15 +70,6 @@ struct Flight {
     /// The operation that waits for it, and where in its buffer the bytes belong.
     holder: Option<(OpId, usize)>,
     slot: Option<usize>,
-}
-
-impl Hca {
-    fn flush_word(&mut self, registry: &Registry) -> io::Result<&mut Pages> {
-        Ok(match &mut self.flush_word {
-            Some(flush_word) => flush_word,
-            none => none.insert(Pages::new(registry, 8, registry::Access::Buffer)?),
-        })
-    }
 }
 
 impl Transmit<'_> {
@@ -141,8 +128,10 @@ impl Transmit<'_> {
         let open = network.open_rails(peer);
         let theirs = self.hca.loads.get(&peer).and_then(|load| load.flush_word);
         let Some(theirs) = theirs.filter(|_| open.count_ones() > 1) else { return 0 };
-        let Ok(flush_word) = self.hca.flush_word(network.registry()) else { return 0 };
-        let (ours, pinned) = (flush_word.at(0).expose_provenance(), Arc::clone(&flush_word.pinned));
+        let find = |it: &mut Pages| (it.at(0).expose_provenance(), Arc::clone(&it.pinned));
+        let Ok((ours, pinned)) = self.table.with_flush_word(network.registry(), find) else {
+            return 0;
+        };
         let (direction, len) = (Direction::Read, 8);
         for rails in (0..u16::BITS).map(|rail| 1 << rail).filter(|rail| open & rail != 0) {
             let transfer =
@@ -198,24 +187,6 @@ impl Transmit<'_> {
 }
 
 impl Rma {
-    /// Without a registration, remote peers take the lane. A job on one machine never hears of it.
-    pub(super) fn pin_window(
-        &mut self,
-        base: &Base,
-        address: usize,
-        len: usize,
-    ) -> Option<(Arc<Pinned>, RailKeys)> {
-        let registry = base.transport.rails()?.registry();
-        (self.allows(Mover::Rdma) && len != 0).then_some(())?;
-        let pinned = self.hca.flush_word(registry).and_then(|flush_word| {
-            let pinned = registry.pin(address, len, registry::Access::Window)?;
-            pins::check_headroom(registry, &pinned)?;
-            let keys = RailKeys { window: pinned.keys(address), flush_word: flush_word.keys() };
-            Ok((pinned, keys))
-        });
-        pinned.map_err(|error| self.hca.refusal = Some(error)).ok()
-    }
-
     #[inline(always)]
     pub(in crate::engine) fn has_transfers(&self) -> bool {
         !self.hca.flights.is_empty()

@@ -3,7 +3,6 @@
 //! An access goes from `access_directly` straight into mapped memory, or else from
 //! `queue` into the protocol's queue. That gets its turns as part of the lane's backlog,
 //! so a worker with no windows pays nothing for them.
-#![allow(unsafe_code)]
 
 mod direct;
 mod directory;
@@ -14,15 +13,17 @@ mod memory;
 mod order;
 mod pins;
 mod queue;
+mod table;
 mod transmit;
 
 use std::sync::Arc;
 
 pub(crate) use directory::{Directory, Record};
-pub(crate) use exposure::Exposure;
+pub(crate) use exposure::{Exposer, Exposure};
 pub(crate) use memory::WindowMemory;
 pub(crate) use order::{Order, Remote};
 pub(crate) use queue::{Failure, Queue};
+pub(crate) use table::Staged;
 
 use super::{
     base::Base,
@@ -31,7 +32,7 @@ use super::{
 };
 use crate::{
     config::{Config, Lanes},
-    error::{Loss, WindowError},
+    error::Loss,
     mover::{ByMover, Mover, Movers},
     protocol::{
         OpId, PeerId,
@@ -39,8 +40,8 @@ use crate::{
         wire::Violation,
     },
 };
-use exposure::Table;
 use hca::Hca;
+use table::Table;
 use transmit::{Ends, Transmit};
 
 #[derive(Debug, Default)]
@@ -69,18 +70,23 @@ struct Link {
     accessed: ByMover<u64>,
 }
 
+/// Those that may reach windows.
+fn movers(config: &Config) -> Movers {
+    match config.lanes {
+        Lanes::Rdma => config.movers.without(Mover::Mapped).without(Mover::Cma),
+        Lanes::Shm => config.movers.without(Mover::Rdma),
+        Lanes::Both => config.movers,
+    }
+}
+
 impl Rma {
     pub(super) fn new(config: &Config) -> Self {
-        let movers = match config.lanes {
-            Lanes::Rdma => config.movers.without(Mover::Mapped).without(Mover::Cma),
-            Lanes::Shm => config.movers.without(Mover::Rdma),
-            Lanes::Both => config.movers,
-        };
-        Self { movers, ..Self::default() }
+        Self { movers: movers(config), ..Self::default() }
     }
 
-    fn allows(&self, mover: Mover) -> bool {
-        self.movers.contains(mover)
+    /// For a worker that has opened no window of its own.
+    pub(super) fn serve_windows(&mut self, exposer: &Exposer) {
+        self.table = Arc::clone(&exposer.table);
     }
 
     fn link(&mut self, peer: PeerId) -> &mut Link {
@@ -102,8 +108,7 @@ impl Rma {
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        // Each window has a reference to the table.
-        self.has_work() || Arc::strong_count(&self.table) > 1
+        self.has_work() || self.table.is_in_use()
     }
 
     /// Whether any access may be waiting for the peer's worker to act.
@@ -207,7 +212,9 @@ impl Rma {
         }
         .map_err(|Violation(what)| Loss::Corrupt(what))?;
         base.transport.pop(peer);
-        if let Some(error) = self.hca.refusal.take_if(|_| base.transport.is_remote(peer)) {
+        if base.transport.is_remote(peer)
+            && let Some(error) = self.table.refusal().take()
+        {
             base.report_denial(peer, Mover::Rdma, &error);
         }
         base.protocol.schedule(peer);
@@ -228,6 +235,7 @@ impl Rma {
             transport: &mut base.transport,
             ends: Ends { requests: &mut base.requests, peer },
             hca: &mut self.hca,
+            table: &self.table,
             accessed: &mut link.accessed,
             is_near,
             movers: link.movers,
@@ -285,14 +293,6 @@ impl Rma {
             Memory::Contiguous(order.buffer).write(0, &bytes);
             return Ending::Done(0);
         }
-        let outcome = self.table.with(to, |memory| {
-            let mut parts = order.parts().map(|(offset, action)| {
-                // SAFETY: a copy is of the order's buffer.
-                unsafe { memory.perform(offset, action, order.buffer.start()) }
-            });
-            let old = parts.next().unwrap_or(Ok(0))?;
-            parts.try_fold(old, |old, signal| signal.map(|_| old))
-        });
-        outcome.unwrap_or(Err(WindowError::Stale)).map_or_else(Ending::Failed, Ending::Done)
+        self.table.perform(to, order).map_or_else(Ending::Failed, Ending::Done)
     }
 }

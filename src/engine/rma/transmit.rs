@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Remote, hca::Hca};
+use super::{Remote, hca::Hca, table::Table};
 use crate::{
     engine::{
         base::ROUND_BYTES,
@@ -46,6 +46,7 @@ pub(super) struct Transmit<'a> {
     pub(super) transport: &'a mut Transport,
     pub(super) ends: Ends<'a>,
     pub(super) hca: &'a mut Hca,
+    pub(super) table: &'a Table,
     pub(super) accessed: &'a mut ByMover<u64>,
     pub(super) is_near: bool,
     /// Those that may still be tried.

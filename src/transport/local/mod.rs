@@ -178,6 +178,7 @@ impl Node for Local {
     }
 
     fn resolve(&mut self, address: &Address) -> PeerId {
+        crate::usage::note();
         *self.by_worker.entry(address.worker).or_insert_with(|| {
             self.addresses.push(address.clone());
             PeerId(self.addresses.len() as u32 - 1)

@@ -2,6 +2,8 @@
 // GPU thread, and refuses what the driver's manual forbids. It says nothing of a GPU's memory
 // model or speed.
 //
+// Device memory faults on the host's access, unless a kernel is running: the driver's copies use a second mapping.
+//
 // There are three devices. Only 0 and 1 are joined by a link with atomics.
 #include "threads.hpp"
 
@@ -45,6 +47,7 @@ struct Range {
     Kind kind;
     size_t len;
     int file;
+    char *backdoor;
 };
 
 struct Handle {
@@ -75,13 +78,37 @@ bool overlaps(const char *start, size_t len) {
     return after != ranges.begin() && std::prev(after)->first + std::prev(after)->second.len > start;
 }
 
+int protection() { return running == 0 ? PROT_NONE : PROT_READ | PROT_WRITE; }
+
 int map(char **out, Kind kind, size_t len, int file) {
-    void *start = mmap(nullptr, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (start == MAP_FAILED) {
+    void *start = mmap(nullptr, len, protection(), MAP_SHARED, file, 0);
+    void *backdoor = mmap(nullptr, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (start == MAP_FAILED || backdoor == MAP_FAILED) {
         return kind == Kind::allocated ? out_of_memory : invalid_handle;
     }
-    ranges[*out = static_cast<char *>(start)] = {kind, len, file};
+    ranges[*out = static_cast<char *>(start)] = {kind, len, file, static_cast<char *>(backdoor)};
     return success;
+}
+
+// With the lock held.
+void count_kernels(int change) {
+    const int before = running;
+    for (const auto &[start, range] : ranges) {
+        if (range.kind != Kind::registered) {
+            mprotect(start, range.len, before + change == 0 ? PROT_NONE : PROT_READ | PROT_WRITE);
+        }
+    }
+    running += change;
+}
+
+// Where the driver finds the byte at `address`. That differs only for device memory.
+char *reach(const void *address) {
+    char *byte = const_cast<char *>(static_cast<const char *>(address));
+    if (!overlaps(byte, 1)) {
+        return byte;
+    }
+    const auto &[start, range] = *std::prev(ranges.upper_bound(byte));
+    return range.backdoor + (byte - start);
 }
 
 [[noreturn]] void die(const char *why) {
@@ -97,6 +124,7 @@ int forget(char *start, Kind kind) {
     }
     if (kind != Kind::registered) {
         munmap(start, found->second.len);
+        munmap(found->second.backdoor, found->second.len);
         close(found->second.file);
     }
     ranges.erase(found);
@@ -104,7 +132,7 @@ int forget(char *start, Kind kind) {
 }
 
 int copy(void *to, const void *from, size_t len) {
-    return in_context([&] { return std::memcpy(to, from, len), success; });
+    return in_context([&] { return std::memcpy(reach(to), reach(from), len), success; });
 }
 
 // Copies a launch's arguments, and gives what each thread then runs.
@@ -147,7 +175,8 @@ void run(const std::function<void()> &kernel, u32 threads, u32 blocks) {
     for (std::thread &thread : all) {
         thread.join();
     }
-    running--;
+    const std::lock_guard<std::mutex> guard(lock);
+    count_kernels(-1);
 }
 
 int resident(int threads) { return std::min(16, 2 * most_threads / threads); }
@@ -207,7 +236,7 @@ int cuMemAlloc_v2(char **start, size_t len) {
         if (ftruncate(file, off_t(len)) != 0 || map(start, Kind::allocated, len, file) != success) {
             return out_of_memory;
         }
-        return std::memset(*start, 0xdd, len), success;
+        return std::memset(reach(*start), 0xdd, len), success;
     });
 }
 
@@ -215,8 +244,28 @@ int cuMemFree_v2(char *start) { return forget(start, Kind::allocated); }
 int cuMemcpyHtoD_v2(void *to, const void *from, size_t len) { return copy(to, from, len); }
 int cuMemcpyDtoH_v2(void *to, const void *from, size_t len) { return copy(to, from, len); }
 int cuMemcpyDtoD_v2(void *to, const void *from, size_t len) { return copy(to, from, len); }
+int cuMemcpyAsync(void *to, const void *from, size_t len, const void *stream) {
+    if (!stream) {
+        die("a copy on the default stream would wait for the program's kernels");
+    }
+    return copy(to, from, len);
+}
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, const char *address) {
+    const std::lock_guard<std::mutex> guard(lock);
+    const bool is_known = overlaps(address, 1), is_device = reach(address) != address;
+    for (unsigned at = 0; at < count; at++) {
+        if (attributes[at] == 1) {
+            answer(static_cast<void **>(answers[at]), is_known ? &holds : nullptr);
+        } else {
+            answer(static_cast<int *>(answers[at]), attributes[at] == 2 ? is_known + is_device : 0);
+        }
+    }
+    return success;
+}
+
 int cuMemsetD8_v2(void *to, unsigned char byte, size_t len) {
-    return in_context([&] { return std::memset(to, byte, len), success; });
+    return in_context([&] { return std::memset(reach(to), byte, len), success; });
 }
 
 int cuMemHostRegister_v2(char *start, size_t len, unsigned) {
@@ -224,7 +273,7 @@ int cuMemHostRegister_v2(char *start, size_t len, unsigned) {
         if (overlaps(start, len)) {
             return already_registered;
         }
-        return ranges[start] = {Kind::registered, len, -1}, success;
+        return ranges[start] = {Kind::registered, len, -1, start}, success;
     });
 }
 
@@ -280,7 +329,7 @@ int cuLaunchCooperativeKernel(const Function *kernel, u32 blocks, u32, u32, u32 
         if (threads > most_threads || int(blocks) > processors * resident(int(threads))) {
             return too_large;
         }
-        running++;
+        count_kernels(1);
         std::thread(run, (*kernel)(arguments), threads, blocks).detach();
         return success;
     });

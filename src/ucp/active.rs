@@ -1,0 +1,248 @@
+//! Sending active messages.
+//!
+//! One that goes by rendezvous is a short announcement, and then a tagged message in a context of its own. The
+//! receiver posts the receive for that when its client has said where the data belongs.
+
+use std::{collections::VecDeque, slice};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    abi::*,
+    data::{Data, Side},
+    endpoint::{Endpoint, EndpointId, NUMBERS},
+    progress::{Outbound, outcome},
+    request::{Kind, NO_INFO, Request},
+    status::{Status, invalid},
+    worker::Entered,
+};
+use crate::{
+    engine::{self, Engine, Memory, Posted, Refusal, RequestId},
+    protocol::{INLINE, Label, PeerId},
+};
+
+/// The matching context of the data that follows an announcement.
+pub(super) const BODIES: u64 = 1;
+pub(super) const MOST_HEADER: usize = INLINE;
+
+// A message's word has its endpoint's number, and above that these.
+pub(super) const WANTS_REPLY: u32 = NUMBERS;
+/// The payload is the data's length and tag.
+pub(super) const ANNOUNCES: u32 = NUMBERS << 1;
+pub(super) const IS_STREAM: u32 = NUMBERS << 2;
+
+/// All but a message's header.
+#[derive(Clone, Copy)]
+struct Message {
+    to: EndpointId,
+    id: u16,
+    flags: u32,
+    payload: Memory,
+}
+
+/// A client may take a message as news that its earlier puts have landed. So one that could pass them waits here.
+struct Held {
+    flush: RequestId,
+    message: Message,
+    header: Vec<u8>,
+    request: Request,
+}
+
+#[derive(Default)]
+pub(super) struct Outgoing {
+    /// No queue is empty.
+    held: FxHashMap<PeerId, VecDeque<Held>>,
+    last_tag: u64,
+}
+
+impl Outgoing {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn holds_for(&self, peer: PeerId) -> bool {
+        !self.is_empty() && self.held.contains_key(&peer)
+    }
+
+    #[inline(always)]
+    fn post(
+        &mut self,
+        engine: &mut Engine,
+        message: Message,
+        header: &[u8],
+    ) -> Result<Posted, Refusal> {
+        if message.flags & ANNOUNCES != 0 {
+            return self.announce(engine, message, header);
+        }
+        let whole = message.outbound(header, message.payload);
+        if engine.inject_active(whole) {
+            return Ok(Posted::Done(whole.sent()));
+        }
+        engine.queue_active(whole, false).map(Posted::Pending)
+    }
+
+    #[inline(never)]
+    fn announce(
+        &mut self,
+        engine: &mut Engine,
+        message: Message,
+        header: &[u8],
+    ) -> Result<Posted, Refusal> {
+        self.last_tag += 1;
+        let words = [message.payload.len() as u64, self.last_tag];
+        // SAFETY: the words are injected or copied before this returns.
+        let announcement =
+            message.outbound(header, unsafe { Memory::new(bytemuck::bytes_of(&words)) });
+        if !engine.inject_active(announcement) {
+            let id = engine.queue_active(announcement, true)?;
+            engine.requests().detach(id);
+        }
+        engine.send(
+            message.to.peer,
+            Label { context: BODIES, tag: self.last_tag, data: 0 },
+            false,
+            message.payload,
+        )
+    }
+}
+
+impl Message {
+    #[inline(always)]
+    fn outbound(self, header: &[u8], payload: Memory) -> engine::Outbound<'_> {
+        engine::Outbound::request(self.to.peer, self.id, header, payload)
+            .with_word(self.flags | self.to.number)
+    }
+
+    #[inline(always)]
+    fn token(self) -> Outbound {
+        Outbound { to: self.to, is_flushed: self.flags & ANNOUNCES == 0 }
+    }
+}
+
+impl Entered<'_> {
+    #[inline(never)]
+    fn hold(&mut self, message: Message, header: &[u8], request: Request) -> Result<(), Refusal> {
+        let flush = self.worker.core.run(|engine| {
+            let posted = engine.flush_accesses(message.to.peer);
+            engine.request_for(posted)
+        })?;
+        let held = Held { flush, message, header: header.to_vec(), request };
+        self.outgoing.held.entry(message.to.peer).or_default().push_back(held);
+        Ok(())
+    }
+
+    /// Sends the messages whose puts have landed. One whose puts have failed, fails too.
+    #[inline(never)]
+    pub(super) fn release_held(&mut self) -> u32 {
+        let mut count = 0;
+        while let Some((Held { message, header, request, .. }, status)) = self.next_released() {
+            count += 1;
+            let state = &mut **self;
+            let post = |engine: &mut Engine| {
+                let posted = state.outgoing.post(engine, message, &header)?;
+                Ok(engine.request_for(posted))
+            };
+            match if status == Status::OK {
+                state.worker.core.enter(post).map_err(Status::from)
+            } else {
+                Err(status)
+            } {
+                Ok(id) => self.watch(id, request, message.token()),
+                Err(status) => self.complete(request, status, NO_INFO),
+            }
+        }
+        count
+    }
+
+    fn next_released(&mut self) -> Option<(Held, Status)> {
+        let state = &mut **self;
+        let mut engine = state.worker.core.lock();
+        let (&peer, queue) =
+            state.outgoing.held.iter_mut().find(|(_, queue)| !engine.is_pending(queue[0].flush))?;
+        let held = queue.pop_front()?;
+        if queue.is_empty() {
+            state.outgoing.held.remove(&peer);
+        }
+        let (status, _) = outcome(&mut engine, held.flush);
+        Some((held, status))
+    }
+
+    /// For a forced close.
+    pub(super) fn cancel_held(&mut self, endpoint: EndpointId) {
+        let queue = self.outgoing.held.remove(&endpoint.peer).unwrap_or_default();
+        let (cancelled, rest): (VecDeque<_>, VecDeque<_>) =
+            queue.into_iter().partition(|it| it.message.to == endpoint);
+        self.outgoing.held.extend((!rest.is_empty()).then_some((endpoint.peer, rest)));
+        for Held { flush, request, .. } in cancelled {
+            self.worker.core.lock().requests().detach(flush);
+            self.complete(request, Status::CANCELLED, NO_INFO);
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn ucp_am_send_nbx(
+    endpoint: &Endpoint,
+    id: u32,
+    header: *const u8,
+    header_len: usize,
+    buffer: Pointer,
+    count: usize,
+    param: Param,
+) -> Pointer {
+    Status::or_request(
+        #[inline(always)]
+        || {
+            let id = u16::try_from(id).ok().filter(|_| header_len <= MOST_HEADER);
+            let id = id.ok_or_else(|| {
+                invalid("an active message needs an id below 65536, and a header of at most 8 KiB")
+            })?;
+            // SAFETY: UCP's headers ask for such a header and buffer. The header is copied before this returns.
+            let (header, Data { memory: payload, pieces }) = unsafe {
+                let header =
+                    if header_len == 0 { &[] } else { slice::from_raw_parts(header, header_len) };
+                (header, Data::new(buffer, count, param, Side::Source)?)
+            };
+            let is_long = payload.len() > INLINE && !param.has_flag(UCP_AM_SEND_FLAG_EAGER);
+            let announces = is_long || param.has_flag(UCP_AM_SEND_FLAG_RNDV);
+            let flags = (u32::from(announces) * ANNOUNCES)
+                | (u32::from(param.has_flag(UCP_AM_SEND_FLAG_REPLY)) * WANTS_REPLY);
+            let (message, peer) =
+                (Message { to: endpoint.id, id, flags, payload }, endpoint.id.peer);
+
+            let mut worker = endpoint.worker().enter();
+            let state = &mut *worker;
+            let posted = state.worker.core.enter(
+                #[inline(always)]
+                |engine| {
+                    let must_wait = engine.is_accessing(peer) || state.outgoing.holds_for(peer);
+                    if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+                        && peer != PeerId::OWN
+                        && engine.loss(peer).is_none()
+                    {
+                        engine.dial(peer);
+                        let whole = message.outbound(header, payload);
+                        let is_sent = !must_wait && !announces && engine.inject_active(whole);
+                        return is_sent
+                            .then_some(Some(Posted::Done(whole.sent())))
+                            .ok_or(Refusal::WouldBlock);
+                    }
+                    if must_wait {
+                        Ok(None)
+                    } else {
+                        state.outgoing.post(engine, message, header).map(Some)
+                    }
+                },
+            )?;
+            if let Some(posted) = posted {
+                return Ok(worker.sent(posted, message.token(), pieces, param));
+            }
+            let request = worker.start(param, Kind::Send, pieces);
+            worker
+                .hold(message, header, request)
+                .map_err(|why| worker.withdraw(request, why.into(), NO_INFO))?;
+            Ok(request.handle())
+        },
+    )
+}

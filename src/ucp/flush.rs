@@ -1,0 +1,195 @@
+//! Fences, flushes, and closing an endpoint.
+
+use std::ptr;
+
+use super::{
+    abi::*,
+    endpoint::{Endpoint, EndpointId},
+    progress::{Outbound, outcome},
+    request::{Kind, NO_INFO, Request},
+    status::{Answer, Status},
+    worker::{Entered, State, Worker},
+};
+use crate::{
+    Loss,
+    engine::{Batch, Posted, RequestId},
+    protocol::PeerId,
+};
+
+#[derive(Default)]
+pub(super) struct Flushes {
+    unfinished: Vec<(Flush, Request)>,
+    /// How many requests of the core's a new flush might have to wait for.
+    pub(super) awaitable: usize,
+}
+
+impl Flushes {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.unfinished.is_empty()
+    }
+}
+
+#[derive(Default)]
+struct Flush {
+    /// `None` for the whole worker.
+    endpoint: Option<EndpointId>,
+    closes: bool,
+    /// It begins once no active message is held back.
+    has_begun: bool,
+    /// The client's operations, which are over once their callbacks have run.
+    earlier: Batch,
+    /// The core's flushes.
+    own: Vec<(PeerId, RequestId)>,
+    failure: Option<Status>,
+}
+
+impl Flush {
+    fn begin(&mut self, state: &mut State) -> Answer {
+        let peer = self.endpoint.map(|it| it.peer);
+        if peer.map_or(!state.outgoing.is_empty(), |peer| state.outgoing.holds_for(peer)) {
+            return Ok(());
+        }
+        self.has_begun = true;
+        let has_earlier = state.flushes.awaitable != 0;
+        state.run(|engine| {
+            if has_earlier {
+                let requests = engine.requests();
+                let all = requests.watched().chain(requests.completions.iter().copied());
+                let covers =
+                    |it: Outbound| it.is_flushed && peer.is_none_or(|peer| peer == it.to.peer);
+                let earlier = Vec::from_iter(
+                    all.filter(|&(_, token)| Outbound::of(token).is_some_and(covers)),
+                );
+                earlier.into_iter().for_each(|(id, _)| self.earlier.add(engine, id));
+            }
+            let others = if peer.is_none() { engine.unflushed() } else { Vec::new() };
+            for peer in peer.into_iter().chain(others) {
+                if let Posted::Pending(id) = engine.flush_accesses(peer) {
+                    self.own.push((peer, id));
+                }
+            }
+        })
+    }
+
+    /// Its outcome, once it is over.
+    fn advance(&mut self, state: &mut State) -> Option<Status> {
+        if !self.has_begun
+            && let Err(status) = self.begin(state)
+        {
+            return Some(status);
+        }
+        let entry = self.endpoint.and_then(|id| state.endpoints.all.get(&id));
+        let minds_a_close = !self.closes && entry.is_some_and(|entry| entry.handles_errors);
+        let mut engine = state.worker.core.lock();
+        while let Some(&(peer, id)) = self.own.last().filter(|(_, id)| !engine.is_pending(*id)) {
+            self.own.pop();
+            // The ranks of a job end in no order, and one that has closed its worker wanted no more.
+            if engine.loss(peer) == Some(&Loss::Closed) && !minds_a_close {
+                engine.requests().detach(id);
+            } else if let (status, _) = outcome(&mut engine, id)
+                && status != Status::OK
+            {
+                self.failure.get_or_insert(status);
+            }
+        }
+        let is_over =
+            self.has_begun && self.own.is_empty() && self.earlier.oldest(&engine).is_none();
+        is_over.then_some(self.failure.unwrap_or(Status::OK))
+    }
+}
+
+impl Entered<'_> {
+    #[inline(always)]
+    fn flush(&mut self, mut flush: Flush, param: Param) -> Pointer {
+        if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let Some(status) = flush.advance(self)
+        {
+            flush
+                .endpoint
+                .filter(|_| flush.closes)
+                .into_iter()
+                .for_each(|id| self.remove_endpoint(id));
+            return status.pointer();
+        }
+        let request = self.start(param, Kind::Send, Default::default());
+        self.flushes.unfinished.push((flush, request));
+        request.handle()
+    }
+
+    /// Ends the flushes that are over, and says how many.
+    #[inline(never)]
+    pub(super) fn advance_flushes(&mut self) -> u32 {
+        let (mut at, mut count) = (0, 0);
+        // A callback may add to the list, or make progress itself.
+        while at < self.flushes.unfinished.len() {
+            let mut flush = std::mem::take(&mut self.flushes.unfinished[at].0);
+            let Some(status) = flush.advance(self) else {
+                self.flushes.unfinished[at].0 = flush;
+                at += 1;
+                continue;
+            };
+            let (_, request) = self.flushes.unfinished.remove(at);
+            flush
+                .endpoint
+                .filter(|_| flush.closes)
+                .into_iter()
+                .for_each(|id| self.remove_endpoint(id));
+            self.complete(request, status, NO_INFO);
+            count += 1;
+        }
+        count
+    }
+
+    /// Whether a flush has yet to begin, though nothing holds it back.
+    pub(super) fn has_flush_due(&self) -> bool {
+        self.outgoing.is_empty()
+            && self.flushes.unfinished.iter().any(|(flush, _)| !flush.has_begun)
+    }
+
+    /// Cancels what the endpoint has yet to send. What has begun to move still ends in its own way.
+    fn abort(&mut self, id: EndpointId) {
+        self.cancel_held(id);
+        _ = self.run(|engine| {
+            let is_its = |token| Outbound::of(token).is_some_and(|it| it.to == id);
+            let sends =
+                Vec::from_iter(engine.requests().watched().filter(|&(_, token)| is_its(token)));
+            sends.into_iter().for_each(|(id, _)| engine.cancel(id));
+        });
+        self.remove_endpoint(id);
+    }
+}
+
+pub(super) extern "C" fn ucp_worker_fence(worker: &Worker) -> Status {
+    Status::of(|| {
+        worker
+            .enter()
+            .run(|engine| engine.unflushed().into_iter().for_each(|peer| engine.fence(peer)))
+    })
+}
+
+pub(super) extern "C" fn ucp_worker_flush_nbx(worker: &Worker, param: Param) -> Pointer {
+    worker.enter().flush(Flush::default(), param)
+}
+
+pub(super) extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, param: Param) -> Pointer {
+    endpoint
+        .worker()
+        .enter()
+        .flush(Flush { endpoint: Some(endpoint.id), ..Flush::default() }, param)
+}
+
+/// The handle is a pointer, because it is freed during the call.
+pub(super) unsafe extern "C" fn ucp_ep_close_nbx(
+    endpoint: *const Endpoint,
+    param: Param,
+) -> Pointer {
+    // SAFETY: UCP's headers ask for an open endpoint.
+    let (mut worker, id) = unsafe { ((*endpoint).worker().enter(), (*endpoint).id) };
+    worker.endpoint(id).silence();
+    if param.has_flag(UCP_EP_CLOSE_FLAG_FORCE) {
+        worker.abort(id);
+        return ptr::null_mut();
+    }
+    worker.flush(Flush { endpoint: Some(id), closes: true, ..Flush::default() }, param)
+}
