@@ -16,7 +16,7 @@ FEATURES = $(if $(filter dev,$(PROFILE)),--all-features,--features capi$(comma)l
 comma = ,
 TEST = $(CARGO) test --locked --all-features --no-fail-fast
 TEST_TREE = $(CARGO_TARGET_DIR)/installed
-C_SOURCES = $(wildcard benches/*.c examples/c/*.c examples/c/*.cpp tests/*/*.c tests/*/*/*.c tests/gpu/stand_in/*.cpp)
+C_SOURCES = $(wildcard benches/*.c benches/*/*.c examples/c/*.c examples/c/*.cpp tests/*/*.c tests/*/*/*.c tests/gpu/stand_in/*.cpp)
 
 .PHONY: build library demo test test-install test-guest test-hardware test-gpu test-full soak soak-guest sanitize \
 	check-cuda check-orderings header fuzz lint-fuzz mutants bench bench-instructions bench-guest install lint help
@@ -56,9 +56,11 @@ test-hardware: ## Run the RDMA tests, or those that match FILTER, on this machin
 	@scripts/prerequisites test
 	@scripts/test-devices hardware $(FILTER)
 
-test-gpu: ## Check and time the puts of kernels on GPU 0
+test-gpu: ## Check and time the puts of kernels, and check libucp's staging, on GPU 0
 	@scripts/prerequisites test
 	scripts/with-cuda gpu sh -c '$(TEST) --test gpu -- --test-threads 1 && $(CARGO) bench --locked --bench gpu'
+	scripts/with-cuda gpu scripts/with-launchers sh -c '$(CARGO) build --locked --all-features --example nearwire-c && \
+		$(TEST) --test mpi gpu_memory'
 
 test-full: ## Run the slow tests too; they need 9 GiB of memory
 	@scripts/prerequisites test

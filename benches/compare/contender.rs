@@ -130,6 +130,13 @@ impl Contender {
         Self { name: name.into(), optional: false, program }
     }
 
+    /// UCX's own program, on our library.
+    pub fn under_exec(name: &str, path: &Path, flags: &str) -> Self {
+        let words = vec![env!("CARGO_BIN_EXE_nearwire").into(), "exec".into(), path.into()];
+        let program = Program::Perftest { words, settings: &[], flags: flags.into() };
+        Self { name: name.into(), optional: false, program }
+    }
+
     pub fn timed_by(name: &str, time: impl Fn(u64) -> Result<f64> + 'static) -> Self {
         Self { name: name.into(), optional: false, program: Program::Running(Box::new(time)) }
     }

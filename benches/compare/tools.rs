@@ -104,24 +104,31 @@ pub struct OpenMpi {
 impl OpenMpi {
     /// Starts the program, whose arguments may follow. Its ranks pin themselves.
     pub fn launcher(&self, ranks: usize, options: &str) -> Command {
+        self.launcher_through(ranks, options, &[])
+    }
+
+    /// The same, with these words before the program.
+    pub fn launcher_through(&self, ranks: usize, options: &str, wrapper: &[&str]) -> Command {
         let mut launcher = command(&self.mpirun);
         let job = format!("--allow-run-as-root -n {ranks} --host localhost:{ranks} --bind-to none");
-        launcher.args(job.split(' ')).args(options.split(' ')).arg(&self.program);
+        launcher.args(job.split(' ')).args(options.split_whitespace());
+        launcher.args(wrapper).arg(&self.program);
         // It looks for ssh even on one machine.
         launcher.env("PRTE_MCA_plm_ssh_agent", "false");
         launcher
     }
 }
 
-/// Builds `benches/NAME.c` with the compiler beside `$MPIRUN`.
-pub fn open_mpi(out: &Path, name: &str) -> Option<OpenMpi> {
+/// Builds these files of `benches` with the compiler beside `$MPIRUN`.
+pub fn open_mpi(out: &Path, name: &str, sources: &[&str]) -> Option<OpenMpi> {
     let build = || {
         let mpirun = env::var_os("MPIRUN").filter(|path| !path.is_empty());
         let mpirun = PathBuf::from(mpirun.context("MPIRUN is not set, as `make bench` would")?);
-        let source = format!("{}/benches/{name}.c", env!("CARGO_MANIFEST_DIR"));
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches");
         let program = out.join(name);
         let mut compile = Command::new(mpirun.with_file_name("mpicc"));
-        compile.env("OMPI_CC", "cc").args(["-O3", "-march=native", &source, "-o"]).arg(&program);
+        compile.env("OMPI_CC", "cc").args(["-O3", "-march=native", "-o"]).arg(&program);
+        compile.args(sources.iter().map(|source| folder.join(source)));
         run(&mut compile).map(|()| OpenMpi { mpirun, program })
     };
     build().inspect_err(|error: &anyhow::Error| eprintln!("Skipping MPI: {error:#}")).ok()

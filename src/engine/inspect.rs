@@ -5,7 +5,7 @@ use std::{any::Any, sync::Arc};
 use super::{parts::Engine, peers::Counters, requests::Role};
 use crate::{
     mover::ByMover,
-    numa::Place,
+    numa::{Place, Site},
     protocol::{Counts, Pattern, PeerId, Protocol, Snapshot},
     rdma::registry::Registry,
     route::Route,
@@ -53,6 +53,13 @@ impl Engine {
             Some(link) => Some(link.route.local_place().unwrap_or(self.place())),
             None => (peer == PeerId::OWN).then(|| self.place()),
         }
+    }
+
+    /// In nanoseconds, from the forecast.
+    pub(crate) fn expected_time(&self, peer: PeerId, len: usize) -> f64 {
+        let place = self.place_of(peer).unwrap_or(self.place());
+        let site = if self.is_remote(peer) { Site::Remote } else { Site::Local(place) };
+        self.base.planner.expected_time(site, len)
     }
 
     /// The peers that either side has dialled, and the worker itself.

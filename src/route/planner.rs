@@ -101,6 +101,13 @@ impl Planner {
         }
     }
 
+    /// The nanoseconds that a message of plain memory should take, to the nearest class.
+    pub(crate) fn expected_time(&self, site: Site, len: usize) -> f64 {
+        let class = Class::of(len.min(isize::MAX as usize), BufferKind::Private);
+        let time = self.ways(site, self.movers, class)[0].1;
+        time * (len as f64 / class.longest() as f64).max(0.5)
+    }
+
     pub(super) fn local_ranks(&self) -> usize {
         // Relaxed: as in `route`.
         self.met.load(Relaxed).max(self.declared)

@@ -1,7 +1,8 @@
 //! Sending active messages.
 //!
 //! One that goes by rendezvous is a short announcement, and then a tagged message in a context of its own. The
-//! receiver posts the receive for that when its client has said where the data belongs.
+//! receiver posts the receive for that when its client has said where the data belongs. If the handler refuses it,
+//! its status goes back first, as an empty message with the same tag.
 
 use std::{collections::VecDeque, slice};
 
@@ -18,11 +19,12 @@ use super::{
 };
 use crate::{
     engine::{self, Engine, Memory, Posted, Refusal, RequestId},
-    protocol::{INLINE, Label, PeerId},
+    protocol::{INLINE, Label, Pattern, PeerId},
 };
 
 /// The matching context of the data that follows an announcement.
 pub(super) const BODIES: u64 = 1;
+const REFUSALS: u64 = 2;
 pub(super) const MOST_HEADER: usize = INLINE;
 
 // A message's word has its endpoint's number, and above that these.
@@ -52,18 +54,20 @@ struct Held {
 pub(super) struct Outgoing {
     /// No queue is empty.
     held: FxHashMap<PeerId, VecDeque<Held>>,
+    /// Refusals that have yet to leave, each with the data that is then dropped.
+    refusals: Vec<(RequestId, Pattern)>,
     last_tag: u64,
 }
 
 impl Outgoing {
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.held.is_empty()
+        self.held.is_empty() && self.refusals.is_empty()
     }
 
     #[inline(always)]
     pub(super) fn holds_for(&self, peer: PeerId) -> bool {
-        !self.is_empty() && self.held.contains_key(&peer)
+        !self.held.is_empty() && self.held.contains_key(&peer)
     }
 
     #[inline(always)]
@@ -99,13 +103,41 @@ impl Outgoing {
             let id = engine.queue_active(announcement, true)?;
             engine.requests().detach(id);
         }
-        engine.send(
-            message.to.peer,
-            Label { context: BODIES, tag: self.last_tag, data: 0 },
-            false,
-            message.payload,
-        )
+        let label = Label { context: BODIES, tag: self.last_tag, data: 0 };
+        engine.send(message.to.peer, label, true, message.payload)
     }
+
+    /// Receives announced data into nothing, so that its send ends with `status`.
+    pub(super) fn drop_data(&mut self, engine: &mut Engine, body: Pattern, status: Status) {
+        let label = Label { context: REFUSALS, tag: body.tag, data: status.0 as u64 };
+        let refusal = body.source.peer().filter(|_| status != Status::OK);
+        match refusal.map(|peer| engine.send(peer, label, false, Memory::EMPTY)) {
+            Some(Ok(Posted::Pending(id))) => self.refusals.push((id, body)),
+            _ => {
+                if let Ok(Posted::Pending(id)) = engine.receive(body, Memory::EMPTY) {
+                    engine.requests().detach(id);
+                }
+            }
+        }
+    }
+
+    fn drop_refused(&mut self, engine: &mut Engine) {
+        for (id, body) in
+            Vec::from_iter(self.refusals.extract_if(.., |it| !engine.is_pending(it.0)))
+        {
+            engine.requests().detach(id);
+            self.drop_data(engine, body, Status::OK);
+        }
+    }
+}
+
+/// What the handler has said of announced data whose send has ended.
+pub(super) fn verdict(engine: &mut Engine, peer: PeerId, tag: u64) -> Status {
+    let pattern = Pattern { source: peer.into(), context: REFUSALS, tag, mask: u64::MAX };
+    engine.probe(&pattern).map_or(Status::OK, |(serial, refusal)| {
+        engine.discard(serial);
+        Status(refusal.label.data as i8)
+    })
 }
 
 impl Message {
@@ -117,7 +149,8 @@ impl Message {
 
     #[inline(always)]
     fn token(self) -> Outbound {
-        Outbound { to: self.to, is_flushed: self.flags & ANNOUNCES == 0 }
+        let is_announced = self.flags & ANNOUNCES != 0;
+        Outbound { to: self.to, is_flushed: !is_announced, is_announced }
     }
 }
 
@@ -136,7 +169,8 @@ impl Entered<'_> {
     /// Sends the messages whose puts have landed. One whose puts have failed, fails too.
     #[inline(never)]
     pub(super) fn release_held(&mut self) -> u32 {
-        let mut count = 0;
+        let (state, mut count) = (&mut **self, 0);
+        _ = state.worker.core.run(|engine| state.outgoing.drop_refused(engine));
         while let Some((Held { message, header, request, .. }, status)) = self.next_released() {
             count += 1;
             let state = &mut **self;

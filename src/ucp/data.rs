@@ -133,7 +133,10 @@ impl Data {
                 return Ok(Self::packed(Packer::Generic(generic), side));
             }
             _ => {
-                return Err(unsupported("a strided or SGL datatype", "use an IOV or a generic one"));
+                return Err(unsupported(
+                    "a strided or SGL datatype",
+                    "use an IOV or a generic one",
+                ));
             }
         };
         let mut filled = parts.iter().copied().filter(|part| part.length != 0);

@@ -14,7 +14,7 @@ use super::{
     worker::{Entered, Worker},
 };
 use crate::{
-    engine::{ActiveEvent, Engine, InLane, Landed, Memory, Posted, Room},
+    engine::{ActiveEvent, Engine, InLane, Landed, Memory, Room},
     protocol::{Pattern, PeerId},
 };
 
@@ -247,7 +247,7 @@ impl Entered<'_> {
             }
         };
         if status != Status::IN_PROGRESS {
-            self.release(start.addr());
+            self.release(start.addr(), status);
         }
     }
 
@@ -292,14 +292,11 @@ impl Entered<'_> {
         }
     }
 
-    /// Frees a descriptor, unless the client has. Data that was only announced is received into nothing.
-    pub(super) fn release(&mut self, address: usize) {
-        if let Some(Descriptor::Announced(body)) = self.handlers.descriptors.remove(&address) {
-            _ = self.run(|engine| {
-                if let Ok(Posted::Pending(id)) = engine.receive(body.0, Memory::EMPTY) {
-                    engine.requests().detach(id);
-                }
-            });
+    /// Frees a descriptor, unless the client has. The send of data that was only announced ends with `status`.
+    pub(super) fn release(&mut self, address: usize, status: Status) {
+        let state = &mut **self;
+        if let Some(Descriptor::Announced(body)) = state.handlers.descriptors.remove(&address) {
+            _ = state.worker.core.run(|engine| state.outgoing.drop_data(engine, body.0, status));
         }
     }
 }
@@ -322,7 +319,7 @@ pub(super) extern "C" fn ucp_worker_set_am_recv_handler(
 }
 
 pub(super) extern "C" fn ucp_am_data_release(worker: &Worker, data: Pointer) {
-    worker.enter().release(data.addr());
+    worker.enter().release(data.addr(), Status::OK);
 }
 
 pub(super) unsafe extern "C" fn ucp_am_recv_data_nbx(

@@ -73,9 +73,8 @@ pub(super) unsafe extern "C" fn ucp_worker_address_query(
     attr: Fields<ucp_worker_address_attr_t>,
 ) -> Status {
     // SAFETY: UCP's headers ask for a worker's address.
-    Status::of(|| {
-        unsafe { read_address(address) }.map(|address| attr.worker_uid().set(address.worker))
-    })
+    let address = unsafe { read_address(address) };
+    Status::of(|| address.map(|address| attr.worker_uid().set(address.worker)))
 }
 
 pub(super) struct RemoteKey {

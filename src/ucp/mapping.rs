@@ -90,9 +90,8 @@ pub(super) unsafe extern "C" fn ucp_mem_map(
     mapping: Out<'_, Box<Mapping>>,
 ) -> Status {
     // SAFETY: UCP's headers ask for that.
-    Status::of(|| {
-        unsafe { Mapping::new(context, params) }.map(|new| _ = mapping.write(Box::new(new)))
-    })
+    let new = unsafe { Mapping::new(context, params) };
+    Status::of(|| new.map(|new| _ = mapping.write(Box::new(new))))
 }
 
 /// Returns once no peer can touch the memory.

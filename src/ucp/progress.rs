@@ -2,6 +2,7 @@
 
 use super::{
     abi::*,
+    active::verdict,
     data::Pieces,
     endpoint::{EndpointId, NUMBERS},
     request::{Kind, NO_INFO, Request},
@@ -20,21 +21,31 @@ pub(super) struct Outbound {
     pub(super) to: EndpointId,
     /// It ends with no receive at the peer, so a flush waits for it.
     pub(super) is_flushed: bool,
+    /// It is an active message's data, which the handler may refuse.
+    pub(super) is_announced: bool,
 }
 
 impl Outbound {
+    const ANNOUNCED: u32 = 1 << 30;
     const PRESENT: u32 = 1 << 31;
+
+    #[inline(always)]
+    pub(super) fn new(to: EndpointId, is_flushed: bool) -> Self {
+        Self { to, is_flushed, is_announced: false }
+    }
 
     #[inline(always)]
     fn flags(self) -> u64 {
         let word = Self::PRESENT | self.to.number | (u32::from(self.is_flushed) * NUMBERS);
+        let word = word | (u32::from(self.is_announced) * Self::ANNOUNCED);
         u64::from(self.to.peer.0) << 32 | u64::from(word)
     }
 
     pub(super) fn of(token: Token) -> Option<Self> {
         let (peer, word) = (PeerId((token.flags >> 32) as u32), token.flags as u32);
         let to = EndpointId { peer, number: word % NUMBERS };
-        (word & Self::PRESENT != 0).then_some(Self { to, is_flushed: word & NUMBERS != 0 })
+        let (is_flushed, is_announced) = (word & NUMBERS != 0, word & Self::ANNOUNCED != 0);
+        (word & Self::PRESENT != 0).then_some(Self { to, is_flushed, is_announced })
     }
 }
 
@@ -160,7 +171,11 @@ impl Entered<'_> {
         if request.header().parts.get() != 0 {
             return self.complete_access(id, request);
         }
-        let (status, info) = outcome(&mut self.worker.core.lock(), id);
+        let (mut status, info) = outcome(&mut self.worker.core.lock(), id);
+        if let Some(Outbound { to, is_announced: true, .. }) = Outbound::of(token) {
+            let verdict = self.run(|engine| verdict(engine, to.peer, info.sender_tag));
+            status = status.and(verdict.unwrap_or(Status::OK));
+        }
         self.complete(request, status, info);
     }
 }

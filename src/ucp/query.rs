@@ -113,13 +113,26 @@ pub(super) unsafe extern "C" fn ucp_ep_query(
     Status::OK
 }
 
+pub(super) extern "C" fn ucp_ep_evaluate_perf(
+    endpoint: &Endpoint,
+    param: Fields<ucp_ep_evaluate_perf_param_t>,
+    attr: Fields<ucp_ep_evaluate_perf_attr_t>,
+) -> Status {
+    let Some(len) = param.message_size().get() else {
+        return invalid("ucp_ep_evaluate_perf needs a message's size");
+    };
+    let time = endpoint.worker().enter().worker.core.lock().expected_time(endpoint.id.peer, len);
+    attr.estimated_time().set(time * 1e-9);
+    Status::OK
+}
+
 pub(super) unsafe extern "C" fn ucp_request_query(
     request: Request,
     attr: Fields<ucp_request_attr_t>,
 ) -> Status {
     match (attr.debug_string().get(), attr.debug_string_size().get()) {
-        // SAFETY: UCP's headers ask for that much room.
         (Some(room), Some(len)) => {
+            // SAFETY: UCP's headers ask for that much room.
             copy_text("nearwire", unsafe { std::slice::from_raw_parts_mut(room, len) })
         }
         (Some(_), None) => return invalid("ucp_request_query needs the size of its string"),

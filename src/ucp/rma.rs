@@ -110,7 +110,7 @@ impl Entered<'_> {
         engine.requests().keep(id, Box::new(part));
         drop(engine);
         request.header().parts.update(|parts| parts + 1);
-        self.watch(id, request, Outbound { to, is_flushed: true });
+        self.watch(id, request, Outbound::new(to, true));
         id
     }
 
@@ -233,7 +233,7 @@ unsafe fn copy(
                 #[inline(always)]
                 |engine| access(engine, to, key, order, param),
             )??;
-            Ok(worker.sent(posted, Outbound { to, is_flushed: true }, data.pieces, param))
+            Ok(worker.sent(posted, Outbound::new(to, true), data.pieces, param))
         },
     )
 }
@@ -331,12 +331,9 @@ pub(super) unsafe extern "C" fn ucp_atomic_op_nbx(
                 },
             )??;
             Ok(match (reply, old) {
-                (None, _) => worker.sent(
-                    posted,
-                    Outbound { to, is_flushed: true },
-                    Default::default(),
-                    param,
-                ),
+                (None, _) => {
+                    worker.sent(posted, Outbound::new(to, true), Default::default(), param)
+                }
                 (Some(reply), Some(old)) => {
                     // SAFETY: as above.
                     unsafe { write_word(reply, width, old) };

@@ -175,7 +175,7 @@ pub(super) unsafe extern "C" fn ucp_stream_send_nbx(
             }
             engine.queue_active(piece(rest), false).map(Posted::Pending)
         })?;
-        Ok(worker.sent(posted, Outbound { to, is_flushed: true }, pieces, param))
+        Ok(worker.sent(posted, Outbound::new(to, true), pieces, param))
     })
 }
 
@@ -227,7 +227,7 @@ pub(super) extern "C" fn ucp_stream_recv_data_nb(
 }
 
 pub(super) extern "C" fn ucp_stream_data_release(endpoint: &Endpoint, data: Pointer) {
-    endpoint.worker().enter().release(data.addr());
+    endpoint.worker().enter().release(data.addr(), Status::OK);
 }
 
 pub(super) unsafe extern "C" fn ucp_stream_worker_poll(

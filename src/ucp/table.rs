@@ -65,9 +65,9 @@ table! {
         ucp_worker_progress
     }
     query {
-        ucp_context_print_info ucp_context_query ucp_ep_print_info ucp_ep_query ucp_get_version
-        ucp_get_version_string ucp_lib_query ucp_mem_print_info ucp_request_query ucp_worker_print_info
-        ucp_worker_query
+        ucp_context_print_info ucp_context_query ucp_ep_evaluate_perf ucp_ep_print_info ucp_ep_query
+        ucp_get_version ucp_get_version_string ucp_lib_query ucp_mem_print_info ucp_request_query
+        ucp_worker_print_info ucp_worker_query
     }
     request {
         ucp_request_check_status ucp_request_free ucp_request_is_completed ucp_request_release
@@ -87,7 +87,7 @@ table! {
     unsupported {
         ucp_conn_request_query ucp_device_counter_init ucp_device_counter_read ucp_device_get_mem_list_length
         ucp_device_local_mem_list_create ucp_device_mem_list_release ucp_device_remote_mem_list_create
-        ucp_ep_evaluate_perf ucp_listener_create ucp_listener_destroy ucp_listener_query ucp_listener_reject
+        ucp_listener_create ucp_listener_destroy ucp_listener_query ucp_listener_reject
         ucp_request_alloc
     }
     wake {

@@ -54,7 +54,7 @@ unsafe fn send(
                 .ok_or(Refusal::WouldBlock)?;
             Ok(engine.inject_or_refuse(to.peer, label(tag), memory)?.map(Posted::Pending))
         })?;
-        let outbound = Outbound { to, is_flushed: !synchronous && memory.len() <= EAGER_FLOOR };
+        let outbound = Outbound::new(to, !synchronous && memory.len() <= EAGER_FLOOR);
         Ok(match posted {
             Some(posted) => worker.sent(posted, outbound, pieces, param),
             None => pieces.finish().pointer(),

@@ -43,7 +43,6 @@ lacking! {
     ucp_listener_query -> Status: NO_LISTENERS;
     ucp_listener_reject -> Status: NO_LISTENERS;
     ucp_conn_request_query -> Status: NO_LISTENERS;
-    ucp_ep_evaluate_perf -> Status: "`nearwire route` forecasts a route's speed";
     ucp_device_local_mem_list_create -> Status: NO_KERNELS;
     ucp_device_remote_mem_list_create -> Status: NO_KERNELS;
     ucp_device_get_mem_list_length -> u64: NO_KERNELS;

@@ -25,6 +25,8 @@ use crate::Error;
 pub(super) struct Wake {
     epoll: OwnedFd,
     bell: OwnedFd,
+    /// It is in an epoll set of the client's.
+    is_added: bool,
     /// SeqCst throughout: each store comes before its ring, and each swap after the bell has been silenced.
     is_signalled: AtomicBool,
 }
@@ -37,7 +39,8 @@ impl Wake {
             let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             epoll::add(&epoll, core, EventData::new_u64(0), EventFlags::IN)?;
             epoll::add(&epoll, &bell, EventData::new_u64(0), EventFlags::IN)?;
-            if let Some(theirs) = params.event_fd().get().filter(|&it| it >= 0) {
+            let theirs = params.event_fd().get().filter(|&it| it >= 0);
+            if let Some(theirs) = theirs {
                 let is_edge =
                     params.events().get().is_some_and(|events| events & UCP_WAKEUP_EDGE != 0);
                 let flags = if is_edge { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
@@ -45,7 +48,7 @@ impl Wake {
                 // SAFETY: UCP's headers ask for an open descriptor.
                 epoll::add(unsafe { BorrowedFd::borrow_raw(theirs) }, &epoll, data, flags)?;
             }
-            Ok(Self { epoll, bell, is_signalled: false.into() })
+            Ok(Self { epoll, bell, is_added: theirs.is_some(), is_signalled: false.into() })
         };
         Ok(open().map_err(Error::system("make a worker's descriptor"))?)
     }
@@ -80,7 +83,11 @@ fn arm(worker: &Worker) -> Answer<bool> {
 }
 
 pub(super) extern "C" fn ucp_worker_get_efd(worker: &Worker, descriptor: Out<'_, c_int>) -> Status {
-    Status::of(|| wake(worker).map(|wake| _ = descriptor.write(wake.epoll.as_raw_fd())))
+    Status::of(|| {
+        let wake = Some(wake(worker)?).filter(|it| !it.is_added);
+        descriptor.write(wake.ok_or(Status(UCS_ERR_UNSUPPORTED))?.epoll.as_raw_fd());
+        Ok(())
+    })
 }
 
 pub(super) extern "C" fn ucp_worker_arm(worker: &Worker) -> Status {

@@ -34,7 +34,7 @@ struct Case {
 pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
     let mut table =
         Table::new("Collectives", "Open MPI's best transport", &["nearwire", "Open MPI"]);
-    let open_mpi = tools::open_mpi(out, "collectives");
+    let open_mpi = tools::open_mpi(out, "collectives", &["collectives.c"]);
     let cpus = sampler.cpus;
     let pairs = SIZES.into_iter().flat_map(|(size, fresh, goal)| {
         TESTS.map(|test| (Case { test, ranks: 2, size, fresh, cpus }, goal))

@@ -2,6 +2,7 @@
 
 mod cliffs;
 mod collectives;
+mod exec;
 mod mpi;
 mod runtime;
 mod scale;
@@ -25,8 +26,10 @@ pub enum Section {
     Runtime,
     /// Collectives between local ranks, against Open MPI
     Collectives,
-    /// Open MPI over the libfabric provider, against its other transports
+    /// Open MPI under `nearwire exec`, against its other transports
     Mpi,
+    /// UCX's own perftest under `nearwire exec`, against ours
+    Exec,
 }
 
 impl Section {
@@ -38,6 +41,7 @@ impl Section {
             Self::Runtime => "runtime",
             Self::Collectives => "collectives",
             Self::Mpi => "mpi",
+            Self::Exec => "exec",
         }
     }
 
@@ -49,6 +53,7 @@ impl Section {
             Self::Runtime => runtime::run(sampler, out),
             Self::Collectives => collectives::run(sampler, out),
             Self::Mpi => mpi::run(sampler, out),
+            Self::Exec => exec::run(sampler, out),
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Open MPI over the libfabric provider, against Open MPI over its other transports.
+//! Open MPI under `nearwire exec`, against Open MPI over its other transports.
 
 use std::{
     env,
     io::{BufRead, BufReader, Write},
     os::unix::net::{UnixListener, UnixStream},
     path::{Path, PathBuf},
+    process::Command,
     rc::Rc,
     time::Duration,
 };
@@ -20,19 +21,29 @@ use crate::{
     },
     process::Process,
     sampler::{Medians, Sampler},
-    table::{
-        Goal::{Speed, Time},
-        Table,
-    },
-    tools::{self, OpenMpi},
+    table::{Goal::Speed, Table},
+    tools,
 };
 
-const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 512 << 10, 4 << 20];
-/// The sweeps that one run of the wavefront times, however long they take.
-const SWEEPS: u64 = 50;
+const SIZES: [usize; 10] =
+    [8, 64, 200, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 512 << 10, 4 << 20, 64 << 20];
+const SOURCES: [&str; 4] = ["mpi/main.c", "mpi/messages.c", "mpi/programs.c", "mpi/windows.c"];
+/// Each row's name, its test, the iterations of a run, and the contenders to beat.
+const PROGRAMS: [(&str, &str, u64, &str); 9] = [
+    ("wavefront, a row", "wavefront", 20, "rival "),
+    ("halo exchange, a step", "halo", 2000, "rival "),
+    ("probing server, a question", "server", 200_000, "rival "),
+    ("strided 32 MiB", "strided", 16, "rival "),
+    ("runahead, a turn", "runahead", 100_000, "rival "),
+    ("flood, a message", "flood", 500_000, "rival "),
+    ("put and flush 8 B", "put", 50_000, "rival UCX"),
+    ("get and flush 8 B", "get", 50_000, "rival UCX"),
+    ("fetch-and-add and flush", "fadd", 50_000, "rival UCX"),
+];
 const PATIENCE: Duration = Duration::from_secs(30);
 
-const OURS: &str = "--mca pml cm --mca mtl ofi --mca btl self -x FI_PROVIDER=nearwire";
+const PROVIDER: &str =
+    "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc ^ucx -x FI_PROVIDER=nearwire";
 /// Without the last two, Open MPI takes UCX only on a machine with an HCA.
 const UCX: &str =
     "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=";
@@ -45,107 +56,104 @@ pub const RIVALS: [(&str, &str, &str); 4] = [
 ];
 
 pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
-    let columns = &["nearwire", "the best other", "UCX's default"];
+    let columns = &["nearwire", "the best other", "UCX's default", "our provider"];
     let mut table = Table::new("Open MPI over nearwire", "its best other transport", columns);
-    let provider = Path::new(env!("CARGO_BIN_EXE_nearwire")).with_file_name("libfabric");
+    let command = env!("CARGO_BIN_EXE_nearwire");
+    let provider = Path::new(command).with_file_name("libfabric");
     ensure!(provider.join("libnearwire-fi.so").exists(), "run `make library` first");
-    let Some(open_mpi) = tools::open_mpi(out, "mpi") else { return Ok(table) };
+    let Some(open_mpi) = tools::open_mpi(out, "mpi", &SOURCES) else { return Ok(table) };
     // These runs start no program, so they can be short.
     sampler.run_time /= 8.0;
 
+    let cpus = sampler.cpus;
+    let start = |options: &str, wrapper| {
+        Job::start(
+            open_mpi.launcher_through(2, options, wrapper).env("FI_PROVIDER_PATH", &provider),
+            cpus,
+        )
+    };
+    let exec = [command, "exec"];
+    let mut gains = Vec::new();
     for (fresh, payload) in [(false, "reused"), (true, "fresh")] {
-        let start = |options: &str| Job::start(&open_mpi, options, &provider, sampler.cpus);
-        let mut jobs = vec![("nearwire", start(OURS)?)];
+        let mut jobs = vec![("nearwire", start("", &exec)?), ("provider", start(PROVIDER, &[])?)];
         for (name, options, choice) in RIVALS {
-            jobs.push((name, start(&format!("{options}{choice}"))?));
+            jobs.push((name, start(&format!("{options}{choice}"), &[])?));
         }
-        let mut gains = Vec::new();
         for traffic in SIZES.map(PingPong).into_iter().chain(SIZES.map(Stream)) {
-            let contenders = Vec::from_iter(jobs.iter().map(|(name, job)| {
-                let job = Rc::clone(job);
-                Contender::timed_by(name, move |iterations| job.time(traffic, fresh, iterations))
-            }));
-            let is_stream = matches!(traffic, Stream(_));
-            let (test, goal) = if is_stream { ("bw", Speed(0.9)) } else { ("lat", Time(1.15)) };
+            let order = move |iterations| {
+                format!("{} {} {} {iterations}\n", traffic.test(), traffic.size(), u8::from(fresh))
+            };
+            let test = if matches!(traffic, Stream(_)) { "bw" } else { "lat" };
+            let goal = Speed(if matches!(traffic, Stream(200..=4096)) { 1.3 } else { 0.95 });
             let name = format!("MPI {test} {} {payload}", traffic.size_name());
-            let Some(results) = sampler.compare(&name, traffic, &contenders)? else { continue };
-            table.add(&name, goal, &results, |medians| figures(medians, traffic));
-            let medians = results.first().filter(|_| is_stream);
-            gains.extend(medians.and_then(|it| speed(it.of("nearwire"), it.of("rival UCX"))));
+            let Some(results) = sampler.compare(&name, traffic, &contenders(&jobs, order))? else {
+                continue;
+            };
+            table.add(&name, goal, &results, |medians| figures(medians, traffic, "rival "));
+            gains.extend(
+                results.first().and_then(|it| speed(it.of("nearwire"), it.of("rival UCX"))),
+            );
         }
-        if gains.len() == SIZES.len() {
-            let mean = gains.iter().product::<f64>().powf(1.0 / gains.len() as f64);
-            let name = format!("MPI bw {payload}, geometric mean over UCX's default");
-            table.add_unplaced(&name, Speed(1.3), mean, Vec::new());
-        }
-        if !fresh {
-            wavefront(sampler, &mut table, &jobs)?;
+        for (name, test, iterations, rivals) in PROGRAMS.into_iter().filter(|_| !fresh) {
+            let (name, order) =
+                (format!("MPI {name}"), move |_| format!("{test} 8 0 {iterations}\n"));
+            if let Some(results) = sampler.compare(&name, Stream(0), &contenders(&jobs, order))? {
+                table.add(&name, Speed(1.0), &results, |medians| {
+                    figures(medians, Stream(0), rivals)
+                });
+            }
         }
         jobs.into_iter().filter_map(|(_, job)| Rc::into_inner(job)).try_for_each(Job::finish)?;
+    }
+    if gains.len() == 4 * SIZES.len() {
+        let mean = gains.iter().product::<f64>().powf(1.0 / gains.len() as f64);
+        table.add_unplaced("MPI geometric mean, over UCX's default", Speed(1.4), mean, Vec::new());
     }
     Ok(table)
 }
 
-/// Its figures are the time for one row of the grid, which takes one message.
-fn wavefront(sampler: &mut Sampler, table: &mut Table, jobs: &[(&str, Rc<Job>)]) -> Result<()> {
-    let (name, traffic) = ("MPI wavefront, against UCX's best", Stream(0));
-    let jobs = jobs.iter().filter(|(name, _)| !name.starts_with("rival sm"));
-    let contenders = Vec::from_iter(jobs.map(|(name, job)| {
+fn contenders(
+    jobs: &[(&str, Rc<Job>)],
+    order: impl Fn(u64) -> String + Copy + 'static,
+) -> Vec<Contender> {
+    Vec::from_iter(jobs.iter().map(|(name, job)| {
         let job = Rc::clone(job);
-        Contender::timed_by(name, move |_| job.order(&format!("wavefront 8 0 {SWEEPS}\n")))
-    }));
-    if let Some(results) = sampler.compare(name, traffic, &contenders)? {
-        table.add(name, Time(2.0), &results, |medians| figures(medians, traffic));
-    }
-    Ok(())
+        Contender::timed_by(name, move |iterations| job.order(&order(iterations)))
+    }))
 }
 
-fn figures(medians: &Medians, traffic: Traffic) -> (Option<f64>, Vec<String>) {
+/// The ratio is to the best contender whose name starts with `rivals`.
+fn figures(medians: &Medians, traffic: Traffic, rivals: &str) -> (Option<f64>, Vec<String>) {
     let one = |name| cell(medians.of(name).map(|time| traffic.figure(time)));
-    let best = medians.best("rival ");
-    let other = best.map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
-    let figures = vec![one("nearwire"), cell(other), one("rival UCX")];
-    (speed(medians.of("nearwire"), best.map(|(_, time)| time)), figures)
+    let other =
+        medians.best("rival ").map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
+    let figures = vec![one("nearwire"), cell(other), one("rival UCX"), one("provider")];
+    (speed(medians.of("nearwire"), medians.best(rivals).map(|(_, time)| time)), figures)
 }
 
-/// Two ranks of `benches/mpi.c`, which sleep until they are told what to time.
+/// Two ranks of `benches/mpi`, which sleep until they are told what to time.
 struct Job {
     ranks: Vec<UnixStream>,
     launcher: Process,
 }
 
 impl Job {
-    fn start(
-        open_mpi: &OpenMpi,
-        options: &str,
-        provider: &Path,
-        cpus: [usize; 2],
-    ) -> Result<Rc<Self>> {
+    fn start(launcher: &mut Command, cpus: [usize; 2]) -> Result<Rc<Self>> {
         let directory = tempfile::tempdir()?;
         let socket: PathBuf = directory.path().join("orders");
         let listener = UnixListener::bind(&socket)?;
         set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE))?;
-        let launcher = Process::start(
-            open_mpi
-                .launcher(2, options)
-                .arg(&socket)
-                .args(cpus.map(|cpu| cpu.to_string()))
-                .env("FI_PROVIDER_PATH", provider),
-        )?;
+        let launcher = launcher.arg(&socket).args(cpus.map(|cpu| cpu.to_string()));
+        let (words, launcher) = (format!("{launcher:?}"), Process::start(launcher)?);
         let accept = |_| {
-            let (rank, _) = listener.accept().with_context(|| format!("no rank with {options}"))?;
+            let (rank, _) = listener.accept().with_context(|| format!("no rank from {words}"))?;
             rank.set_read_timeout(Some(PATIENCE))?;
             Ok(rank)
         };
         Ok(Rc::new(Self { ranks: (0..2).map(accept).collect::<Result<_>>()?, launcher }))
     }
 
-    fn time(&self, traffic: Traffic, fresh: bool, iterations: u64) -> Result<f64> {
-        let (test, size) = (traffic.test(), traffic.size());
-        self.order(&format!("{test} {size} {} {iterations}\n", u8::from(fresh)))
-    }
-
-    /// The seconds that a message takes, for the slower rank.
+    /// The seconds that a step takes, for the slower rank.
     fn order(&self, order: &str) -> Result<f64> {
         self.ranks.iter().try_for_each(|mut rank| rank.write_all(order.as_bytes()))?;
         self.ranks.iter().try_fold(0.0, |slowest: f64, rank| {

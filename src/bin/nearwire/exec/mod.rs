@@ -57,16 +57,18 @@ pub fn main(Args { words }: &Args) -> Result<ExitCode> {
     default("OMPI_MCA_osc", "".as_ref());
     // MPICH would keep the traffic within a machine to itself.
     default("MPIR_CVAR_NOLOCAL", "1".as_ref());
-    if mpi::is_built_for_ucx(&words[0]) {
-        default("OMPI_MCA_pml", "ucx".as_ref());
+    let is_built_for_ucx = mpi::is_built_for_ucx(&words[0]);
+    // With both ways open, any other library takes the one that it has, or prefers.
+    default("OMPI_MCA_pml", if is_built_for_ucx { "ucx" } else { "" }.as_ref());
+    if is_built_for_ucx {
         default("MPIR_CVAR_CH4_NETMOD", "ucx".as_ref());
-    } else {
-        // With both ways open, the library takes the one that it has, or prefers.
-        default("OMPI_MCA_pml", "".as_ref());
-        if let Some(provider) = libraries::provider() {
-            default("FI_PROVIDER", "nearwire".as_ref());
-            program.env("FI_PROVIDER_PATH", after_the_users("FI_PROVIDER_PATH", &provider));
-        }
+    }
+    let is_told = |name| env::var_os(name).is_some_and(|it| it == "ofi" || it == "cm");
+    let may_use_libfabric =
+        !is_built_for_ucx || ["OMPI_MCA_pml", "MPIR_CVAR_CH4_NETMOD"].into_iter().any(is_told);
+    if let Some(provider) = libraries::provider().filter(|_| may_use_libfabric) {
+        default("FI_PROVIDER", "nearwire".as_ref());
+        program.env("FI_PROVIDER_PATH", after_the_users("FI_PROVIDER_PATH", &provider));
     }
 
     let watcher = watcher::start(&words[0], &mut program);
