@@ -1,8 +1,8 @@
 //! Copies tuned for memory that another core has written, or is about to read.
 //!
 //! `memcpy` uses `rep movsb` at these sizes, whose speed on AMD swings threefold with alignment and
-//! with where the lines are. A plain vector loop is steady. On Intel it is the faster, since it does
-//! not read the lines that it overwrites.
+//! with where the lines are. A plain vector loop is steady. On Intel and from Zen 5 on, `rep movsb` is
+//! the faster, since it does not read the lines that it overwrites.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -33,6 +33,21 @@ pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
     assert_eq!(from.len(), to.len());
     // SAFETY: two borrows, one of them unique, of equal length.
     unsafe { copy(from.as_ptr(), to.as_mut_ptr(), from.len(), Stores::Cached) }
+}
+
+/// The same for aligned room, a word at a time. A wider load of words that have just been stored would wait
+/// until every earlier store had its line.
+#[inline(always)]
+pub(crate) fn copy_words(from: &[u8], to: &mut [u8]) {
+    assert!(
+        from.len() == to.len()
+            && to.len().is_multiple_of(8)
+            && to.as_ptr().cast::<u64>().is_aligned()
+    );
+    for (from, to) in from.as_chunks().0.iter().zip(to.as_chunks_mut::<8>().0) {
+        // SAFETY: it is an aligned word of a unique borrow.
+        unsafe { to.as_mut_ptr().cast::<u64>().write_volatile(u64::from_ne_bytes(*from)) };
+    }
 }
 
 /// # Safety
@@ -120,7 +135,7 @@ pub(crate) unsafe fn move_racy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-pub(crate) use tuned::{prefetch, prefetch_for_write};
+pub(crate) use tuned::{overwrite, overwrites_unread, prefetch, prefetch_for_write};
 
 #[cfg(target_arch = "x86_64")]
 mod tuned {
@@ -140,8 +155,34 @@ mod tuned {
         #[allow(unused_unsafe, reason = "older compilers need it")]
         // SAFETY: every x86-64 processor has the instruction.
         let is_intel = unsafe { __cpuid(0) }.ebx.to_le_bytes() == *b"Genu";
-        if is_intel { 4 * PAGE } else { usize::MAX }
+        if is_intel || overwrites_unread() { 4 * PAGE } else { usize::MAX }
     });
+
+    /// Whether [`overwrite`] is known to be fast on lines that another core holds.
+    pub(crate) fn overwrites_unread() -> bool {
+        // A hypervisor takes microseconds to answer.
+        static IS_ZEN_5: LazyLock<bool> = LazyLock::new(is_zen_5);
+        *IS_ZEN_5
+    }
+
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    fn is_zen_5() -> bool {
+        const ZEN_5: u32 = 0x1a;
+        // SAFETY: every x86-64 processor has the instruction.
+        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        vendor.to_le_bytes() == *b"Auth" && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= ZEN_5
+    }
+
+    /// Like `copy_from_slice`, by one string instruction.
+    #[inline(always)]
+    pub(crate) fn overwrite(from: &[u8], to: &mut [u8]) {
+        assert_eq!(from.len(), to.len());
+        // SAFETY: two borrows, one of them unique, of equal length.
+        unsafe {
+            asm!("rep movsb", inout("rsi") from.as_ptr() => _, inout("rdi") to.as_mut_ptr() => _,
+                inout("rcx") from.len() => _, options(nostack, preserves_flags));
+        }
+    }
 
     /// Starts to bring the line at `address` into this core's cache.
     #[inline]
@@ -234,6 +275,14 @@ mod tuned {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod tuned {
+    pub(crate) fn overwrites_unread() -> bool {
+        false
+    }
+
+    pub(crate) fn overwrite(from: &[u8], to: &mut [u8]) {
+        to.copy_from_slice(from);
+    }
+
     pub(crate) fn prefetch(_address: *const u8) {}
 
     pub(crate) fn prefetch_for_write(_address: *const u8) {}

@@ -9,7 +9,7 @@ use super::cma::Guard;
 use crate::numa::Place;
 
 /// Covers the layout of the rings and frames too.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const MAGIC: &[u8; 2] = b"nw";
 const UNKNOWN: u64 = u64::MAX;
 

@@ -9,7 +9,7 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
+use super::{BATCH, BULK, End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
 use crate::shm::{
     LINE,
     copy::{prefetch, prefetch_for_write},
@@ -22,7 +22,7 @@ const AHEAD: usize = 32 * LINE;
 
 /// Room is handed back once this much has been read.
 fn batch(capacity: usize) -> usize {
-    (capacity / 4).min(4096)
+    (capacity / 4).min(BATCH)
 }
 
 /// The ring holds a mark that no producer writes. It cannot be used any more.
@@ -44,6 +44,8 @@ pub struct Consumer {
     read: usize,
     /// The lines of this lap before this have had their first word zeroed.
     zeroed: usize,
+    /// Where a bulk frame has been seen that is not yet handed back. It is the last of its batch.
+    bulk: usize,
     /// When `read` gets here, a batch is handed back. It is never past the end.
     release_at: usize,
     /// Where the frame after that one is, once that one has been seen. Until then, `read`.
@@ -137,6 +139,7 @@ impl Consumer {
             laps: 0,
             read: FRAMES,
             zeroed: FRAMES,
+            bulk: usize::MAX,
             release_at: FRAMES + batch(capacity),
             next: FRAMES,
             prefetched: 0,
@@ -166,9 +169,25 @@ impl Consumer {
         Lines { start: at, at, next: at, end, ahead: self.ahead, ring: self }
     }
 
+    /// False if [`look`](Self::look) would surely find nothing, and has no room to hand back.
+    #[inline(always)]
+    pub(crate) fn may_have_frame(&self) -> bool {
+        // SAFETY: as in `look`. Relaxed: nothing is read on the strength of it.
+        self.owes_room() || unsafe { self.segment.word_unchecked(self.read) }.load(Relaxed) != 0
+    }
+
     #[inline(always)]
     pub(crate) fn owes_room(&self) -> bool {
         self.read >= self.release_at
+    }
+
+    /// The next frame, if it is an ordinary one and no room is due to be handed back.
+    #[inline(always)]
+    pub(crate) fn peek_in_batch(&mut self) -> Option<&[u8]> {
+        (!self.owes_room()).then_some(())?;
+        // SAFETY: as in `look`.
+        let mark = read_mark(unsafe { self.segment.word_unchecked(self.read) });
+        Some(self.frame(self.length(mark, WHOLE)?))
     }
 
     /// [`peek`](Self::peek), which also calls `released` after handing room back.
@@ -192,6 +211,10 @@ impl Consumer {
                 }
                 return Ok(None);
             }
+            if let Some(len) = self.length(mark, BULK).filter(|&len| len > BATCH) {
+                self.bulk = self.read;
+                return Ok(Some(self.frame(len)));
+            }
             if !self.follow(mark)? {
                 return Ok(None);
             }
@@ -210,8 +233,11 @@ impl Consumer {
             prefetch_for_write(frame.as_ptr().wrapping_add(self.ahead));
         } else {
             // The rest is on its way while the caller reads the head.
-            let first = (LINE - MARK..len.min(EARLY_LINES * LINE + LINE - MARK)).step_by(LINE);
-            first.for_each(|at| prefetch(frame.as_ptr().wrapping_add(at)));
+            let (mut at, end) = (LINE - MARK, len.min(EARLY_LINES * LINE + LINE - MARK));
+            while at < end {
+                prefetch(frame.as_ptr().wrapping_add(at));
+                at += LINE;
+            }
         }
         frame
     }
@@ -283,7 +309,8 @@ impl Consumer {
 
     #[inline(never)]
     fn zero(&mut self) {
-        for at in (self.zeroed..self.read).step_by(LINE) {
+        let bulk = std::mem::replace(&mut self.bulk, usize::MAX);
+        for at in (self.zeroed..self.read.min(bulk.saturating_add(LINE))).step_by(LINE) {
             // SAFETY: it starts a line within the ring. Relaxed: published by the next release.
             unsafe { self.segment.word_unchecked(at) }.store(0, Relaxed);
         }

@@ -18,7 +18,8 @@
 //! A header page, then the frames. Each frame starts on a cache line with an eight-byte mark, so a
 //! short frame reaches the consumer in the line that it polls. A zero mark means "nothing yet". The
 //! consumer zeroes the first word of every line before it hands the line back, so stale payload
-//! never passes for a mark.
+//! never passes for a mark. Only the body of a bulk frame is left as it is, and the producer then zeroes
+//! those words just ahead of itself.
 
 mod consumer;
 mod producer;
@@ -55,6 +56,10 @@ const WHOLE: u64 = 1 << 32;
 const PARTIAL: u64 = 2 << 32;
 /// The next frame is at the start of the ring.
 const WRAP: u64 = 3 << 32;
+/// A whole frame, of which the consumer zeroes only the mark. It is longer than [`BATCH`].
+const BULK: u64 = 4 << 32;
+/// The consumer hands room back after at most this many bytes.
+const BATCH: usize = 4096;
 
 const CAPACITIES: std::ops::RangeInclusive<usize> = 4 * LINE..=1 << 30;
 

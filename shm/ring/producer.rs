@@ -7,16 +7,18 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-use super::{End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
+use super::{BATCH, BULK, End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
 use crate::shm::{
     LINE,
-    copy::{copy_slice, prefetch_for_write},
+    copy::{copy_slice, copy_words, overwrite, overwrites_unread, prefetch_for_write},
     segment::{Segment, Word},
 };
 
 /// A long frame is announced after every so many bytes, so that the consumer can fetch its lines
 /// while the rest is written.
 const STRIDE: usize = 2048;
+/// Where such a frame is written by one string instruction instead, it is a bulk frame from this length.
+const LEAST_BULK: usize = 2 * BATCH;
 const WARM_LINES: usize = 8;
 const AHEAD: usize = 12 * LINE;
 
@@ -47,6 +49,12 @@ pub struct Producer {
     end: u64,
     /// Before this, a line and those ahead of it are free. Zero until the whole ring is in use.
     line_end: u64,
+    /// From `zeroed` to `stale`, a line may begin with old payload. No frame ends there.
+    zeroed: u64,
+    stale: u64,
+    /// Where the last bulk frame ended.
+    bulk_end: u64,
+    pub(super) uses_strings: bool,
     /// What had been written when it was last found full.
     full_at: u64,
     /// How much of the ring is in use.
@@ -77,6 +85,10 @@ impl Producer {
             limit: capacity as u64,
             end: 0,
             line_end: 0,
+            zeroed: 0,
+            stale: 0,
+            bulk_end: u64::MAX,
+            uses_strings: overwrites_unread(),
             full_at: u64::MAX,
             lap: capacity,
             expected_lines: 1,
@@ -146,6 +158,36 @@ impl Producer {
         head: &[u8; LINE - MARK],
         body: &[u8],
     ) -> Result<(), PushError> {
+        if body.len() >= STRIDE {
+            return if self.uses_strings {
+                self.push_string(head, body)
+            } else {
+                self.push_strides(head, body)
+            };
+        }
+        let len = head.len() + body.len();
+        let at = self.reserve(len)?;
+        // SAFETY: as in `push_with`.
+        unsafe {
+            self.segment.fill(
+                at + LINE,
+                body.len(),
+                #[inline(always)]
+                |to| copy_slice(body, to),
+            );
+            self.segment.fill(
+                at + MARK,
+                head.len(),
+                #[inline(always)]
+                |to| copy_words(head, to),
+            );
+        }
+        self.publish(at, len);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn push_strides(&mut self, head: &[u8; LINE - MARK], body: &[u8]) -> Result<(), PushError> {
         let len = head.len() + body.len();
         let at = self.reserve(len)?;
         let mut done = 0;
@@ -159,8 +201,36 @@ impl Producer {
             done += part.len();
         }
         // SAFETY: as in `push_with`.
-        unsafe { self.segment.fill(at + MARK, head.len(), |to| to.copy_from_slice(head)) };
+        unsafe { self.segment.fill(at + MARK, head.len(), |to| copy_words(head, to)) };
         self.publish(at, len);
+        Ok(())
+    }
+
+    /// The same by one string instruction, which does not fetch the lines that it overwrites. If the consumer
+    /// does not write to them either, each line crosses between the caches once instead of twice.
+    #[inline(never)]
+    fn push_string(&mut self, head: &[u8; LINE - MARK], body: &[u8]) -> Result<(), PushError> {
+        let len = head.len() + body.len();
+        let is_bulk =
+            body.len() >= LEAST_BULK && len <= self.max_frame && self.lap == self.capacity;
+        let at = if is_bulk { self.reserve_bulk(footprint(len)) } else { self.reserve(len) }?;
+        // SAFETY: as in `push_with`.
+        unsafe {
+            self.segment.fill(at + LINE, body.len(), |to| overwrite(body, to));
+            self.segment.fill(at + MARK, head.len(), |to| copy_words(head, to));
+        }
+        if !is_bulk {
+            self.publish(at, len);
+            return Ok(());
+        }
+        self.written += footprint(len) as u64;
+        (self.bulk_end, self.expected_lines) = (self.written, 1);
+        (self.zeroed, self.stale) =
+            (self.zeroed.max(self.written), self.written + self.capacity as u64);
+        self.zero_up_to(self.written + LINE as u64);
+        (self.end, self.line_end) = (0, 0);
+        // Release: as in `set_whole`.
+        self.segment.word(at).store(BULK | len as u64, Release);
         Ok(())
     }
 
@@ -211,8 +281,37 @@ impl Producer {
         Ok(FRAMES + self.offset())
     }
 
+    /// The next mark's line is free too.
+    fn reserve_bulk(&mut self, size: usize) -> Result<usize, PushError> {
+        if self.written + (size + LINE) as u64 > self.limit.min(self.lap_end()) {
+            self.find_room(size)?;
+            self.check_room(size + LINE)?;
+        }
+        Ok(FRAMES + self.offset())
+    }
+
     #[cold]
     fn make_room(&mut self, size: usize) -> Result<(), PushError> {
+        self.find_room(size)?;
+        self.end = self.limit.min(self.lap_end());
+        let mut spare = 0;
+        if self.written.max(self.zeroed) < self.stale {
+            // Little at first, since another bulk frame is likely.
+            let ahead = (self.written - self.bulk_end).clamp(LINE as u64, BATCH as u64);
+            self.zero_up_to(self.limit.min(self.written + size as u64 + ahead));
+            // The next mark's line must be zero before a frame is published. A lap's first always is.
+            if self.zeroed < self.lap_end() {
+                (self.end, spare) = (self.end.min(self.zeroed.saturating_sub(LINE as u64)), LINE);
+            }
+        }
+        if self.lap == self.capacity {
+            self.line_end = self.end.saturating_sub(AHEAD as u64);
+        }
+        self.check_room(size + spare)
+    }
+
+    /// Looks at the consumer's count, and wraps if a frame would not fit in this lap.
+    fn find_room(&mut self, size: usize) -> Result<(), PushError> {
         // Acquire: pairs with the release in `Consumer::release`. Its reads and zeroing of these
         // lines come before our writes.
         let released = self.segment.word(RELEASED).load(Acquire);
@@ -228,13 +327,29 @@ impl Producer {
             self.check_room(LINE)?;
             // Relaxed: nothing is read on the strength of this mark but the next mark.
             self.segment.word(FRAMES + offset).store(WRAP, Relaxed);
+            let unzeroed = self.written.max(self.zeroed);
             self.written += (self.capacity - offset) as u64;
+            // What is skipped stays as it is for another lap.
+            if unzeroed < self.stale.min(self.written) {
+                self.stale = self.written + self.capacity as u64;
+            }
+            (self.end, self.line_end) = (0, 0);
         }
-        self.end = self.limit.min(self.written - self.offset() as u64 + self.lap as u64);
-        if self.lap == self.capacity {
-            self.line_end = self.end.saturating_sub(AHEAD as u64);
+        Ok(())
+    }
+
+    fn lap_end(&self) -> u64 {
+        self.written - self.offset() as u64 + self.lap as u64
+    }
+
+    /// Zeroes the first word of each line of this lap before `end`, which are free.
+    fn zero_up_to(&mut self, end: u64) {
+        let (start, end) = (self.zeroed.max(self.written), end.min(self.lap_end()));
+        for at in (start..end).step_by(LINE) {
+            // Relaxed: published with the frame before it.
+            self.segment.word(FRAMES + (at as usize & (self.capacity - 1))).store(0, Relaxed);
         }
-        self.check_room(size)
+        self.zeroed = start.max(end);
     }
 
     fn check_room(&mut self, size: usize) -> Result<(), PushError> {
@@ -269,6 +384,10 @@ impl Producer {
 
     /// Whether the consumer has yet to look past the last frame. It may miss that of a long frame.
     pub(crate) fn is_last_unread(&self) -> bool {
+        if self.bulk_end == self.written {
+            // Relaxed: only a hint.
+            return self.segment.word(RELEASED).load(Relaxed) < self.written;
+        }
         let last = self.offset().wrapping_sub(LINE) & (self.capacity - 1);
         // Relaxed: only a hint. The consumer zeroes this word once it has looked.
         self.segment.word(FRAMES + last).load(Relaxed) != 0

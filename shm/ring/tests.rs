@@ -14,17 +14,20 @@ proptest! {
 
     #[test]
     fn behaves_like_a_queue(
-        lap in prop::sample::select(vec![4096, 16384]),
-        steps in prop::collection::vec((0..3, 0..4088usize), 0..400),
+        (capacity, lap) in prop::sample::select(vec![(16384, 4096), (16384, 16384), (65536, 65536)]),
+        uses_strings: bool,
+        steps in prop::collection::vec((0..3usize, prop_oneof![0..57usize, 0..4088usize, 0..16376usize]), 0..400),
     ) {
-        let (mut producer, mut consumer) = channel(16384).unwrap();
+        let (mut producer, mut consumer) = channel(capacity).unwrap();
         producer.set_lap(lap);
+        producer.uses_strings = uses_strings;
         let mut model = VecDeque::new();
         for (n, (step, len)) in steps.into_iter().enumerate() {
-            if step == 0 {
-                let frame = decoy(len, n as u8);
+            if step < n / 100 % 2 + 1 {
+                let frame = decoy(len % producer.max_frame(), n as u8);
                 let pushed = match frame.split_first_chunk() {
                     Some((head, body)) if n % 2 == 0 => producer.push_aligned(head, body),
+                    _ if producer.push_line(&frame, &[]) => Ok(()),
                     _ => producer.push(&frame),
                 };
                 match pushed {

@@ -47,15 +47,15 @@ impl Backoff {
     /// For a call that must not block, and whose caller may spin on it without ever yielding.
     #[inline(always)]
     pub(crate) fn note_poll(&mut self, busy: bool) {
-        if self.is_yield_due(busy) {
+        if self.is_yield_due(busy, 1) {
             std::thread::yield_now();
         }
     }
 
-    /// The same, for a caller that first lets go of a lock.
+    /// The same for so many polls, and a caller that first lets go of a lock.
     #[inline(always)]
-    pub(crate) fn is_yield_due(&mut self, busy: bool) -> bool {
-        self.idle_polls = if busy { 0 } else { self.idle_polls.wrapping_add(1) };
-        !busy && self.idle_polls.is_multiple_of(POLLS_PER_YIELD)
+    pub(crate) fn is_yield_due(&mut self, busy: bool, polls: u32) -> bool {
+        self.idle_polls = if busy { 0 } else { self.idle_polls.wrapping_add(polls) };
+        !busy && self.idle_polls % POLLS_PER_YIELD < polls
     }
 }

@@ -22,6 +22,7 @@ mod close;
 mod collect;
 mod deferred;
 mod dispatch;
+mod glance;
 mod handle;
 mod in_place;
 mod inspect;

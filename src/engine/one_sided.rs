@@ -44,7 +44,7 @@ impl Engine {
         self.rma.flush(&mut self.base, peer).map_or(done(peer, 0, 0), Posted::Pending)
     }
 
-    /// The peers that have been accessed since their last flush.
+    /// The peers that have been accessed since their last flush, or whose last flush is still under way.
     pub(crate) fn unflushed(&self) -> Vec<PeerId> {
         self.rma.unflushed()
     }
@@ -55,6 +55,11 @@ impl Engine {
         self.rma.awaits(peer)
     }
 
+    /// Sees to it that this ends, with no flush.
+    pub(crate) fn confirm_accesses(&mut self, peer: PeerId) {
+        self.rma.confirm(&mut self.base, peer);
+    }
+
     /// Opens this worker's own windows.
     pub(crate) fn exposer(&self, heap: &Arc<Heap>) -> Exposer {
         self.rma.exposer(&self.base, heap)
@@ -63,6 +68,11 @@ impl Engine {
     /// Has a new worker serve the windows that `exposer` opens, as others may too.
     pub(crate) fn serve_windows(&mut self, exposer: &Exposer) {
         self.rma.serve_windows(exposer);
+    }
+
+    /// Lets a local target that is polling make the short copies that CMA would.
+    pub(crate) fn ask_targets(&mut self) {
+        self.rma.ask_targets();
     }
 
     /// Answers peers' lookups in `directory` from now on.

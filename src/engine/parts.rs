@@ -42,6 +42,7 @@ pub(crate) struct Engine {
     pub(super) postponed: VecDeque<Event>,
     /// Counts the polls that have found nothing.
     pub(super) idle_polls: u8,
+    pub(super) spin: super::glance::Spin,
     pub(super) alarms: Alarms,
 }
 
@@ -84,6 +85,7 @@ impl Engine {
             stood_in: false,
             postponed: VecDeque::new(),
             idle_polls: 0,
+            spin: Default::default(),
             alarms: Alarms::default(),
         }
     }

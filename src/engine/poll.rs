@@ -15,7 +15,10 @@ use crate::{
         wire::{Header, SHORT_PAYLOAD},
     },
     route::Way,
-    shm::{lane::CloseReason, ring::Lines},
+    shm::{
+        lane::CloseReason,
+        ring::{Consumer, Lines},
+    },
     transport::{Event, Transport},
 };
 
@@ -77,7 +80,7 @@ impl Engine {
         if self.tick_owed {
             return false;
         }
-        self.unattended_sends = 0;
+        (self.unattended_sends, self.spin.idle) = (0, 0);
         self.base.transport.tick();
         self.lending.trim(&self.base.protocol);
         self.stop_if_asked(None);
@@ -217,16 +220,20 @@ impl Engine {
         let Base { transport, protocol, requests, .. } = &mut self.base;
         let (is_short, mut taken) = (len <= SHORT_PAYLOAD, (0, 0));
         if protocol.has_posted() {
-            taken = match transport.ring(peer).filter(|_| is_short) {
-                Some(ring) => protocol.deliver_run(peer, move || ring.lines(), most, requests),
+            taken = match transport.ring(peer) {
+                Some(ring) if is_short => {
+                    protocol.deliver_run(peer, move || ring.lines(), most, requests)
+                }
+                Some(ring) => protocol.deliver_run(peer, move || ring, most, requests),
                 None => protocol.deliver_run(peer, || (&mut *transport, peer), most, requests),
             };
         }
         if taken.0 != 0 || !may_store {
             return taken;
         }
-        match transport.ring(peer).filter(|_| is_short) {
-            Some(ring) => protocol.store_run(peer, move || ring.lines(), most),
+        match transport.ring(peer) {
+            Some(ring) if is_short => protocol.store_run(peer, move || ring.lines(), most),
+            Some(ring) => protocol.store_run(peer, move || ring, most),
             None => protocol.store_run(peer, || (transport, peer), most),
         }
     }
@@ -432,6 +439,18 @@ impl Frames for Lines<'_> {
     #[inline(always)]
     fn pop(&mut self) {
         self.pop();
+    }
+}
+
+impl Frames for &mut Consumer {
+    #[inline(always)]
+    fn peek(&mut self) -> Option<&[u8]> {
+        self.peek_in_batch()
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) {
+        Consumer::pop(self);
     }
 }
 

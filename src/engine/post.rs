@@ -295,7 +295,13 @@ impl Engine {
         self.base.requests.check_room()?;
         // This dials the source, since only an open link can tell us that it has died.
         if let Some((serial, _)) = self.probe(&pattern) {
-            return self.receive_stored(serial, *memory).map(Posted::Pending);
+            let Base { protocol, requests, .. } = &mut self.base;
+            let read = |message: &Arrival, bytes: &[u8]| fill(&pattern, memory, message, bytes);
+            let Some(message) = protocol.take_plain(serial, requests, read) else {
+                return self.receive_stored(serial, *memory).map(Posted::Pending);
+            };
+            self.flush_if_backlogged();
+            return Ok(Posted::Done(message));
         }
         let front = self.front(&pattern).filter(|(it, bytes)| fill(&pattern, memory, it, bytes));
         let Some((message, _)) = front else {
@@ -342,7 +348,13 @@ impl Engine {
         self.base.protocol.probe(pattern)
     }
 
-    /// The same for a caller that waits for such a message, and so needs whatever lies before it to be taken in.
+    /// What a receive would get, if that is the oldest stored message and a short one. It stays unlisted.
+    #[inline(always)]
+    pub(crate) fn peek_recent(&self, pattern: &Pattern) -> Option<Arrival> {
+        self.base.protocol.oldest_recent().filter(|message| pattern.accepts(message))
+    }
+
+    /// The same as [`probe`](Self::probe) for a caller that waits for such a message, and so needs whatever lies before it to be taken in.
     #[inline]
     pub(crate) fn seek(&mut self, pattern: &Pattern) -> Option<(Serial, Arrival)> {
         let found = self.probe(pattern);

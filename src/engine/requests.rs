@@ -392,8 +392,10 @@ impl Host for Requests {
                 request.memory.write(0, payload);
                 request.state = State::Done;
                 self.ended += 1;
-                if request.flags != 0 {
-                    self.announce(op);
+                match request.flags {
+                    0 => {}
+                    QUEUED => self.completions.push_back((request.id, request.token)),
+                    _ => self.announce(op),
                 }
             }
             _ => self.deliver_unusually(op, payload),

@@ -75,6 +75,11 @@ impl Protocol {
         self.unexpected.claim(serial);
     }
 
+    #[inline(always)]
+    pub(crate) fn oldest_recent(&self) -> Option<Arrival> {
+        (!self.has_listed()).then(|| self.unexpected.recent.front())?.map(|(message, _)| message)
+    }
+
     /// Receives the oldest stored message, if it is short and recent, and `read` is content with it and its bytes.
     #[inline(always)]
     pub(crate) fn take_recent(
@@ -85,6 +90,22 @@ impl Protocol {
         let (message, bytes) = (!self.has_listed()).then(|| self.unexpected.recent.front())??;
         read(&message, bytes).then_some(())?;
         self.unexpected.recent.pop();
+        self.release(message, host);
+        Some(message)
+    }
+
+    /// The same for any stored message that is whole and wants no answer.
+    #[inline(always)]
+    pub(crate) fn take_plain(
+        &mut self,
+        serial: Serial,
+        host: &mut impl Host,
+        read: impl FnOnce(&Arrival, &[u8]) -> bool,
+    ) -> Option<Arrival> {
+        let slot = self.unexpected.get(serial)?;
+        let message = slot.arrival();
+        read(&message, slot.content.plain()?).then_some(())?;
+        self.unexpected.remove(serial);
         self.release(message, host);
         Some(message)
     }

@@ -64,6 +64,7 @@ impl Content {
     }
 
     /// A copy of a whole message.
+    #[inline(always)]
     pub(super) fn copy_of(bytes: &[u8]) -> Self {
         let mut room = [0; SHORT];
         let Some(start) = room.get_mut(..bytes.len()) else { return Self::Long(bytes.to_vec()) };
@@ -92,6 +93,16 @@ impl Content {
             Self::Other(other) => other.0,
         };
         Arrival { source, label, len }
+    }
+
+    /// The bytes, if they are all here and their sender wants no answer.
+    #[inline(always)]
+    pub(super) fn plain(&self) -> Option<&[u8]> {
+        match self {
+            Self::Short(len, bytes) => Some(&bytes[..usize::from(*len)]),
+            Self::Long(bytes) => Some(bytes),
+            _ => None,
+        }
     }
 
     pub(super) fn is_whole(&self) -> bool {

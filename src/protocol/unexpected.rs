@@ -10,6 +10,7 @@ use super::{
     message::{Arrival, Label, Pattern, PeerId, Shape, Ticket},
     recent::Recent,
     stored::{Content, Returned},
+    wire::SHORT_PAYLOAD,
 };
 
 /// Each index slows every arrival, so only the newest few are kept.
@@ -101,7 +102,7 @@ impl Unexpected {
     }
 
     /// The label comes in registers, so that the caller's loop need not keep it in memory.
-    #[cold]
+    #[inline(never)]
     fn push_unqueued(
         &mut self,
         source: PeerId,
@@ -110,15 +111,18 @@ impl Unexpected {
         bytes: &[u8],
     ) {
         let message = Arrival { source, label: Label { context, tag, data }, len: bytes.len() };
-        self.recent.make_room();
+        if bytes.len() <= SHORT_PAYLOAD {
+            self.recent.make_room();
+        }
         if !self.recent.push(message, bytes) {
             self.push(message, false, Content::copy_of(bytes));
         }
     }
 
     /// Stores any message. No search finds one that is `claimed`.
+    #[inline(always)]
     pub(super) fn push(&mut self, message: Arrival, claimed: bool, content: Content) -> Serial {
-        while !claimed && self.list_recent().is_some() {}
+        while !claimed && !self.recent.is_empty() && self.list_recent().is_some() {}
         self.add(message, claimed, content)
     }
 
@@ -146,6 +150,7 @@ impl Unexpected {
         Some((self.add(message, false, content), message))
     }
 
+    #[inline(always)]
     fn add(
         &mut self,
         Arrival { source, label, .. }: Arrival,
@@ -177,12 +182,23 @@ impl Unexpected {
 
     #[inline(always)]
     pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Serial> {
-        (self.has_listed() || !self.recent.is_empty()).then(|| self.find_stored(*pattern))?
+        match self.slots.get(self.oldest as usize) {
+            Some(slot) if pattern.accepts(&slot.header()) && !self.is_sparse() => {
+                Some(serial(self.oldest, slot.stamp))
+            }
+            None if self.recent.is_empty() => None,
+            _ => self.find_stored(*pattern),
+        }
+    }
+
+    #[inline(always)]
+    fn is_sparse(&self) -> bool {
+        self.slots.len() > KEPT_SLOTS.max(SPARSE * self.used) && self.claimed == 0
     }
 
     #[inline(never)]
     fn find_stored(&mut self, pattern: Pattern) -> Option<Serial> {
-        if self.slots.len() > KEPT_SLOTS.max(SPARSE * self.used) && self.claimed == 0 {
+        if self.is_sparse() {
             self.compact();
         }
         if let Some(at) = self.search(pattern) {
@@ -211,14 +227,23 @@ impl Unexpected {
 
     pub(super) fn take(&mut self, serial: Serial) -> Option<(Arrival, Content)> {
         self.claim(serial)?;
+        let slot = &mut self.slots[serial.0 as u32 as usize];
+        let message = (slot.arrival(), std::mem::replace(&mut slot.content, Content::EMPTY));
+        self.remove(serial);
+        Some(message)
+    }
+
+    /// The same for a caller that has read the message where it lies.
+    #[inline(always)]
+    pub(super) fn remove(&mut self, serial: Serial) {
+        let Some(()) = self.claim(serial) else { return };
         let (at, slot) = (serial.0 as u32, &mut self.slots[serial.0 as u32 as usize]);
         (slot.stamp, slot.newer) = (0, std::mem::replace(&mut self.free, at));
-        let message = (slot.arrival(), std::mem::replace(&mut slot.content, Content::EMPTY));
+        slot.content = Content::EMPTY;
         (self.used, self.claimed) = (self.used - 1, self.claimed - 1);
         if self.slots.len() > KEPT_SLOTS && self.used == 0 {
             (self.slots, self.free) = (Vec::new(), END);
         }
-        Some(message)
     }
 
     /// Takes a message out of the list, unless that has been done. `None` if there is no such message.
@@ -259,6 +284,7 @@ impl Unexpected {
         slots.map(Slot::arrival).chain(self.recent.iter())
     }
 
+    #[inline(always)]
     fn search(&mut self, pattern: Pattern) -> Option<u32> {
         let (slots, shape) = (&self.slots, pattern.shape());
         let accepted = |(at, slot): (u32, &Slot)| pattern.accepts(&slot.header()).then_some(at);

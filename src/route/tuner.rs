@@ -37,6 +37,8 @@ struct Rival {
     wait: f64,
     /// The leader's cost when the wait was set.
     against: f64,
+    /// Its own cost at its last trial, over `against`. Zero before the first.
+    ratio: f64,
 }
 
 #[derive(Debug)]
@@ -80,8 +82,12 @@ impl Tuner {
     pub(super) fn new(mut ways: Vec<(Way, f64)>, local: bool) -> Self {
         let (leader, cost) = ways.remove(0);
         // Until the first epoch gives them a scale, waits are in trials' worth of the leader's time.
-        let rival =
-            |(way, expected): (Way, f64)| Rival { way, wait: expected / cost - 1.0, against: 0.0 };
+        let rival = |(way, expected): (Way, f64)| Rival {
+            way,
+            wait: expected / cost - 1.0,
+            against: 0.0,
+            ratio: 0.0,
+        };
         Self {
             leader,
             cost,
@@ -211,7 +217,11 @@ impl Tuner {
                 rival.wait *= 3.0 * epoch_time * FIRST_BACKOFF;
                 rival.against = cost;
             } else if cost > rival.against * RETEST_FACTOR || cost * RETEST_FACTOR < rival.against {
-                rival.wait = (rival.wait / 8.0).min(8.0 * epoch_time);
+                // At best the rival has shared a gain, or been spared a loss. One that would still be far behind waits.
+                if rival.ratio * (rival.against / cost).min(1.0) < ABORT_FACTOR {
+                    rival.wait = (rival.wait / 8.0).min(8.0 * epoch_time);
+                }
+                rival.ratio *= rival.against / cost;
                 rival.against = cost;
             }
             rival.wait -= epoch_time;
@@ -233,6 +243,7 @@ impl Tuner {
             }
             _ => {}
         }
+        rival.ratio = (cost / self.cost).max(self.cost / cost);
         if wins {
             std::mem::swap(&mut rival.way, &mut self.leader);
             // The old leader may have had a bad moment, so it is tried again soon, or probed.

@@ -174,6 +174,15 @@ impl Transport {
         if let &[peer] = local.rings.ready() { Some(peer) } else { None }
     }
 
+    /// As [`Rings::glance`](super::local::rings::Rings::glance). `None` too if any lane is not a ring.
+    #[inline(always)]
+    pub(crate) fn glance(&self) -> Option<Option<PeerId>> {
+        match &self.node {
+            AnyNode::Local(local) if self.remotes.is_empty() => local.rings.glance(),
+            _ => None,
+        }
+    }
+
     /// Whether no sender would be held up if the lanes were left unread for now.
     #[inline]
     pub(crate) fn can_wait(&self) -> bool {

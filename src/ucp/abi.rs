@@ -137,6 +137,7 @@ abi! {
         UCS_MEMORY_TYPE_CUDA: u32 = 1,
         UCS_MEMORY_TYPE_CUDA_MANAGED: u32 = 2,
         UCS_MEMORY_TYPE_UNKNOWN: u32 = 10,
+        UCP_FEATURE_TAG: u64 = 1,
         UCP_FEATURE_WAKEUP: u64 = 1 << 4,
         UCP_FEATURE_STREAM: u64 = 1 << 5,
         UCP_WAKEUP_EDGE: u32 = 1 << 16,

@@ -4,7 +4,7 @@
 //! receiver posts the receive for that when its client has said where the data belongs. If the handler refuses it,
 //! its status goes back first, as an empty message with the same tag.
 
-use std::{collections::VecDeque, slice};
+use std::{collections::VecDeque, ptr, slice};
 
 use rustc_hash::FxHashMap;
 
@@ -14,7 +14,7 @@ use super::{
     endpoint::{Endpoint, EndpointId, NUMBERS},
     progress::{Outbound, outcome},
     request::{Kind, NO_INFO, Request},
-    status::{Status, invalid},
+    status::{Answer, Status, invalid},
     worker::Entered,
 };
 use crate::{
@@ -148,6 +148,13 @@ impl Message {
     }
 
     #[inline(always)]
+    fn inject(self, engine: &mut Engine, header: &[u8]) -> Option<()> {
+        (!engine.is_accessing(self.to.peer)
+            && engine.inject_active(self.outbound(header, self.payload)))
+        .then_some(())
+    }
+
+    #[inline(always)]
     fn token(self) -> Outbound {
         let is_announced = self.flags & ANNOUNCES != 0;
         Outbound { to: self.to, is_flushed: !is_announced, is_announced }
@@ -225,58 +232,88 @@ pub(super) unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: Param,
 ) -> Pointer {
-    Status::or_request(
-        #[inline(always)]
-        || {
-            let id = u16::try_from(id).ok().filter(|_| header_len <= MOST_HEADER);
-            let id = id.ok_or_else(|| {
-                invalid("an active message needs an id below 65536, and a header of at most 8 KiB")
-            })?;
-            // SAFETY: UCP's headers ask for such a header and buffer. The header is copied before this returns.
-            let (header, Data { memory: payload, pieces }) = unsafe {
-                let header =
-                    if header_len == 0 { &[] } else { slice::from_raw_parts(header, header_len) };
-                (header, Data::new(buffer, count, param, Side::Source)?)
-            };
-            let is_long = payload.len() > INLINE && !param.has_flag(UCP_AM_SEND_FLAG_EAGER);
-            let announces = is_long || param.has_flag(UCP_AM_SEND_FLAG_RNDV);
-            let flags = (u32::from(announces) * ANNOUNCES)
-                | (u32::from(param.has_flag(UCP_AM_SEND_FLAG_REPLY)) * WANTS_REPLY);
-            let (message, peer) =
-                (Message { to: endpoint.id, id, flags, payload }, endpoint.id.peer);
-
-            let mut worker = endpoint.worker().enter();
-            let state = &mut *worker;
-            let posted = state.worker.core.enter(
+    let Some(id) = u16::try_from(id).ok().filter(|_| header_len <= MOST_HEADER) else {
+        return invalid("an active message needs an id below 65536, and a header of at most 8 KiB")
+            .pointer();
+    };
+    // SAFETY: UCP's headers ask for such a header and buffer. The header is copied before this returns.
+    let (header, plain) = unsafe {
+        let header = if header_len == 0 { &[] } else { slice::from_raw_parts(header, header_len) };
+        (header, Data::plain(buffer, count, param))
+    };
+    let flags = u32::from(param.has_flag(UCP_AM_SEND_FLAG_REPLY)) * WANTS_REPLY;
+    // The first step of any send, which is all that most short messages take.
+    if let Some(payload) = plain
+        && !(param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) || param.has_flag(UCP_AM_SEND_FLAG_RNDV))
+        && payload.len() <= INLINE
+        && let Some(mut worker) = endpoint.worker().enter_alone()
+        && worker.outgoing.is_empty()
+        && let message = (Message { to: endpoint.id, id, flags, payload })
+        && worker
+            .worker
+            .core
+            .try_enter(
                 #[inline(always)]
-                |engine| {
-                    let must_wait = engine.is_accessing(peer) || state.outgoing.holds_for(peer);
-                    if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-                        && peer != PeerId::OWN
-                        && engine.loss(peer).is_none()
-                    {
-                        engine.dial(peer);
-                        let whole = message.outbound(header, payload);
-                        let is_sent = !must_wait && !announces && engine.inject_active(whole);
-                        return is_sent
-                            .then_some(Some(Posted::Done(whole.sent())))
-                            .ok_or(Refusal::WouldBlock);
-                    }
-                    if must_wait {
-                        Ok(None)
-                    } else {
-                        state.outgoing.post(engine, message, header).map(Some)
-                    }
-                },
-            )?;
-            if let Some(posted) = posted {
-                return Ok(worker.sent(posted, message.token(), pieces, param));
+                |engine| message.inject(engine, header),
+            )
+            .is_some()
+    {
+        return ptr::null_mut();
+    }
+    // SAFETY: as above.
+    Status::or_request(|| unsafe { send(endpoint, (id, flags), header, buffer, count, param) })
+}
+
+/// # Safety
+/// As for [`Data::new`].
+#[inline(never)]
+unsafe fn send(
+    endpoint: &Endpoint,
+    (id, flags): (u16, u32),
+    header: &[u8],
+    buffer: Pointer,
+    count: usize,
+    param: Param,
+) -> Answer<Pointer> {
+    // SAFETY: the caller's promise.
+    let Data { memory: payload, pieces } =
+        unsafe { Data::new(buffer, count, param, Side::Source) }?;
+    let is_long = payload.len() > INLINE && !param.has_flag(UCP_AM_SEND_FLAG_EAGER);
+    let announces = is_long || param.has_flag(UCP_AM_SEND_FLAG_RNDV);
+    let flags = flags | (u32::from(announces) * ANNOUNCES);
+    let (message, peer) = (Message { to: endpoint.id, id, flags, payload }, endpoint.id.peer);
+
+    let mut worker = endpoint.worker().enter();
+    let state = &mut *worker;
+    let posted = state.worker.core.enter(
+        #[inline(always)]
+        |engine| {
+            let must_wait = engine.is_accessing(peer) || state.outgoing.holds_for(peer);
+            if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+                && (peer != PeerId::OWN || announces)
+                && engine.loss(peer).is_none()
+            {
+                engine.dial(peer);
+                engine.confirm_accesses(peer);
+                let whole = message.outbound(header, payload);
+                let is_sent = !must_wait && !announces && engine.inject_active(whole);
+                return is_sent
+                    .then_some(Some(Posted::Done(whole.sent())))
+                    .ok_or(Refusal::WouldBlock);
             }
-            let request = worker.start(param, Kind::Send, pieces);
-            worker
-                .hold(message, header, request)
-                .map_err(|why| worker.withdraw(request, why.into(), NO_INFO))?;
-            Ok(request.handle())
+            if must_wait {
+                Ok(None)
+            } else {
+                state.outgoing.post(engine, message, header).map(Some)
+            }
         },
-    )
+    )?;
+    if let Some(posted) = posted {
+        return Ok(worker.sent(posted, message.token(), pieces, param));
+    }
+    let request = worker.start(param, Kind::Send, pieces);
+    worker
+        .hold(message, header, request)
+        .map_err(|why| worker.withdraw(request, why.into(), NO_INFO))?;
+    Ok(request.handle())
 }

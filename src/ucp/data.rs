@@ -97,6 +97,32 @@ impl Data {
         }
     }
 
+    /// The same for the calls that are made most. `call` is compiled apart for plain memory, which then stays in
+    /// registers. A copy of it on the stack would have to wait for the last message's stores to reach the ring.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub(super) unsafe fn with(
+        buffer: Pointer,
+        count: usize,
+        param: Param,
+        side: Side,
+        call: impl FnOnce(Answer<Self>) -> Pointer,
+    ) -> Pointer {
+        #[inline(never)]
+        fn apart(call: impl FnOnce() -> Pointer) -> Pointer {
+            call()
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Self::plain(buffer, count, param) {
+                Some(memory) => call(Ok(memory.into())),
+                None => apart(move || call(Self::any(buffer, count, param, side))),
+            }
+        }
+    }
+
     /// The same, if it is plain at a glance that the bytes are contiguous and on the host.
     ///
     /// # Safety

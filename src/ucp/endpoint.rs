@@ -108,10 +108,11 @@ impl Entered<'_> {
         entry.handles_errors |=
             params.err_mode().get().is_some_and(|it| it != UCP_ERR_HANDLING_MODE_NONE);
         if entry.handles_errors || entry.on_error.is_some() {
-            // Only an open link can tell of the peer's death, and that may have happened already.
+            // Only an open link can tell of the peer's death.
             _ = self.run(|engine| engine.dial(id.peer));
-            self.endpoints.losses = 0;
         }
+        // That may have happened already.
+        self.endpoints.losses = 0;
     }
 
     /// Tells each endpoint of a lost peer, once that peer's last messages have been handled.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Loss,
-    engine::{Batch, Posted, RequestId},
+    engine::{Batch, Engine, Posted, RequestId},
     protocol::PeerId,
 };
 
@@ -21,6 +21,8 @@ pub(super) struct Flushes {
     unfinished: Vec<(Flush, Request)>,
     /// How many requests of the core's a new flush might have to wait for.
     pub(super) awaitable: usize,
+    /// By peer, the first failure of a request that the client had let go of. The next flush reports it.
+    unseen: Vec<(PeerId, Status)>,
 }
 
 impl Flushes {
@@ -95,7 +97,11 @@ impl Flush {
         }
         let is_over =
             self.has_begun && self.own.is_empty() && self.earlier.oldest(&engine).is_none();
-        is_over.then_some(self.failure.unwrap_or(Status::OK))
+        is_over.then(|| {
+            let covers = |it: &mut (PeerId, _)| self.endpoint.is_none_or(|to| to.peer == it.0);
+            let unseen = state.flushes.unseen.extract_if(.., covers).last();
+            self.failure.or(unseen.map(|it| it.1)).unwrap_or(Status::OK)
+        })
     }
 }
 
@@ -141,6 +147,18 @@ impl Entered<'_> {
         count
     }
 
+    /// For an operation that is ending. The loss of its peer is reported anyway.
+    pub(super) fn note_unseen(&mut self, request: Request, peer: PeerId, status: Status) {
+        if status != Status::OK
+            && status != Status::CANCELLED
+            && request.is_released()
+            && self.worker.core.lock().loss(peer).is_none()
+            && self.flushes.unseen.iter().all(|it| it.0 != peer)
+        {
+            self.flushes.unseen.push((peer, status));
+        }
+    }
+
     /// Whether a flush has yet to begin, though nothing holds it back.
     pub(super) fn has_flush_due(&self) -> bool {
         self.outgoing.is_empty()
@@ -150,8 +168,18 @@ impl Entered<'_> {
     /// Cancels what the endpoint has yet to send. What has begun to move still ends in its own way.
     fn abort(&mut self, id: EndpointId) {
         self.cancel_held(id);
+        let is_its = |(flush, _): &mut (Flush, _)| flush.endpoint == Some(id);
+        for (flush, request) in Vec::from_iter(self.flushes.unfinished.extract_if(.., is_its)) {
+            flush
+                .own
+                .into_iter()
+                .for_each(|(_, own)| self.worker.core.lock().requests().detach(own));
+            self.complete(request, Status::CANCELLED, NO_INFO);
+        }
         _ = self.run(|engine| {
-            let is_its = |token| Outbound::of(token).is_some_and(|it| it.to == id);
+            // The peer will ask for data that has been announced, and could not learn that it is gone.
+            let is_its =
+                |token| Outbound::of(token).is_some_and(|it| it.to == id && !it.is_announced);
             let sends =
                 Vec::from_iter(engine.requests().watched().filter(|&(_, token)| is_its(token)));
             sends.into_iter().for_each(|(id, _)| engine.cancel(id));
@@ -160,12 +188,27 @@ impl Entered<'_> {
     }
 }
 
+/// A tagged message or a stream's bytes would pass an access that is under way, so a worker that has those waits.
 pub(super) extern "C" fn ucp_worker_fence(worker: &Worker) -> Status {
-    Status::of(|| {
-        worker
-            .enter()
-            .run(|engine| engine.unflushed().into_iter().for_each(|peer| engine.fence(peer)))
-    })
+    let fence = |engine: &mut Engine| {
+        for peer in engine.unflushed() {
+            engine.fence(peer);
+            if worker.sends_messages && engine.is_accessing(peer) {
+                let posted = engine.flush_accesses(peer);
+                let id = engine.request_for(posted);
+                if engine.wait_without_handlers(|engine| !engine.is_pending(id)).is_err() {
+                    engine.requests().detach(id);
+                } else if let (status, _) = outcome(engine, id)
+                    && status != Status::OK
+                    && engine.loss(peer) != Some(&Loss::Closed)
+                {
+                    return Err(status);
+                }
+            }
+        }
+        Ok(())
+    };
+    Status::of(|| worker.enter().run(fence)?)
 }
 
 pub(super) extern "C" fn ucp_worker_flush_nbx(worker: &Worker, param: Param) -> Pointer {

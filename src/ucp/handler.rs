@@ -331,8 +331,10 @@ pub(super) unsafe extern "C" fn ucp_am_recv_data_nbx(
 ) -> Pointer {
     Status::or_request(|| {
         // SAFETY: UCP's headers ask for such a buffer.
-        let Data { memory, pieces } = unsafe { Data::new(buffer, count, param, Side::Target) }?;
-        let mut worker = worker.enter();
+        let (data, mut worker) =
+            (unsafe { Data::new(buffer, count, param, Side::Target) }, worker.enter());
+        let Data { memory, pieces } =
+            data.inspect_err(|&status| worker.release(descriptor.addr(), status))?;
         let descriptor = worker.handlers.descriptors.remove(&descriptor.addr());
         let descriptor = descriptor.ok_or_else(|| {
             invalid("ucp_am_recv_data_nbx needs data that came with the flag RNDV or DATA, and has not been received")

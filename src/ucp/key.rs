@@ -82,7 +82,7 @@ pub(super) struct RemoteKey {
     pub(super) is_gpu: bool,
     worker: *const Worker,
     /// The client's own view of the memory, once it has asked for one.
-    alias: OnceLock<Option<Alias>>,
+    alias: OnceLock<Alias>,
 }
 
 pub(super) extern "C" fn ucp_rkey_pack(
@@ -186,7 +186,10 @@ pub(super) extern "C" fn ucp_rkey_ptr(
             PeerId::OWN if !key.is_gpu => {
                 Some(std::ptr::with_exposed_provenance_mut(layout.address as usize))
             }
-            _ => key.alias.get_or_init(|| key.map()).as_ref().map(|alias| alias.start().as_ptr()),
+            _ => {
+                let map = || key.map().map(|alias| key.alias.get_or_init(|| alias));
+                key.alias.get().or_else(map).map(|alias| alias.start().as_ptr())
+            }
         };
         pointer.write(start.ok_or(Status(UCS_ERR_UNREACHABLE))?.wrapping_add(offset));
         Ok(())

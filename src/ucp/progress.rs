@@ -121,7 +121,7 @@ impl Entered<'_> {
     pub(super) fn progress(&mut self) -> u32 {
         let has_handlers = self.handlers.any();
         let poll = |engine: &mut Engine| {
-            let busy = engine.poll(has_handlers);
+            let busy = engine.poll_after_glance(has_handlers);
             (busy, engine.has_active(), engine.requests().completions.len(), engine.losses())
         };
         let Ok((busy, has_active, ended, losses)) = self.worker.core.run(poll) else { return 0 };
@@ -168,10 +168,15 @@ impl Entered<'_> {
     #[inline(never)]
     fn complete_any(&mut self, id: RequestId, request: Request, token: Token) {
         self.flushes.awaitable -= usize::from(Outbound::of(token).is_some_and(|it| it.is_flushed));
-        if request.header().parts.get() != 0 {
-            return self.complete_access(id, request);
+        if let Some(Outbound { to, .. }) =
+            Outbound::of(token).filter(|_| request.header().parts.get() != 0)
+        {
+            return self.complete_access(id, request, to.peer);
         }
         let (mut status, info) = outcome(&mut self.worker.core.lock(), id);
+        if let Some(Outbound { to, is_flushed: true, .. }) = Outbound::of(token) {
+            self.note_unseen(request, to.peer, status);
+        }
         if let Some(Outbound { to, is_announced: true, .. }) = Outbound::of(token) {
             let verdict = self.run(|engine| verdict(engine, to.peer, info.sender_tag));
             status = status.and(verdict.unwrap_or(Status::OK));
@@ -181,10 +186,25 @@ impl Entered<'_> {
 }
 
 pub(super) extern "C" fn ucp_worker_progress(worker: &Worker) -> u32 {
+    if let Some(mut worker) = worker.enter_alone()
+        && worker.flushes.is_empty() & worker.outgoing.is_empty()
+        && let Some(has_delivered) = worker.worker.core.try_enter(
+            #[inline(always)]
+            |engine| engine.glance(),
+        )
+    {
+        return u32::from(has_delivered && worker.complete_next());
+    }
+    progress(worker)
+}
+
+#[inline(never)]
+fn progress(worker: &Worker) -> u32 {
     // A thread that only polls leaves the work to the one that is inside, which may need this core.
     let (events, yields) = worker.try_enter().map_or((0, true), |mut worker| {
         let events = worker.progress();
-        (events, worker.backoff.is_yield_due(events != 0))
+        let polls = worker.worker.core.lock().polls_stood_for();
+        (events, worker.backoff.is_yield_due(events != 0, polls))
     });
     if yields {
         std::thread::yield_now();

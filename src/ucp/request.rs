@@ -91,6 +91,10 @@ impl Request {
         Status(unsafe { (*self.place()).status.load(Acquire) })
     }
 
+    pub(super) fn is_released(self) -> bool {
+        self.header().is_released.get()
+    }
+
     #[inline(always)]
     pub(super) fn token(self, flags: u64) -> Token {
         Token { word: self.0.as_ptr().expose_provenance() as u64, flags }

@@ -19,7 +19,10 @@ use crate::{
         Engine, Memory, Posted, RawSlice, RequestId,
         rma::{Order, Remote},
     },
-    protocol::rma::{Operator, Update, Width},
+    protocol::{
+        PeerId,
+        rma::{Operator, Update, Width},
+    },
 };
 
 /// Memory that the core cannot touch is staged in pieces of this length.
@@ -116,7 +119,7 @@ impl Entered<'_> {
 
     /// The first failure of a part is kept in the place of the tag.
     #[inline(never)]
-    pub(super) fn complete_access(&mut self, id: RequestId, request: Request) {
+    pub(super) fn complete_access(&mut self, id: RequestId, request: Request, peer: PeerId) {
         let mut engine = self.worker.core.lock();
         let part = engine.requests().take_kept(id).and_then(|kept| kept.downcast().ok());
         let outcome = engine.collect(id).map_err(Status::from);
@@ -137,6 +140,7 @@ impl Entered<'_> {
         header.info.set(ucp_tag_recv_info_t { sender_tag: status.0 as u64, length: 0 });
         header.parts.update(|parts| parts - 1);
         if header.parts.get() == 0 {
+            self.note_unseen(request, peer, status);
             self.complete(request, status, NO_INFO);
         }
     }
@@ -210,32 +214,51 @@ unsafe fn copy(
     param: Param,
     side: Side,
 ) -> Pointer {
-    Status::or_request(
+    // SAFETY: the caller's promise.
+    unsafe {
+        Data::with(
+            buffer,
+            count,
+            param,
+            side,
+            #[inline(always)]
+            move |data| {
+                Status::or_request(
+                    #[inline(always)]
+                    || copy_data(endpoint, data?, (address, key), param, side),
+                )
+            },
+        )
+    }
+}
+
+#[inline(always)]
+fn copy_data(
+    endpoint: &Endpoint,
+    data: Data,
+    (address, key): (u64, Option<&RemoteKey>),
+    param: Param,
+    side: Side,
+) -> Answer<Pointer> {
+    if data.memory.len() == 0 {
+        return Ok(ptr::null_mut());
+    }
+    let key = key.ok_or_else(|| invalid("a put or a get needs a remote key"))?;
+    let (mut worker, to, offset) =
+        (endpoint.worker().enter(), endpoint.id, offset_in(key, address));
+    let Some(&bytes) = data.memory.contiguous() else {
+        return worker.copy_in_pieces(to, key, offset, data, side, param);
+    };
+    let order = if side == Side::Source {
+        Order::put(offset, bytes, None)
+    } else {
+        Order::get(offset, bytes)
+    };
+    let posted = worker.run(
         #[inline(always)]
-        || {
-            // SAFETY: the caller's promise.
-            let data = unsafe { Data::new(buffer, count, param, side) }?;
-            if data.memory.len() == 0 {
-                return Ok(ptr::null_mut());
-            }
-            let key = key.ok_or_else(|| invalid("a put or a get needs a remote key"))?;
-            let (mut worker, to, offset) =
-                (endpoint.worker().enter(), endpoint.id, offset_in(key, address));
-            let Some(&bytes) = data.memory.contiguous() else {
-                return worker.copy_in_pieces(to, key, offset, data, side, param);
-            };
-            let order = if side == Side::Source {
-                Order::put(offset, bytes, None)
-            } else {
-                Order::get(offset, bytes)
-            };
-            let posted = worker.run(
-                #[inline(always)]
-                |engine| access(engine, to, key, order, param),
-            )??;
-            Ok(worker.sent(posted, Outbound::new(to, true), data.pieces, param))
-        },
-    )
+        |engine| access(engine, to, key, order, param),
+    )??;
+    Ok(worker.sent(posted, Outbound::new(to, true), data.pieces, param))
 }
 
 pub(super) unsafe extern "C" fn ucp_put_nbx(

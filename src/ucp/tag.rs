@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     engine::{Engine, Memory, Posted, Refusal},
-    protocol::{EAGER_FLOOR, Label, Pattern, Serial, Source},
+    protocol::{EAGER_FLOOR, Label, Pattern, Serial, Source, wire::SHORT_PAYLOAD},
 };
 
 /// The matching context of the client's tags.
@@ -40,11 +40,23 @@ unsafe fn send(
     param: Param,
     synchronous: bool,
 ) -> Pointer {
-    Status::or_request(|| {
-        // SAFETY: the caller's promise.
-        let Data { memory, pieces } = unsafe { Data::new(buffer, count, param, Side::Source) }?;
-        let (mut worker, to) = (endpoint.worker().enter(), endpoint.id);
-        let posted = worker.worker.core.enter(|engine| {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(buffer, count, param, Side::Source) };
+    Status::or_request(|| send_data(endpoint, data?, tag, param, synchronous))
+}
+
+#[inline(always)]
+fn send_data(
+    endpoint: &Endpoint,
+    Data { memory, pieces }: Data,
+    tag: u64,
+    param: Param,
+    synchronous: bool,
+) -> Answer<Pointer> {
+    let (mut worker, to) = (endpoint.worker().enter(), endpoint.id);
+    let posted = worker.worker.core.enter(
+        #[inline(always)]
+        |engine| {
             engine.prepare_send();
             if !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
                 return engine.send(to.peer, label(tag), synchronous, memory).map(Some);
@@ -53,12 +65,12 @@ unsafe fn send(
                 .then_some(())
                 .ok_or(Refusal::WouldBlock)?;
             Ok(engine.inject_or_refuse(to.peer, label(tag), memory)?.map(Posted::Pending))
-        })?;
-        let outbound = Outbound::new(to, !synchronous && memory.len() <= EAGER_FLOOR);
-        Ok(match posted {
-            Some(posted) => worker.sent(posted, outbound, pieces, param),
-            None => pieces.finish().pointer(),
-        })
+        },
+    )?;
+    let outbound = Outbound::new(to, !synchronous && memory.len() <= EAGER_FLOOR);
+    Ok(match posted {
+        Some(posted) => worker.sent(posted, outbound, pieces, param),
+        None => pieces.finish().pointer(),
     })
 }
 
@@ -69,8 +81,67 @@ pub(super) unsafe extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: Param,
 ) -> Pointer {
-    // The first step of any send, which is all that a message of one line takes. It makes no call.
     // SAFETY: UCP's headers ask for such a buffer.
+    unsafe {
+        if count > SHORT_PAYLOAD {
+            return send_frame(endpoint, buffer, count, tag, param);
+        }
+        send_after(
+            endpoint,
+            buffer,
+            count,
+            tag,
+            param,
+            #[inline(always)]
+            |engine, memory| {
+                engine.prepare_send();
+                engine.send_line(endpoint.id.peer, label(tag), memory).is_some()
+            },
+            send_frame,
+        )
+    }
+}
+
+/// # Safety
+/// As for [`Data::new`].
+#[inline(never)]
+unsafe fn send_frame(
+    endpoint: &Endpoint,
+    buffer: Pointer,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> Pointer {
+    // SAFETY: the caller's promise.
+    unsafe {
+        send_after(
+            endpoint,
+            buffer,
+            count,
+            tag,
+            param,
+            #[inline(always)]
+            |engine, memory| engine.inject(endpoint.id.peer, label(tag), memory),
+            |endpoint, buffer, count, tag, param| send(endpoint, buffer, count, tag, param, false),
+        )
+    }
+}
+
+/// Tries to write a plain message straight into the lane, which is all that most sends take.
+///
+/// # Safety
+/// As for [`Data::new`].
+#[inline(always)]
+unsafe fn send_after(
+    endpoint: &Endpoint,
+    buffer: Pointer,
+    count: usize,
+    tag: u64,
+    param: Param,
+    inject: impl FnOnce(&mut Engine, Memory) -> bool,
+    otherwise: unsafe fn(&Endpoint, Pointer, usize, u64, Param) -> Pointer,
+) -> Pointer {
+    // SAFETY: the caller's promise.
     if let Some(memory) = unsafe { Data::plain(buffer, count, param) }
         && !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
         && let Some(mut worker) = endpoint.worker().enter_alone()
@@ -79,17 +150,14 @@ pub(super) unsafe extern "C" fn ucp_tag_send_nbx(
             .core
             .try_enter(
                 #[inline(always)]
-                |engine| {
-                    engine.prepare_send();
-                    engine.send_line(endpoint.id.peer, label(tag), memory)
-                },
+                |engine| inject(engine, memory).then_some(()),
             )
             .is_some()
     {
         return ptr::null_mut();
     }
-    // SAFETY: as above.
-    unsafe { send(endpoint, buffer, count, tag, param, false) }
+    // SAFETY: the caller's promise.
+    unsafe { otherwise(endpoint, buffer, count, tag, param) }
 }
 
 pub(super) unsafe extern "C" fn ucp_tag_send_sync_nbx(
@@ -105,18 +173,24 @@ pub(super) unsafe extern "C" fn ucp_tag_send_sync_nbx(
 
 impl Entered<'_> {
     /// Posts a receive. One that ends at once has its callback run now, as in UCX, if the client wants a request.
+    /// With `ends_later`, that is left to the next progress.
     #[inline(always)]
     fn receive(
         &mut self,
         Data { memory, pieces }: Data,
         param: Param,
+        ends_later: bool,
         post: impl FnOnce(&mut Engine, Memory) -> Result<Posted, Refusal>,
     ) -> Pointer {
         let request = self.start(param, Kind::Tag, pieces);
         let ended = self.worker.core.enter(
             #[inline(always)]
             |engine| {
-                Ok(match post(engine, memory)? {
+                let mut posted = post(engine, memory)?;
+                if ends_later {
+                    posted = Posted::Pending(engine.request_for(posted));
+                }
+                Ok(match posted {
                     Posted::Done(it) => Some((
                         Status::OK,
                         ucp_tag_recv_info_t { sender_tag: it.label.tag, length: it.len },
@@ -125,7 +199,7 @@ impl Entered<'_> {
                         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
                             force(engine, id);
                         }
-                        if !engine.is_pending(id) {
+                        if !engine.is_pending(id) && !ends_later {
                             return Ok(Some(outcome(engine, id)));
                         }
                         request.header().id.set(id);
@@ -171,15 +245,29 @@ pub(super) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> Pointer {
+    // MPICH 5 never ends a receive from any source whose callback runs within this call.
+    let ends_later = mask != u64::MAX
+        && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        && param.user_data().is_present();
     // SAFETY: UCP's headers ask for such a buffer.
-    match unsafe { Data::new(buffer, count, param, Side::Target) } {
-        Ok(data) => worker.enter().receive(
-            data,
+    unsafe {
+        Data::with(
+            buffer,
+            count,
             param,
+            Side::Target,
             #[inline(always)]
-            |engine, memory| engine.receive(pattern(tag, mask), memory),
-        ),
-        Err(status) => worker.enter().refuse(param, status),
+            move |data| match data {
+                Ok(data) => worker.enter().receive(
+                    data,
+                    param,
+                    ends_later,
+                    #[inline(always)]
+                    |engine, memory| engine.receive(pattern(tag, mask), memory),
+                ),
+                Err(status) => worker.enter().refuse(param, status),
+            },
+        )
     }
 }
 
@@ -191,16 +279,25 @@ pub(super) extern "C" fn ucp_tag_probe_nb(
     removes: i32,
     info: Out<'_, ucp_tag_recv_info_t>,
 ) -> Option<NonZeroU64> {
-    let found: Answer<_> = worker.enter().run(|engine| {
-        engine.seek(&pattern(tag, mask)).inspect(|&(serial, _)| {
+    let found: Answer<_> = worker.enter().run(
+        #[inline(always)]
+        |engine| {
+            // Only a message that is removed needs a handle that names it.
+            if removes == 0
+                && let Some(message) = engine.peek_recent(&pattern(tag, mask))
+            {
+                return Some((u64::MAX, message.label.tag, message.len));
+            }
+            let (serial, message) = engine.seek(&pattern(tag, mask))?;
             if removes != 0 {
                 engine.claim(serial);
             }
-        })
-    });
-    let (serial, message) = found.ok()??;
-    info.write(ucp_tag_recv_info_t { sender_tag: message.label.tag, length: message.len });
-    NonZeroU64::new(serial.0)
+            Some((serial.0, message.label.tag, message.len))
+        },
+    );
+    let (handle, sender_tag, length) = found.ok()??;
+    info.write(ucp_tag_recv_info_t { sender_tag, length });
+    NonZeroU64::new(handle)
 }
 
 pub(super) unsafe extern "C" fn ucp_tag_msg_recv_nbx(
@@ -215,7 +312,7 @@ pub(super) unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     };
     // SAFETY: UCP's headers ask for such a buffer.
     match unsafe { Data::new(buffer, count, param, Side::Target) } {
-        Ok(data) => worker.enter().receive(data, param, post),
+        Ok(data) => worker.enter().receive(data, param, false, post),
         Err(status) => worker.enter().refuse(param, status),
     }
 }

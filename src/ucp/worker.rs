@@ -36,6 +36,8 @@ pub(super) struct Worker {
     state: UnsafeCell<State>,
     pub(super) wake: Option<Wake>,
     pub(super) thread_mode: u32,
+    /// Its context has tags or streams.
+    pub(super) sends_messages: bool,
     pub(super) name: Name,
 }
 
@@ -151,11 +153,13 @@ impl Drop for Entered<'_> {
 }
 
 pub(super) extern "C" fn ucp_worker_create(
-    context: &Context,
+    context: Option<&Context>,
     params: Fields<ucp_worker_params_t>,
     handle: Out<'_, Box<Worker>>,
 ) -> Status {
     Status::of(|| {
+        // Open MPI goes on after `ucp_init` has failed.
+        let context = context.ok_or_else(|| invalid("ucp_worker_create needs a context"))?;
         let thread_mode = params.thread_mode().get().unwrap_or(UCS_THREAD_MODE_SINGLE);
         let alignment = params.am_alignment().get().unwrap_or(1).max(1);
         if thread_mode > UCS_THREAD_MODE_MULTI || !alignment.is_power_of_two() {
@@ -167,6 +171,10 @@ pub(super) extern "C" fn ucp_worker_create(
         let has_streams = context.features & UCP_FEATURE_STREAM != 0;
         worker.core.run(|engine| {
             engine.serve_windows(&context.exposer);
+            // Without a service, a target that computes would keep us waiting.
+            if context.shared.0.service {
+                engine.ask_targets();
+            }
             // An MPI library has handlers all the time, whatever its program waits for.
             engine.keep_handlers_in_background();
             if has_streams {
@@ -176,6 +184,7 @@ pub(super) extern "C" fn ucp_worker_create(
         let wake = (context.features & UCP_FEATURE_WAKEUP != 0)
             .then(|| Wake::new(&worker, params))
             .transpose()?;
+        let sends_messages = has_streams || context.features & UCP_FEATURE_TAG != 0;
         let name = name_or(params.name(), &format!("{}:{}", std::process::id(), worker.id));
         let state = State {
             worker,
@@ -188,7 +197,15 @@ pub(super) extern "C" fn ucp_worker_create(
         };
         let mode = AtomicU8::new(if thread_mode == UCS_THREAD_MODE_MULTI { SHARED } else { 0 });
         let (lock, state) = (RawReentrantMutex::INIT, UnsafeCell::new(state));
-        handle.write(Box::new(Worker { mode, lock, state, wake, thread_mode, name }));
+        handle.write(Box::new(Worker {
+            mode,
+            lock,
+            state,
+            wake,
+            thread_mode,
+            sends_messages,
+            name,
+        }));
         Ok(())
     })
 }

@@ -89,7 +89,8 @@ fn ucp_calls_keep_their_promises() {
 #[test]
 fn endpoints_fail_and_close_cleanly() {
     let (Some(calls), tree) = (calls(), Tree::new()) else { return };
-    passes(tree.exec().arg(calls), &["death", "force", "ordering"]).assert(0, "peer 1 died");
+    passes(tree.exec().arg(calls), &["death", "flushes", "force", "ordering"])
+        .assert(0, "peer 1 died");
 }
 
 #[test]

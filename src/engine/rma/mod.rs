@@ -4,6 +4,7 @@
 //! `queue` into the protocol's queue. That gets its turns as part of the lane's backlog,
 //! so a worker with no windows pays nothing for them.
 
+mod attention;
 mod direct;
 mod directory;
 mod exposure;
@@ -53,6 +54,8 @@ pub(super) struct Rma {
     hca: Hca,
     movers: Movers,
     feeds: Vec<feed::Feed>,
+    /// The peers whose answers are being watched. `None` if no target is asked for what CMA can do.
+    asked: Option<Vec<PeerId>>,
 }
 
 #[derive(Debug, Default)]
@@ -68,6 +71,7 @@ struct Link {
     exchange: Option<Box<Exchange<Remote>>>,
     /// By mover, the bytes of the peer's windows that we have accessed.
     accessed: ByMover<u64>,
+    attention: attention::Attention,
 }
 
 /// Those that may reach windows.
@@ -153,6 +157,7 @@ impl Rma {
             Ends { requests: &mut base.requests, peer }.end(op, ending);
         } else {
             self.link(peer).unflushed = true;
+            self.count_access(peer);
             let to = if order.signal.is_some() { to.before_signal(order.len()) } else { *to };
             for (offset, action) in order.parts() {
                 let access =
@@ -180,10 +185,21 @@ impl Rma {
         (!self.settle_direct(base, peer)).then(|| self.queue_flush(base, peer))
     }
 
-    /// The peers that have been accessed since their last flush.
+    /// The peers that have been accessed since their last flush, or whose last flush is still under way.
     pub(super) fn unflushed(&self) -> Vec<PeerId> {
         let links = (0..).map(PeerId).zip(&self.links);
-        links.filter(|(_, link)| link.unflushed).map(|(peer, _)| peer).collect()
+        links
+            .filter(|&(peer, link)| link.unflushed || self.awaits(peer))
+            .map(|(peer, _)| peer)
+            .collect()
+    }
+
+    /// Starts what a flush would, unless that has been done. Any failure is left for a flush to report.
+    pub(super) fn confirm(&mut self, base: &mut Base, peer: PeerId) {
+        if self.awaits(peer) && base.peers.loss(peer).is_none() {
+            self.exchange(peer).origin.confirm();
+            self.advance(base, peer);
+        }
     }
 
     pub(super) fn cancel(&mut self, base: &mut Base, peer: PeerId, op: OpId) {
@@ -211,13 +227,18 @@ impl Rma {
             None => exchange.on_frame(frame, frame_payload, &mut &**table, ends),
         }
         .map_err(|Violation(what)| Loss::Corrupt(what))?;
+        let owes_reply = exchange.owes_reply();
         base.transport.pop(peer);
         if base.transport.is_remote(peer)
             && let Some(error) = self.table.refusal().take()
         {
             base.report_denial(peer, Mover::Rdma, &error);
         }
-        base.protocol.schedule(peer);
+        if owes_reply {
+            self.advance(base, peer);
+        } else {
+            base.protocol.schedule(peer);
+        }
         Ok(())
     }
 
@@ -238,6 +259,7 @@ impl Rma {
             table: &self.table,
             accessed: &mut link.accessed,
             is_near,
+            is_attentive: self.asked.is_some() && link.attention.is_expected(),
             movers: link.movers,
             moved: 0,
             denial: None,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Remote, hca::Hca, table::Table};
+use super::{Remote, attention::LONGEST_ASKED, hca::Hca, table::Table};
 use crate::{
     engine::{
         base::ROUND_BYTES,
@@ -49,6 +49,7 @@ pub(super) struct Transmit<'a> {
     pub(super) table: &'a Table,
     pub(super) accessed: &'a mut ByMover<u64>,
     pub(super) is_near: bool,
+    pub(super) is_attentive: bool,
     /// Those that may still be tried.
     pub(super) movers: Movers,
     /// Bytes written or copied in this round.
@@ -73,14 +74,14 @@ impl Ways<Remote> for Transmit<'_> {
             Payload::Bytes(bytes) => bytes,
             Payload::Of(op, range) => self.ends.requests.bytes(op, range),
         };
-        let head = frame.encode();
+        let head = frame.encode(bytes.len());
         // A wake-up is never put off, since its sender may make no further call.
         let may = self.moved < ROUND_BYTES || frame == Frame::Wake;
         let sent = may && self.transport.send(self.ends.peer, &head, bytes);
         if sent {
             self.moved += head.bytes().len() + bytes.len();
             self.accessed[Mover::Ring as usize] += match frame {
-                Frame::Put(_) => bytes.len() as u64,
+                Frame::Put(_) | Frame::ConfirmedPut(_) => bytes.len() as u64,
                 Frame::Get(_, len) => len.into(),
                 Frame::Atomic(_, update) | Frame::Fetch(_, update) => update.width as u64,
                 _ => 0,
@@ -91,6 +92,12 @@ impl Ways<Remote> for Transmit<'_> {
 
     fn may_bypass(&self, access: &Access<Remote>) -> bool {
         self.direct_mover(access).is_some() || self.rail_keys(access).is_some()
+    }
+
+    fn prefers_lane(&self, access: &Access<Remote>) -> bool {
+        self.is_attentive
+            && access.action.len() <= LONGEST_ASKED
+            && self.direct_mover(access) == Some(Mover::Cma)
     }
 
     fn bypass(&mut self, access: &Access<Remote>) -> Bypass {

@@ -113,6 +113,8 @@ pub(crate) trait Ways<W>: Buffers {
     fn transmit(&mut self, frame: Frame, payload: Payload<'_>) -> bool;
     /// Whether [`bypass`](Self::bypass) is worth a try.
     fn may_bypass(&self, access: &Access<W>) -> bool;
+    /// Whether the target is likely to carry out `access` sooner than a bypass would.
+    fn prefers_lane(&self, access: &Access<W>) -> bool;
     /// Carries out the next part of `access` with no help from the target.
     fn bypass(&mut self, access: &Access<W>) -> Bypass;
     /// Begins whatever transfers it takes to be sure that the puts which have ended are in the

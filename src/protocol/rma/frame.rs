@@ -1,12 +1,15 @@
-//! One-sided frames as bytes. They share one kind, and have a long header.
+//! One-sided frames as bytes. They share one kind. A put or a reply with a short payload has a short header,
+//! so that it fits in one line.
 //!
 //! | word | holds |
 //! |---|---|
 //! | 0 | a byte each for the kind, the request, the operator and the width |
-//! | 1, 2 | the window and the offset |
-//! | 3, 4 | a get's length; an atomic's operand and comparand; a reply's value and refusals |
+//! | 1, 2 | the window and the offset; a reply's value and refusals |
+//! | 3, 4 | a get's length; an atomic's operand and comparand |
 
-use crate::protocol::wire::{Head, LONG_HEAD, ONE_SIDED, Violation, to_bytes, to_words};
+use crate::protocol::wire::{
+    Head, LONG_HEAD, ONE_SIDED, SHORT_HEAD, SHORT_PAYLOAD, Violation, to_bytes, to_words,
+};
 
 /// Names a window to its worker. Numbers are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +60,8 @@ impl Update {
 pub(crate) enum Frame {
     /// Stores the payload. It has no reply.
     Put(Spot),
+    /// The same, with a reply.
+    ConfirmedPut(Spot),
     /// Asks for at most one frame's worth of bytes.
     Get(Spot, u32),
     /// It has no reply.
@@ -87,6 +92,7 @@ const FETCH: u8 = 4;
 const FLUSH: u8 = 5;
 const REPLY: u8 = 6;
 const WAKE: u8 = 7;
+const CONFIRMED_PUT: u8 = 8;
 
 impl Frame {
     /// Whether these bytes are for [`decode`](Self::decode), and not part of a message.
@@ -97,7 +103,7 @@ impl Frame {
 
     pub(crate) fn name(&self) -> &'static str {
         match self {
-            Self::Put(_) => "bytes for a window",
+            Self::Put(_) | Self::ConfirmedPut(_) => "bytes for a window",
             Self::Get(..) => "a request for a window's bytes",
             Self::Atomic(..) | Self::Fetch(..) => "an atomic",
             Self::Flush => "a flush",
@@ -106,22 +112,27 @@ impl Frame {
         }
     }
 
-    pub(crate) fn encode(&self) -> Head {
+    #[inline]
+    pub(crate) fn encode(&self, payload: usize) -> Head {
         let first = |request: u8| u64::from(ONE_SIDED) | u64::from(request) << 8;
         let long = |words: &[u64]| Head::Long(to_bytes(words));
+        let least = |words: [u64; 3]| {
+            if payload <= SHORT_PAYLOAD { Head::Short(to_bytes(&words)) } else { long(&words) }
+        };
         let atomic = |request, spot: Spot, Update { operator, width, operand, expected }| {
             let first = first(request) | (operator as u64) << 16 | (width as u64) << 24;
             long(&[first, spot.window.0, spot.offset, operand, expected])
         };
         match *self {
-            Self::Put(spot) => long(&[first(PUT), spot.window.0, spot.offset]),
+            Self::Put(spot) => least([first(PUT), spot.window.0, spot.offset]),
+            Self::ConfirmedPut(spot) => least([first(CONFIRMED_PUT), spot.window.0, spot.offset]),
             Self::Get(spot, len) => long(&[first(GET), spot.window.0, spot.offset, len.into()]),
             Self::Atomic(spot, update) => atomic(ATOMIC, spot, update),
             Self::Fetch(spot, update) => atomic(FETCH, spot, update),
             Self::Flush => long(&[first(FLUSH)]),
             Self::Reply(Reply { value, refused, refused_earlier }) => {
                 let refusals = u64::from(refused) | u64::from(refused_earlier) << 1;
-                long(&[first(REPLY), 0, 0, value, refusals])
+                least([first(REPLY), value, refusals])
             }
             Self::Wake => long(&[first(WAKE)]),
         }
@@ -130,11 +141,15 @@ impl Frame {
     /// Copies the header out of `frame`, checks it, and returns it with the payload.
     pub(crate) fn decode(frame: &[u8]) -> Result<(Self, &[u8]), Violation> {
         const UNKNOWN: Violation = Violation("a one-sided frame is of no known kind");
-        let (head, payload) = frame
-            .split_first_chunk::<LONG_HEAD>()
-            .ok_or(Violation("a frame is shorter than its header"))?;
-        let [first, window, offset, operand, expected] = to_words(head);
+        const CUT: Violation = Violation("a frame is shorter than its header");
+        let (head, rest) = frame.split_first_chunk::<SHORT_HEAD>().ok_or(CUT)?;
+        let [first, window, offset] = to_words(head);
         let [_, request, operator, width, ..] = first.to_le_bytes();
+        let (more, payload) = match request {
+            PUT | CONFIRMED_PUT | REPLY if rest.len() <= SHORT_PAYLOAD => (&[0; _], rest),
+            _ => rest.split_first_chunk::<{ LONG_HEAD - SHORT_HEAD }>().ok_or(CUT)?,
+        };
+        let [operand, expected] = to_words(more);
         let spot = Spot { window: WindowId(window), offset };
         let update = || {
             let operator = Operator::from_repr(operator.into()).ok_or(UNKNOWN)?;
@@ -143,10 +158,11 @@ impl Frame {
         };
         let frame = match request {
             PUT => Self::Put(spot),
+            CONFIRMED_PUT => Self::ConfirmedPut(spot),
             REPLY => Self::Reply(Reply {
-                value: operand,
-                refused: expected & 1 != 0,
-                refused_earlier: expected & 2 != 0,
+                value: window,
+                refused: offset & 1 != 0,
+                refused_earlier: offset & 2 != 0,
             }),
             _ if !payload.is_empty() => return Err(Violation("a control frame has a payload")),
             GET => Self::Get(spot, operand.try_into().map_err(|_| UNKNOWN)?),

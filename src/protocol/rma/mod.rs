@@ -6,6 +6,7 @@
 //! ```text
 //! put, atomic   Put..., Atomic  ->
 //! get, fetch    Get..., Fetch   ->    <- a Reply to each, in order
+//! put by choice ConfirmedPut    ->    <- Reply
 //! flush         Flush           ->    <- Reply, unless a reply has confirmed everything already
 //! ```
 
@@ -66,6 +67,10 @@ impl<W: Copy> Exchange<W> {
     /// peer, given room in the lane or another turn.
     pub(crate) fn advance(&mut self, frame_payload: usize, ways: &mut impl Ways<W>) -> bool {
         !self.target.reply(ways) | self.origin.advance(frame_payload, ways)
+    }
+
+    pub(crate) fn owes_reply(&self) -> bool {
+        self.target.owes_reply()
     }
 
     /// Ends every operation, as soon as no transfer is left.

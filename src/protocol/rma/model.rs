@@ -22,6 +22,8 @@ pub(super) enum Way {
     Transfer,
     /// A transfer from a copy of the buffer.
     Staged,
+    /// The lane by choice, for one frame, and then direct.
+    Asked,
 }
 
 /// One window of [`LEN`] bytes. Every atomic adds.
@@ -103,7 +105,7 @@ impl Ways<Way> for Host {
             Payload::Of(op, range) => &self.buffer(op)[range],
         };
         assert!(bytes.len() <= FRAME_PAYLOAD);
-        let frame = [frame.encode().bytes(), bytes].concat();
+        let frame = [frame.encode(bytes.len()).bytes(), bytes].concat();
         (self.lane.len() < LANE_FRAMES).then(|| self.lane.push_back(frame)).is_some()
     }
 
@@ -113,6 +115,10 @@ impl Ways<Way> for Host {
 
     fn may_bypass(&self, access: &Access<Way>) -> bool {
         access.window != Way::Lane
+    }
+
+    fn prefers_lane(&self, access: &Access<Way>) -> bool {
+        access.window == Way::Asked && access.done == 0
     }
 
     fn bypass(&mut self, access: &Access<Way>) -> Bypass {
@@ -227,8 +233,8 @@ pub(crate) fn play(choices: &[u8]) {
         let offset = usize::from(offset) % (LEN - 8);
         let (spot, len) = (Spot { window: WINDOW, offset: offset as u64 }, usize::from(len));
         let len = len % (LEN - offset + 1);
-        let way = [Way::Lane, Way::Direct, Way::Denied, Way::Transfer, Way::Staged]
-            [usize::from(how) % [5, 4, 2, 2][usize::from(choice % 4)]];
+        let way = [Way::Lane, Way::Direct, Way::Denied, Way::Transfer, Way::Asked, Way::Staged]
+            [usize::from(how) % [6, 5, 2, 2][usize::from(choice % 4)]];
         let (number, mut bytes, mut value) = (pair.near.ops.len() as u8, vec![0; len], None);
         let op = match choice % 16 {
             0 => {
@@ -282,7 +288,7 @@ pub(crate) fn play(choices: &[u8]) {
 
 fn assail(mut pair: Pair, frame: &[u8]) {
     if let Ok((decoded, payload)) = Frame::decode(frame) {
-        let again = [decoded.encode().bytes(), payload].concat();
+        let again = [decoded.encode(payload.len()).bytes(), payload].concat();
         assert_eq!(Frame::decode(&again), Ok((decoded, payload)));
     }
     let _ = (pair.give_target(frame), pair.give_origin(frame));

@@ -22,6 +22,8 @@ const NO_BYTES: Payload<'_> = Payload::Bytes(&[]);
 enum Step<W> {
     Access(Access<W>),
     Fence,
+    /// A flush that nobody waits for.
+    Confirm,
     Flush(OpId),
 }
 
@@ -29,7 +31,7 @@ impl<W> Step<W> {
     fn op(&self) -> Option<OpId> {
         match *self {
             Self::Access(Access { op, .. }) | Self::Flush(op) => Some(op),
-            Self::Fence => None,
+            Self::Fence | Self::Confirm => None,
         }
     }
 }
@@ -62,7 +64,7 @@ pub(crate) struct Origin<W> {
     wrote: bool,
     /// A frame with no reply has been sent since the last that has one.
     unconfirmed: bool,
-    /// A fence has passed while frames were unserved.
+    /// A fence has passed, or the lane has been chosen, while frames were unserved.
     fenced: bool,
     /// The step at the front has been declined a bypass.
     declined: bool,
@@ -108,6 +110,10 @@ impl<W: Copy> Origin<W> {
         self.is_clear() && self.is_served() && transferred && self.deferred.is_none()
     }
 
+    pub(crate) fn awaits_reply(&self) -> bool {
+        !self.asked.is_empty()
+    }
+
     pub(crate) fn push(&mut self, access: Access<W>) {
         self.add_part(access.op);
         self.steps.push_back(Step::Access(access));
@@ -116,6 +122,12 @@ impl<W: Copy> Origin<W> {
     pub(crate) fn fence(&mut self) {
         if !matches!(self.steps.back(), Some(Step::Fence)) {
             self.steps.push_back(Step::Fence);
+        }
+    }
+
+    pub(crate) fn confirm(&mut self) {
+        if !matches!(self.steps.back(), Some(Step::Confirm)) {
+            self.steps.push_back(Step::Confirm);
         }
     }
 
@@ -255,6 +267,11 @@ impl<W: Copy> Origin<W> {
                 self.barred = self.is_interrupted();
                 None
             }
+            Step::Confirm => {
+                self.await_service(ways)?;
+                self.await_transfers(ways)?;
+                None
+            }
             Step::Flush(op) => {
                 self.await_service(ways)?;
                 self.await_transfers(ways)?;
@@ -286,7 +303,8 @@ impl<W: Copy> Origin<W> {
         if let failed @ Ending::Failed(_) = self.unfinished[&access.op].ending {
             return Ok(failed);
         }
-        if !self.declined && ways.may_bypass(access) {
+        let is_choice = !self.declined && ways.prefers_lane(access);
+        if !is_choice && !self.declined && ways.may_bypass(access) {
             if self.fenced {
                 self.await_service(ways)?;
             }
@@ -314,29 +332,41 @@ impl<W: Copy> Origin<W> {
             ways.transmit(frame, payload).then(|| self.unconfirmed = true).ok_or(Held::ForATurn)
         };
         match access.action {
+            // Its caller must go on making progress, and so will call the service of a target that is away.
+            Action::Put(_) if is_choice => {
+                let payload = Payload::Of(op, range.clone());
+                self.ask((Frame::ConfirmedPut(spot), payload), Some(op), 0..0, ways)
+            }
             Action::Put(_) => post(Frame::Put(spot), Payload::Of(op, range.clone())),
             Action::Atomic(update) | Action::Signal(update) => {
                 post(Frame::Atomic(spot, update), NO_BYTES)
             }
-            Action::Get(_) => {
-                self.ask(Frame::Get(spot, range.len() as u32), Some(op), range.clone(), ways)
+            Action::Get(_) => self.ask(
+                (Frame::Get(spot, range.len() as u32), NO_BYTES),
+                Some(op),
+                range.clone(),
+                ways,
+            ),
+            Action::Fetch(update) => {
+                self.ask((Frame::Fetch(spot, update), NO_BYTES), Some(op), 0..0, ways)
             }
-            Action::Fetch(update) => self.ask(Frame::Fetch(spot, update), Some(op), 0..0, ways),
         }?;
+        // A bypass would have been over by now, so none may pass it.
+        self.fenced |= is_choice;
         access.done = range.end;
         Ok(Ending::Done(0))
     }
 
     fn ask(
         &mut self,
-        frame: Frame,
+        (frame, payload): (Frame, Payload<'_>),
         op: Option<OpId>,
         range: Range<usize>,
         ways: &mut impl Ways<W>,
     ) -> Result<(), Held> {
         let cost = self.asked_cost + reply_cost(range.len());
         (cost <= REPLY_BUDGET).then_some(()).ok_or(Held::ForNews)?;
-        ways.transmit(frame, NO_BYTES).then_some(()).ok_or(Held::ForATurn)?;
+        ways.transmit(frame, payload).then_some(()).ok_or(Held::ForATurn)?;
         (self.asked_cost, self.unconfirmed) = (cost, false);
         self.asked.push_back((op, range));
         op.into_iter().for_each(|op| self.add_part(op));
@@ -350,7 +380,7 @@ impl<W: Copy> Origin<W> {
 
     fn await_service(&mut self, ways: &mut impl Ways<W>) -> Result<(), Held> {
         if self.unconfirmed {
-            self.ask(Frame::Flush, None, 0..0, ways)?;
+            self.ask((Frame::Flush, NO_BYTES), None, 0..0, ways)?;
         }
         self.is_served().then_some(()).ok_or(Held::ForNews)
     }

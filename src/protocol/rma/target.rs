@@ -42,6 +42,12 @@ impl Target {
                 self.answer(len as usize, |room| windows.read(spot, room).map(|()| 0))?;
             }
             Frame::Fetch(spot, update) => self.answer(0, |_| windows.update(spot, update))?,
+            Frame::ConfirmedPut(spot) => {
+                // As for any put, the next flush reports a refusal too.
+                let written = windows.write(spot, payload);
+                self.refused_earlier |= written.is_none();
+                self.answer(0, |_| written.map(|()| 0))?;
+            }
             Frame::Flush => self.answer(0, |_| Some(0))?,
             Frame::Wake | Frame::Reply(_) => {}
         }
@@ -64,6 +70,10 @@ impl Target {
         let reply = Reply { value: value.unwrap_or(0), refused: value.is_none(), refused_earlier };
         self.replies.push_back((reply, bytes));
         Ok(())
+    }
+
+    pub(super) fn owes_reply(&self) -> bool {
+        !self.replies.is_empty()
     }
 
     /// Writes the replies that wait, and says whether that was all of them.

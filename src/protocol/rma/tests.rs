@@ -9,7 +9,7 @@ const NOWHERE: Spot = Spot { window: WindowId(8), offset: 0 };
 const SIGNAL: (Way, Spot, Action) = (Way::Lane, FLAG, Action::Signal(Update::add(1)));
 
 fn bytes(frame: Frame, payload: &[u8]) -> Vec<u8> {
-    [frame.encode().bytes(), payload].concat()
+    [frame.encode(payload.len()).bytes(), payload].concat()
 }
 
 fn examples() -> Vec<(String, Frame, &'static [u8])> {
@@ -175,4 +175,15 @@ fn only_an_operation_that_has_not_begun_is_cancelled() {
     pair.flush();
     pair.settle();
     assert_eq!(pair.near.memory.0, [1; LEN]);
+}
+
+#[test]
+fn a_put_that_chose_the_lane_ends_with_its_reply_and_is_not_passed() {
+    let mut pair = Pair::new();
+    let asked = pair.start(&[(Way::Asked, HERE, Action::Put(8))]);
+    let direct = pair.start(&[(Way::Direct, HERE, Action::Put(8))]);
+    pair.advance();
+    assert_eq!((pair.ending(asked), pair.ending(direct)), (None, None));
+    pair.settle();
+    assert_eq!(pair.near.memory.0[HERE.offset as usize], direct.0 as u8 + 1);
 }

@@ -8,7 +8,7 @@ use super::RING_BYTES;
 use crate::{
     protocol::{PeerId, wire::Head},
     shm::{
-        copy::copy_slice,
+        copy::{copy_slice, copy_words},
         doorbell::{self, Doorbell},
         fence::Fences,
         lane::CloseReason,
@@ -100,7 +100,7 @@ impl Connection {
                     |frame| {
                         let (start, payload) = frame.split_at_mut(head.len());
                         write(payload);
-                        start.copy_from_slice(head);
+                        copy_words(head, start);
                     },
                 )
             },
@@ -265,6 +265,15 @@ impl Rings {
         &self.ready
     }
 
+    /// The first lane that may have a frame. `None` if the list of those worth a look is out of date.
+    #[inline(always)]
+    pub(crate) fn glance(&self) -> Option<Option<PeerId>> {
+        let may_have_frame =
+            |&peer: &PeerId| self.get(peer).is_none_or(|it| it.link.lane.inbound.may_have_frame());
+        (!self.stale && !self.doorbell.has_rung())
+            .then(|| self.ready.iter().copied().find(may_have_frame))
+    }
+
     pub(crate) fn set_backlogged(&mut self, peer: PeerId, backlogged: bool) {
         if let Some(connection) = self.get_mut(peer).filter(|it| it.backlogged != backlogged) {
             connection.backlogged = backlogged;
@@ -381,6 +390,7 @@ impl Rings {
         });
     }
 
+    #[inline(always)]
     fn get(&self, peer: PeerId) -> Option<&Connection> {
         self.connections.get(peer.index())?.as_deref()
     }

@@ -2,7 +2,7 @@
 
 use crate::{address::Address, codec::take, shm::lane::CloseReason};
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const ADDRESS_REQUEST: u8 = 0x80;
 const ADDRESS_REPLY: u8 = 0x81;
 const HALT: u8 = 0x82;

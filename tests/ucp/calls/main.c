@@ -19,7 +19,7 @@ static const struct part {
 } parts[] = {PORTABLE(tags),  PORTABLE(requests), PORTABLE(datatypes), PORTABLE(active),  PORTABLE(streams),
              PORTABLE(rma),   PORTABLE(atomics),  PORTABLE(wakeup),    PORTABLE(threads), PORTABLE(closing),
              PORTABLE(realm), NAMED(death),       NAMED(force),        NAMED(ordering),   NAMED(listener),
-             NAMED(foreign),  NAMED(gpu),         {"gpu-faults", gpu_faults, 0}};
+             NAMED(flushes),  NAMED(foreign),     NAMED(gpu),          {"gpu-faults", gpu_faults, 0}};
 
 int side = -1, other, channel;
 static const char *running = "calls";

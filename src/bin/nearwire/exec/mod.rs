@@ -55,6 +55,8 @@ pub fn main(Args { words }: &Args) -> Result<ExitCode> {
     }
     // An empty list allows every component, whatever a distribution's file of defaults leaves out.
     default("OMPI_MCA_osc", "".as_ref());
+    // As in Open MPI 5. In 4 it would take every window from UCX.
+    default("OMPI_MCA_osc_rdma_priority", "20".as_ref());
     // MPICH would keep the traffic within a machine to itself.
     default("MPIR_CVAR_NOLOCAL", "1".as_ref());
     let is_built_for_ucx = mpi::is_built_for_ucx(&words[0]);
