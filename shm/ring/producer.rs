@@ -54,7 +54,7 @@ pub struct Producer {
     stale: u64,
     /// Where the last bulk frame ended.
     bulk_end: u64,
-    pub(super) uses_strings: bool,
+    pub(crate) uses_strings: bool,
     /// What had been written when it was last found full.
     full_at: u64,
     /// How much of the ring is in use.

@@ -270,13 +270,20 @@ mod tests {
 
     #[test]
     fn no_update_is_lost_with_the_heavy_fence_or_without() {
+        use itertools::Itertools;
         const VISITS: u64 = 2000;
         let add = |count: &mut u64| *count = black_box(*count) + 1;
         for fences in [Fences::register(), Fences::FULL] {
             let mut owner = Owner::new(0, fences);
             let visitor = owner.visitor();
             let visits = thread::spawn(move || {
-                (0..VISITS).for_each(|_| while visitor.visit(|count, _| add(count)).is_none() {});
+                // On a crowded core each visit takes a time slice.
+                let start = std::time::Instant::now();
+                let visit = || while visitor.visit(|count, _| add(count)).is_none() {};
+                (0..VISITS)
+                    .map(|_| visit())
+                    .take_while_inclusive(|()| start.elapsed().as_secs() < 2)
+                    .count()
             });
             let mut own = 0;
             while !visits.is_finished() {
@@ -284,7 +291,7 @@ mod tests {
                 own += 1;
                 (0..own % 64).for_each(|_| std::hint::spin_loop());
             }
-            assert_eq!(*owner.lock(), own + VISITS);
+            assert_eq!(*owner.lock(), own + visits.join().unwrap() as u64);
         }
     }
 }

@@ -7,21 +7,14 @@ const SPIN: u16 = 32;
 /// The most glances between two whole polls.
 const GLANCES: u8 = 15;
 
-#[derive(Debug, Default)]
-pub(super) struct Spin {
-    /// Idle polls since the last tick.
-    pub(super) idle: u16,
-    glances_left: u8,
-}
-
 impl Engine {
     /// [`poll`](Self::poll), for a caller that tries [`glance`](Self::glance) first.
     #[inline(always)]
     pub(crate) fn poll_after_glance(&mut self, has_handlers: bool) -> bool {
         let busy = self.poll(has_handlers);
-        self.spin.idle = self.spin.idle.saturating_add(u16::from(!busy));
-        let is_spinning = !busy && self.spin.idle > SPIN && !self.base.in_handler;
-        self.spin.glances_left = if is_spinning { GLANCES } else { 0 };
+        self.idle_since_tick = self.idle_since_tick.saturating_add(u16::from(!busy));
+        let is_spinning = !busy && self.idle_since_tick > SPIN && !self.base.in_handler;
+        self.glances_left = if is_spinning { GLANCES } else { 0 };
         if is_spinning {
             // The glances count as time spent idle.
             self.idle_polls |= GLANCES;
@@ -32,14 +25,14 @@ impl Engine {
     /// The last whole poll, and the glances that may follow it.
     #[inline(always)]
     pub(crate) fn polls_stood_for(&self) -> u32 {
-        u32::from(self.spin.glances_left) + 1
+        u32::from(self.glances_left) + 1
     }
 
     /// Finds that nothing has happened, or gives one message to the oldest receive, and says which. After `None`
     /// nothing has changed, and a whole poll is due.
     #[inline(always)]
     pub(crate) fn glance(&mut self) -> Option<bool> {
-        self.spin.glances_left = self.spin.glances_left.checked_sub(1)?;
+        self.glances_left = self.glances_left.checked_sub(1)?;
         let base = &mut self.base;
         let has_work = self.rendezvous.has_work() | self.rma.has_work() | self.active.has_backlog();
         let is_calm = base.requests.completions.is_empty()
@@ -54,7 +47,7 @@ impl Engine {
         base.transport.pop(peer);
         base.events += 1;
         // The next poll takes what follows in one run, and gives the other lanes their turn.
-        (self.spin.glances_left, self.found, self.keeps_up) = (0, None, false);
+        (self.glances_left, self.found, self.keeps_up) = (0, None, false);
         self.flush_if_backlogged();
         Some(true)
     }

@@ -42,7 +42,9 @@ pub(crate) struct Engine {
     pub(super) postponed: VecDeque<Event>,
     /// Counts the polls that have found nothing.
     pub(super) idle_polls: u8,
-    pub(super) spin: super::glance::Spin,
+    pub(super) idle_since_tick: u16,
+    /// How many polls may yet be mere glances.
+    pub(super) glances_left: u8,
     pub(super) alarms: Alarms,
 }
 
@@ -85,7 +87,8 @@ impl Engine {
             stood_in: false,
             postponed: VecDeque::new(),
             idle_polls: 0,
-            spin: Default::default(),
+            idle_since_tick: 0,
+            glances_left: 0,
             alarms: Alarms::default(),
         }
     }

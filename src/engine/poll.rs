@@ -80,7 +80,7 @@ impl Engine {
         if self.tick_owed {
             return false;
         }
-        (self.unattended_sends, self.spin.idle) = (0, 0);
+        (self.unattended_sends, self.idle_since_tick) = (0, 0);
         self.base.transport.tick();
         self.lending.trim(&self.base.protocol);
         self.stop_if_asked(None);

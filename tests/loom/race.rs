@@ -33,6 +33,7 @@ pub(crate) fn explore(
     for flipped in [false, true] {
         let mut builder = loom::model::Builder::new();
         builder.preemption_bound = builder.preemption_bound.or(preemptions);
+        builder.max_branches = 10_000;
         builder.check(move || model(Race { flipped }));
     }
 }

@@ -2,7 +2,7 @@ use super::{model::*, *};
 use crate::error::WindowError::{Interrupted, Stale};
 
 /// A line for each of [`examples`]: its name, and its bytes in hexadecimal words.
-const GOLDEN: &str = include_str!("../../../tests/golden/one-sided-frames-v1.txt");
+const GOLDEN: &str = include_str!("../../../tests/golden/one-sided-frames-v2.txt");
 const HERE: Spot = Spot { window: WINDOW, offset: 0 };
 const FLAG: Spot = Spot { window: WINDOW, offset: LEN as u64 - 8 };
 const NOWHERE: Spot = Spot { window: WindowId(8), offset: 0 };
@@ -18,6 +18,7 @@ fn examples() -> Vec<(String, Frame, &'static [u8])> {
     let reply = |value, refused, refused_earlier| Reply { value, refused, refused_earlier };
     let others = [
         ("put", Frame::Put(spot), &b"ab"[..]),
+        ("confirmed-put", Frame::ConfirmedPut(spot), &[7; 33]),
         ("get", Frame::Get(spot, 0x2000), b""),
         ("atomic", Frame::Atomic(spot, update(Operator::Add, Width::Four)), b""),
         ("flush", Frame::Flush, b""),
@@ -34,10 +35,12 @@ fn examples() -> Vec<(String, Frame, &'static [u8])> {
 }
 
 #[test]
-fn frames_are_those_of_version_1_and_read_back() {
-    let line = |(name, frame, payload): (String, _, _)| {
+fn frames_are_those_of_version_2_and_read_back() {
+    let line = |(name, frame, payload): (String, _, &[u8])| {
         let bytes = bytes(frame, payload);
-        assert!(Frame::is_one_sided(&bytes) && Frame::decode(&bytes[..55]).is_err());
+        // A put that is cut within its long header is a short one.
+        let cut = if payload.is_empty() { bytes.len() - 1 } else { 23 };
+        assert!(Frame::is_one_sided(&bytes) && Frame::decode(&bytes[..cut]).is_err());
         assert_eq!(Frame::decode(&bytes), Ok((frame, payload)));
         let words: Vec<_> = bytes.chunks(8).map(hex::encode).collect();
         format!("{} {}", name.to_lowercase(), words.join(" "))

@@ -23,6 +23,7 @@ pub(crate) fn all() -> Vec<Trial> {
         ring::long_frames_wrap_and_leave_no_false_marks,
         ring::a_short_lap_wraps_early,
         ring::a_partial_mark_shows_no_frame,
+        ring::bulk_frames_leave_no_false_marks,
         doorbell::news_is_visible_to_whoever_answers,
         doorbell::every_ring_wakes_the_owner,
         claim::every_chunk_is_copied_once,

@@ -56,7 +56,8 @@ impl Reader {
 
 /// A ring that is to carry frames of these numbers of lines.
 fn ends(capacity: usize, lines: &'static [usize]) -> (Writer, Reader) {
-    let (producer, consumer) = ring::channel(capacity).unwrap();
+    let (mut producer, consumer) = ring::channel(capacity).unwrap();
+    producer.uses_strings = false;
     (Writer { end: producer, lines, pushed: 0 }, Reader { end: consumer, lines, popped: 0 })
 }
 
@@ -147,4 +148,19 @@ pub(super) fn a_partial_mark_shows_no_frame() {
         ));
     });
     PARTIAL.check();
+}
+
+/// The mark after the second bulk frame falls on the first one's payload, which its reader has left as it was.
+pub(super) fn bulk_frames_leave_no_false_marks() {
+    static LAPPED: Reached = Reached::never();
+    explore(Some(2), |race| {
+        let (mut writer, mut reader) = ends(64 << 10, &[250, 250, 250, 250, 129, 1]);
+        writer.end.uses_strings = true;
+        (0..4).for_each(|_| (writer.try_push(), reader.try_pop()).1);
+        reader.try_pop();
+        let ends = contend(race, (writer, reader), 2, 4);
+        LAPPED.note(ends.1.popped == 6);
+        finish(ends);
+    });
+    LAPPED.check();
 }

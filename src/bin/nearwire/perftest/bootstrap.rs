@@ -84,6 +84,10 @@ fn connect(host: &str, &Args { port, ipv6, .. }: &Args) -> Result<TcpStream> {
         let mut refused = false;
         for address in &addresses {
             match TcpStream::connect_timeout(address, CLIENT_TIMEOUT) {
+                // With no listener, TCP connects a socket to itself if the kernel gives it the very port that it calls.
+                Ok(stream) if stream.local_addr()? == *address => {
+                    failure = ErrorKind::ConnectionRefused.into()
+                }
                 Ok(stream) => return Ok(stream),
                 Err(error) => failure = error,
             }
