@@ -269,6 +269,8 @@ mod tuned {
             if at != len {
                 copy_line!("vmovdqu", len - LINE);
             }
+            // The compiler adds none after assembly. Without it the caller's own SSE arithmetic runs at half speed.
+            _mm256_zeroupper();
         }
     }
 }
@@ -334,6 +336,27 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    fn a_copy_leaves_the_upper_halves_of_the_vector_registers_unused() {
+        use std::arch::x86_64::{__cpuid_count, _mm256_zeroupper, _xgetbv};
+        let (source, mut target) = (pattern(), [0; 1000]);
+        // SAFETY: each instruction runs only where it has been found.
+        unsafe {
+            let are_in_use = || _xgetbv(1) & 4 != 0;
+            let can_tell = is_x86_feature_detected!("avx2") && __cpuid_count(0xd, 1).eax & 4 != 0;
+            if !can_tell || (_mm256_zeroupper(), are_in_use()).1 {
+                return eprintln!(
+                    "SKIPPED: this processor does not say which registers are in use"
+                );
+            }
+            copy_slice(&source[..1000], &mut target);
+            assert!(!are_in_use());
+        }
+        assert_eq!(target, source[..1000]);
     }
 
     #[test]
