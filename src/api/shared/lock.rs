@@ -16,6 +16,8 @@ use parking_lot::{FairMutex, FairMutexGuard};
 use crate::shm::fork::Origin;
 
 const STARVATION: Duration = Duration::from_micros(200);
+/// Pauses for which a poller lets others go first: some microseconds in all.
+const DEFERRALS: u32 = 10;
 
 /// Every atomic here is relaxed: they only decide who tries, and the mutex orders the value.
 pub(super) struct FairLock<T> {
@@ -42,7 +44,12 @@ impl<T> FairLock<T> {
 
     #[inline]
     pub(super) fn lock(&self) -> Guard<'_, T> {
-        let value = self.value.try_lock().unwrap_or_else(|| self.contend());
+        self.lock_pausing(Backoff::snooze)
+    }
+
+    #[inline]
+    fn lock_pausing(&self, pause: fn(&Backoff)) -> Guard<'_, T> {
+        let value = self.value.try_lock().unwrap_or_else(|| self.contend(pause));
         self.holder.store(this_thread(), Relaxed);
         Guard { value, holder: &self.holder }
     }
@@ -52,17 +59,16 @@ impl<T> FairLock<T> {
         self.holder.load(Relaxed) != this_thread() && !self.origin.is_ancestor()
     }
 
-    /// For a thread that polls: those that wait go first, unless they never stop coming.
+    /// For a thread that polls: those that wait go first, unless they never stop coming. It never yields, since on a
+    /// crowded core each yield would cost it a time slice, and all the others depend on it.
     pub(super) fn lock_last(&self) -> Guard<'_, T> {
         let backoff = Backoff::new();
-        while self.waiting.load(Relaxed) != 0 && !backoff.is_completed() {
-            backoff.snooze();
-        }
-        self.lock()
+        (0..DEFERRALS).take_while(|_| self.waiting.load(Relaxed) != 0).for_each(|_| backoff.spin());
+        self.lock_pausing(Backoff::spin)
     }
 
     #[cold]
-    fn contend(&self) -> FairMutexGuard<'_, T> {
+    fn contend(&self, pause: fn(&Backoff)) -> FairMutexGuard<'_, T> {
         assert!(
             self.holder.load(Relaxed) != this_thread(),
             "a SharedWorker was used inside one of its own calls; use the closure's worker, or \
@@ -72,7 +78,7 @@ impl<T> FairLock<T> {
         let (backoff, start) = (Backoff::new(), Instant::now());
         self.waiting.fetch_add(1, Relaxed);
         let value = loop {
-            backoff.snooze();
+            pause(&backoff);
             if let Some(value) = self.value.try_lock() {
                 break value;
             }
