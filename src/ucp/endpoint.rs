@@ -92,7 +92,7 @@ impl Entered<'_> {
         let worker = self.handle();
         self.endpoints.all.entry(id).or_insert_with(|| Entry {
             handle: Box::leak(Box::new(Endpoint { worker, id })).into(),
-            name: [0; _],
+            name: Name::default(),
             user_data: ptr::null_mut(),
             on_error: None,
             handles_errors: false,

@@ -105,8 +105,10 @@ pub(super) fn is_loaded() -> bool {
 }
 
 fn check(action: &str, result: c_int) -> Answer {
-    let why = format_args!("CUDA: cannot {action}: its error is {result}");
-    if result == 0 { Ok(()) } else { Err(fail(UCS_ERR_IO_ERROR, why)) }
+    if result == 0 {
+        return Ok(());
+    }
+    Err(fail(UCS_ERR_IO_ERROR, format_args!("CUDA: cannot {action}: its error is {result}")))
 }
 
 /// Where some GPU memory belongs.

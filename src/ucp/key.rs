@@ -42,10 +42,10 @@ unsafe fn unpack<'a>(mark: &[u8; 4], packed: *const u8, noun: &str) -> Answer<&'
     unsafe {
         if slice::from_raw_parts(packed, mark.len()) != mark {
             let cure = "start every process of the job with the same `nearwire exec`";
-            let why = format_args!(
+            let why = format!(
                 "a peer's {noun} is not from this version of nearwire, and may be UCX's; {cure}"
             );
-            return Err(fail(UCS_ERR_INVALID_ADDR, why));
+            return Err(fail(UCS_ERR_INVALID_ADDR, format_args!("{why}")));
         }
         let len = u16::from_le_bytes(packed.add(mark.len()).cast::<[u8; 2]>().read());
         Ok(slice::from_raw_parts(packed.add(PREFIX), len.into()))

@@ -33,7 +33,7 @@ fn copy_text(text: &str, room: &mut [c_char]) {
 pub(super) fn name_or(given: Field<*const c_char>, otherwise: &str) -> Name {
     // SAFETY: UCP's headers ask for a string.
     let given = given.get().and_then(|name| unsafe { text(name) });
-    let mut name = [0; _];
+    let mut name = Name::default();
     copy_text(given.as_deref().unwrap_or(otherwise), &mut name);
     name
 }

@@ -247,7 +247,7 @@ pub(super) unsafe extern "C" fn ucp_stream_worker_poll(
                 ep: entry.handle(),
                 user_data: entry.user_data,
                 flags: 0,
-                reserved: [0; _],
+                reserved: Default::default(),
             };
             // SAFETY: UCP's headers ask for room for `most`.
             unsafe { found.add(count).write(ready) };

@@ -146,7 +146,9 @@ impl Frame {
         let [first, window, offset] = to_words(head);
         let [_, request, operator, width, ..] = first.to_le_bytes();
         let (more, payload) = match request {
-            PUT | CONFIRMED_PUT | REPLY if rest.len() <= SHORT_PAYLOAD => (&[0; _], rest),
+            PUT | CONFIRMED_PUT | REPLY if rest.len() <= SHORT_PAYLOAD => {
+                (&[0; SHORT_PAYLOAD], rest)
+            }
             _ => rest.split_first_chunk::<{ LONG_HEAD - SHORT_HEAD }>().ok_or(CUT)?,
         };
         let [operand, expected] = to_words(more);
