@@ -59,7 +59,12 @@ typedef enum nw_error {
   NW_ERR_SYSTEM = 14,
   // A fault in nearwire. Destroy the worker.
   NW_ERR_INTERNAL = 15,
+  // A signal or a waker has ended the wait. See `nw_set_interruptible`.
+  NW_ERR_WOKEN = 16,
 } nw_error;
+
+// A client that waits for its answer, which frees this.
+typedef struct nw_connection_request nw_connection_request;
 
 // A process's settings, topology, RDMA devices and shared heap. Any thread may use it.
 typedef struct nw_context nw_context;
@@ -70,6 +75,9 @@ typedef struct nw_delivery nw_delivery;
 // Some workers in rank order, as one of them knows them. All make the same collective calls on
 // it, in the same order. A call that is refused for a null or overlapping buffer has not been made.
 typedef struct nw_group nw_group;
+
+// A port at which clients ask to connect.
+typedef struct nw_listener nw_listener;
 
 // A payload that a handler has kept. It may go to any thread, and outlive its worker.
 typedef struct nw_payload nw_payload;
@@ -433,6 +441,51 @@ enum nw_error nw_job_rank_of(struct nw_worker *worker, nw_endpoint peer, size_t 
 // Gives a handle to the job's context, for more workers. Destroy it like any other.
 enum nw_error nw_job_context(struct nw_worker *worker, struct nw_context **context);
 
+// Listens at a host and port, such as "0.0.0.0:7000" or "[::1]:0".
+enum nw_error nw_listen(struct nw_worker *worker,
+                        const char *host_port,
+                        struct nw_listener **listener);
+
+// Gives the listener's port, which the system has chosen if it was 0.
+enum nw_error nw_listener_port(const struct nw_listener *listener, uint16_t *port);
+
+// Closes the port, and rejects the clients that wait. The endpoints that it has made go on.
+enum nw_error nw_listener_destroy(struct nw_listener *listener);
+
+// Waits for the listener's next client. Answer it with `nw_accept` or `nw_reject`.
+enum nw_error nw_incoming(struct nw_worker *worker,
+                          const struct nw_listener *listener,
+                          int64_t timeout_ns,
+                          struct nw_connection_request **request);
+
+// Lends the client's host and port as text, until it is answered.
+enum nw_error nw_connection_request_peer(const struct nw_connection_request *request,
+                                         const char **host_port);
+
+// Lets the client in, on any worker of the process. One of the same user and host gets shared memory. Any other gets TCP, and only the bytes that
+// are sent or exposed to it, unless it is `trusted` as a rank is.
+enum nw_error nw_accept(struct nw_worker *worker,
+                        struct nw_connection_request *request,
+                        bool trusted,
+                        nw_endpoint *peer);
+
+// Turns the client down.
+enum nw_error nw_reject(struct nw_connection_request *request);
+
+// Gives a new endpoint to the worker that listens at a host and port, once the name has been looked up. Operations
+// wait until the server has accepted, and fail if it rejects or cannot be reached.
+enum nw_error nw_connect_to(struct nw_worker *worker,
+                            const char *host_port,
+                            nw_endpoint *peer);
+
+// Waits until all that has been sent or put to the endpoint has been delivered, and then frees it. Its messages that
+// nobody has received are discarded. Any later use of it gives NW_ERR_PEER.
+enum nw_error nw_close(struct nw_worker *worker,
+                       nw_endpoint peer);
+
+// Closes the endpoint at once. Its unfinished operations fail, and what is on its way may be lost.
+enum nw_error nw_abort(struct nw_worker *worker, nw_endpoint peer);
+
 // Allocates zero bytes in the shared heap of the worker's context. A large message from them takes
 // one plain copy, or over RDMA none. They are aligned to 64 bytes, and may outlive the worker.
 enum nw_error nw_alloc(struct nw_worker *worker, size_t len, void **memory);
@@ -626,10 +679,16 @@ enum nw_error nw_event_fd(struct nw_worker *worker, int *fd);
 // needs a call. If not, make progress and look again. Any call on the worker ends the arming.
 enum nw_error nw_arm(struct nw_worker *worker, bool *armed);
 
+// Has a signal or `nw_wake` end any blocking call, with NW_ERR_WOKEN. A signal does so if its handler runs on this
+// thread while that sleeps. A call that waits for requests leaves them as they are. One that has its own operation
+// cancels that, and goes on if it is too late; a second interruption then aborts its endpoint.
+enum nw_error nw_set_interruptible(struct nw_worker *worker,
+                                   bool on);
+
 // Makes a waker for the worker.
 enum nw_error nw_waker_create(struct nw_worker *worker, struct nw_waker **waker);
 
-// Ends the worker's sleep in `nw_wait_until` or on its descriptor, or else its next one.
+// Ends the worker's sleep in `nw_wait_until` or on its descriptor, or else its next one. A signal's handler may call it.
 enum nw_error nw_wake(const struct nw_waker *waker);
 
 // Frees a waker.
@@ -654,6 +713,11 @@ enum nw_error nw_window_bytes(const struct nw_window *window, void **memory, siz
 // Lends the bytes that a peer needs for `nw_remote_create`, for as long as the window lives.
 enum nw_error nw_window_key(const struct nw_window *window, const void **key, size_t *len);
 
+// The same for a listener's client, and `nw_remote_create_at`. This key lets nobody connect to the worker.
+enum nw_error nw_window_client_key(const struct nw_window *window,
+                                   const void **key,
+                                   size_t *len);
+
 // Waits until the 64-bit word at `offset` is at least `least`. The bytes of the put that signalled
 // are then in place. It fails if `from` is lost. `value` may be NULL.
 enum nw_error nw_wait_signal(struct nw_worker *worker,
@@ -669,6 +733,13 @@ enum nw_error nw_remote_create(struct nw_worker *worker,
                                const void *key,
                                size_t len,
                                struct nw_remote **remote);
+
+// The same through an endpoint to the window's owner, such as one from `nw_connect_to`.
+enum nw_error nw_remote_create_at(struct nw_worker *worker,
+                                  nw_endpoint owner,
+                                  const void *key,
+                                  size_t len,
+                                  struct nw_remote **remote);
 
 // Gives the window's owner and its length. Either may be NULL.
 enum nw_error nw_remote_describe(const struct nw_remote *remote, nw_endpoint *owner, size_t *len);

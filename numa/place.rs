@@ -26,6 +26,8 @@ pub(crate) enum Site {
     Local(Place),
     /// Its lane is a queue pair.
     Remote,
+    /// Its lane is a TCP connection.
+    Tcp,
 }
 
 /// The nearest thing that two places are known to share. As text, it says where two workers are.

@@ -9,7 +9,7 @@ use super::cma::Guard;
 use crate::numa::Place;
 
 /// Covers the layout of the rings and frames too.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 const MAGIC: &[u8; 2] = b"nw";
 const UNKNOWN: u64 = u64::MAX;
 
@@ -21,8 +21,11 @@ pub(crate) struct Greeting {
     /// Worker ids.
     pub(crate) from: u64,
     pub(crate) to: u64,
-    /// The sender's number for this lane, for its doorbell.
+    /// The sender's number for this connection, and the lane's place in its doorbell.
+    pub(crate) number: u32,
     pub(crate) lane: u32,
+    /// The receiver's number for it, if a listener's owner has given it one. Otherwise zero.
+    pub(crate) callee: u32,
     pub(crate) guard: Guard,
     /// The sender's xpmem segment, or zero.
     pub(crate) xpmem: u64,
@@ -74,17 +77,20 @@ impl Greeting {
     fn encode(&self) -> Vec<u8> {
         let Place { core, l3, node, socket } = self.place;
         let place = [core, l3, node, socket].map(|id| id.map_or(UNKNOWN, u64::from));
-        let rest = [self.from, self.to, self.lane.into(), self.guard.address, self.guard.value];
-        rest.into_iter().chain([self.xpmem]).chain(place).flat_map(u64::to_le_bytes).collect()
+        let numbers = [self.number, self.lane, self.callee].map(u64::from);
+        let rest = [self.from, self.to, self.guard.address, self.guard.value, self.xpmem];
+        numbers.into_iter().chain(rest).chain(place).flat_map(u64::to_le_bytes).collect()
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {
         let (words, []) = bytes.as_chunks() else { return None };
-        let words: [[u8; 8]; 10] = words.try_into().ok()?;
-        let [from, to, lane, address, value, xpmem, place @ ..] = words.map(u64::from_le_bytes);
+        let words: [[u8; 8]; 12] = words.try_into().ok()?;
+        let [number, lane, callee, from, to, address, value, xpmem, place @ ..] =
+            words.map(u64::from_le_bytes);
         let [core, l3, node, socket] = place.map(|id| u32::try_from(id).ok());
         let (guard, place) = (Guard { address, value }, Place { core, l3, node, socket });
-        Some(Self { from, to, lane: lane.try_into().ok()?, guard, xpmem, place })
+        let [number, lane, callee] = [number, lane, callee].map(|it| u32::try_from(it).ok());
+        Some(Self { from, to, number: number?, lane: lane?, callee: callee?, guard, xpmem, place })
     }
 }
 
@@ -96,7 +102,8 @@ mod tests {
     fn messages_survive_the_trip_and_cut_ones_do_not() {
         let place = Place { core: None, l3: Some(3), node: Some(0), socket: Some(8) };
         let guard = Guard { address: 4, value: 5 };
-        let greeting = Greeting { from: 1, to: 2, lane: 3, guard, xpmem: 6, place };
+        let greeting =
+            Greeting { from: 1, to: 2, number: 7, lane: 3, callee: 9, guard, xpmem: 6, place };
         for message in
             [Message::Hello(greeting), Message::Welcome(greeting), Message::Ready, Message::Wake]
         {

@@ -47,13 +47,13 @@ impl Poller {
     }
 
     /// Reports `token` for as long as `fd` is readable.
-    pub(crate) fn watch(&self, fd: OwnedFd, token: u64) -> io::Result<Watched> {
+    pub(crate) fn watch<F: AsFd>(&self, fd: F, token: u64) -> io::Result<Watched<F>> {
         epoll::add(&self.epoll, &fd, EventData::new_u64(token), EventFlags::IN)?;
         Ok(Watched { fd, poller: self.clone() })
     }
 
     /// The same, and tells the echo too.
-    pub(crate) fn watch_urgent(&self, fd: OwnedFd, token: u64) -> io::Result<Watched> {
+    pub(crate) fn watch_urgent<F: AsFd>(&self, fd: F, token: u64) -> io::Result<Watched<F>> {
         let watched = self.watch(fd, token)?;
         if let Some(Echo { epoll, token }) = &self.echo {
             epoll::add(
@@ -64,6 +64,29 @@ impl Poller {
             )?;
         }
         Ok(watched)
+    }
+
+    /// A new poller with the same echo, which ends the waits of this one for as long as it is readable.
+    pub(crate) fn nest(&self) -> io::Result<Self> {
+        let inner = Self::new(self.echo.clone())?;
+        epoll::add(&self.epoll, &inner, EventData::new_u64(INTERRUPTION), EventFlags::IN)?;
+        if let Some(Echo { epoll, token }) = &self.echo {
+            epoll::add(epoll, &inner, EventData::new_u64(*token), EventFlags::ONESHOT)?;
+        }
+        Ok(inner)
+    }
+
+    /// Has a nested poller tell the echo once, when any of its descriptors is next ready.
+    pub(crate) fn echo_next(&self) {
+        if let Some(Echo { epoll, token }) = &self.echo {
+            // Changing an entry needs no memory.
+            _ = epoll::modify(
+                epoll,
+                self,
+                EventData::new_u64(*token),
+                EventFlags::IN | EventFlags::ONESHOT,
+            );
+        }
     }
 
     /// Has this poller report `token` for the urgent descriptors of another.
@@ -82,14 +105,12 @@ impl Poller {
         Ok(epoll::add(&self.epoll, fd, EventData::new_u64(INTERRUPTION), flags)?)
     }
 
-    /// The tokens of some readable descriptors. A signal ends the wait early.
-    pub(crate) fn wait(&self, timeout: Duration) -> Vec<u64> {
+    /// The tokens of some readable descriptors. `None` if a signal has ended the wait early.
+    pub(crate) fn wait(&self, timeout: Duration) -> Option<Vec<u64>> {
         let timeout = Timespec::try_from(timeout.min(LONGEST_WAIT)).ok();
         let mut events = [MaybeUninit::<epoll::Event>::uninit(); BATCH];
-        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else {
-            return Vec::new();
-        };
-        ready.iter().map(|event| event.data.u64()).filter(|&token| token != INTERRUPTION).collect()
+        let (ready, _) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()).ok()?;
+        Some(ready.iter().map(|it| it.data.u64()).filter(|&token| token != INTERRUPTION).collect())
     }
 }
 
@@ -102,14 +123,22 @@ impl AsFd for Poller {
 /// A descriptor that leaves its poller when dropped. Closing it would not be enough, since a forked
 /// child may hold a copy.
 #[derive(Debug)]
-pub(crate) struct Watched {
-    fd: OwnedFd,
+pub(crate) struct Watched<F: AsFd = OwnedFd> {
+    fd: F,
     poller: Poller,
 }
 
-impl Watched {
+impl<F: AsFd> Watched<F> {
+    pub(crate) fn get(&self) -> &F {
+        &self.fd
+    }
+
     pub(crate) fn set_token(&self, token: u64) -> io::Result<()> {
-        Ok(epoll::modify(&self.poller.epoll, &self.fd, EventData::new_u64(token), EventFlags::IN)?)
+        self.change(token, EventFlags::IN)
+    }
+
+    pub(crate) fn change(&self, token: u64, flags: EventFlags) -> io::Result<()> {
+        Ok(epoll::modify(&self.poller.epoll, &self.fd, EventData::new_u64(token), flags)?)
     }
 
     /// Whether this is a forked child's copy, which shares all its state with the parent's.
@@ -129,13 +158,13 @@ impl Watched {
     }
 }
 
-impl AsFd for Watched {
+impl<F: AsFd> AsFd for Watched<F> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 }
 
-impl Drop for Watched {
+impl<F: AsFd> Drop for Watched<F> {
     fn drop(&mut self) {
         if !self.is_inherited() {
             self.unwatch();

@@ -8,11 +8,13 @@ mod values;
 
 use std::{
     ffi::{OsStr, OsString},
+    fmt,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
+use itertools::Itertools;
 pub use values::parse_size;
 
 use crate::{
@@ -24,15 +26,24 @@ use crate::{
 
 const PREFIX: &str = "NEARWIRE_";
 
-/// The kinds of lane that a worker may open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
-#[strum(serialize_all = "lowercase")]
-pub(crate) enum Lanes {
-    /// Shared memory within the machine, and RDMA beyond it.
-    Both,
-    Shm,
-    /// Every other worker counts as remote.
-    Rdma,
+/// The kinds of lane that a worker may open. They are tried in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lanes {
+    /// Without it, every other worker counts as remote.
+    pub(crate) shm: bool,
+    pub(crate) rdma: bool,
+    pub(crate) tcp: bool,
+}
+
+impl Lanes {
+    pub(crate) const ALL: Self = Self { shm: true, rdma: true, tcp: true };
+}
+
+impl fmt::Display for Lanes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kinds = [(self.shm, "shm"), (self.rdma, "rdma"), (self.tcp, "tcp")].into_iter();
+        kinds.filter_map(|(is_on, name)| is_on.then_some(name)).format(",").fmt(f)
+    }
 }
 
 /// An RDMA device, in lower case, and one of its ports or all.
@@ -109,11 +120,18 @@ settings! {
         valid: "a size, such as 512m or 16g";
     /// An absolute path. `None` is the abstract namespace.
     socket_dir: Option<PathBuf> = directory("NEARWIRE_SOCKET_DIR" or "auto"),
-        help: "Where workers listen. Set it if peers are in different network namespaces.",
+        help: "Where workers listen too, so that containers which share it get shared memory.",
         valid: "auto (abstract sockets, with no file), or a directory that peers share";
     lanes: Lanes = lanes("NEARWIRE_LANES" or "auto"),
-        help: "What carries short messages. With rdma, every other worker counts as remote.",
-        valid: "auto (shm within a machine, and rdma beyond), shm or rdma";
+        help: "What may carry short messages. Without shm, every other worker counts as remote.",
+        valid: "auto (the first that works), or a list of shm, rdma and tcp";
+    /// Empty for all.
+    interfaces: Vec<String> = interfaces("NEARWIRE_INTERFACES" or "auto"),
+        help: "The network interfaces at which a worker takes TCP connections, the best first.",
+        valid: "auto (all, or lo if the launcher shows one host), or a list such as eth0,ib0";
+    trusts_clients: bool = switch("NEARWIRE_TRUST_CLIENTS" or "off"),
+        help: "Whether every client that a listener accepts is trusted, and so may use RDMA.",
+        valid: "on or off";
     /// Empty for every usable port.
     devices: Vec<DeviceName> = devices("NEARWIRE_DEVICES" or "auto"),
         help: "The RDMA ports to use. Two workers pair theirs one to one, in this order.",
@@ -129,6 +147,9 @@ settings! {
     rdma_timeout: Option<Duration> = timeout("NEARWIRE_RDMA_TIMEOUT" or "auto"),
         help: "How long no rail may reach a peer before its endpoint fails.",
         valid: "auto (1m, and 15m for the first call), or 100ms to 30d, such as 5s";
+    tcp_timeout: Option<Duration> = timeout("NEARWIRE_TCP_TIMEOUT" or "auto"),
+        help: "How long a TCP peer's host may be silent before its endpoint fails.",
+        valid: "auto (1m, and 15m for a first call that its host has taken), or 100ms to 30d";
     placement: Placement = placement("NEARWIRE_PLACEMENT" or "receiver"),
         help: "The NUMA node of rings and of buffers from the shared heap.",
         valid: "receiver, sender, interleaved, or a node such as node:1";
@@ -160,6 +181,10 @@ impl Config {
         let (mut config, unknown) = Self::from_variables(std::env::vars_os())?;
         let launched = || launcher::local_ranks(|name| std::env::var(name).ok());
         config.local_ranks = config.local_ranks.or_else(launched);
+        if config.interfaces.is_empty() && launcher::shows_one_host(|name| std::env::var(name).ok())
+        {
+            config = config.one_host();
+        }
         for name in unknown {
             config.log.warn(format_args!("ignoring a variable: {}", no_such_setting(&name)));
         }
@@ -238,6 +263,12 @@ impl Config {
     #[must_use]
     pub fn placement(self, placement: Placement) -> Self {
         Self { placement, ..self }
+    }
+
+    /// For workers whose peers are all in this machine: they open no port beyond loopback.
+    #[must_use]
+    pub fn one_host(self) -> Self {
+        Self { interfaces: vec!["lo".into()], ..self }
     }
 
     /// Describes every setting, for a program's `--help`.

@@ -79,6 +79,11 @@ pub enum Error {
     #[error("the operation was cancelled")]
     Cancelled,
 
+    /// A signal or a waker has ended a blocking call of an
+    /// [interruptible](crate::Worker::set_interruptible) worker.
+    #[error("a signal or a waker has ended the wait; make the call again")]
+    Woken,
+
     /// Nothing was sent, because the peer is behind. Make progress or sleep, and try again.
     #[error("the peer is behind; make progress, and try again")]
     WouldBlock,
@@ -120,9 +125,18 @@ pub enum Loss {
     /// Its process ended without dropping its worker, or a panic dropped the worker.
     #[error("died: its process was killed, crashed or exited, or its thread panicked")]
     Died,
-    /// Its worker was dropped.
-    #[error("has closed its worker")]
+    /// Its worker was dropped, or has closed its endpoint to this one.
+    #[error("has closed its worker, or its endpoint")]
     Closed,
+    /// This worker has [closed](crate::Worker::close) it.
+    #[error("has been closed by this worker; connect again for a new endpoint")]
+    ClosedHere,
+    /// The listener's owner has turned the connection down.
+    #[error("has rejected the connection")]
+    Rejected,
+    /// It failed or was closed, and so many others have since that nothing more is kept of it.
+    #[error("failed or was closed long ago")]
+    Forgotten,
     /// Nothing answers at its address.
     #[error("cannot be reached: {0}")]
     Unreachable(Arc<str>),
@@ -139,7 +153,7 @@ impl Loss {
     pub(crate) fn overrun() -> Self {
         Self::Refused(
             "the receiver holds too many messages that it has not asked for; receive them sooner, or \
-             raise its NEARWIRE_UNEXPECTED_LIMIT"
+             raise its NEARWIRE_UNEXPECTED_LIMIT if it trusts the sender"
                 .into(),
         )
     }
@@ -168,7 +182,9 @@ pub enum WindowError {
 pub(crate) fn explain(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EMFILE) => {
-            format!("{error}; raise `ulimit -n`, allowing two for each local peer")
+            format!(
+                "{error}; raise `ulimit -n`, allowing two for each local peer, and one for each over TCP"
+            )
         }
         Some(libc::ENOMEM) => format!("{error}; check `ulimit -v` and vm.max_map_count"),
         _ => error.to_string(),

@@ -21,9 +21,10 @@ const CMA: u8 = 2;
 const RAILS: u8 = 4;
 
 /// Lets its holder [`attach`](crate::Worker::attach) to a [`Window`](crate::Window). Pass it to a
-/// peer by any means, as bytes or as text. It includes the owner's [`Address`].
+/// peer by any means, as bytes or as text. It includes the owner's [`Address`], with its secret, unless it is a
+/// [client's](crate::Window::client_key).
 #[derive(Clone, PartialEq, Eq, derive_more::Debug)]
-#[debug("WindowKey({self})")]
+#[debug("WindowKey({} bytes of {owner:?})", layout.len)]
 pub struct WindowKey {
     pub(crate) owner: Address,
     pub(crate) layout: Layout,

@@ -88,14 +88,12 @@ mod protocol;
 #[path = "../rdma/mod.rs"]
 pub mod rdma;
 pub mod route;
+mod secret;
 #[path = "../shm/mod.rs"]
 mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod status;
-#[cfg(test)]
-#[path = "../tests/inside/tcp_lane.rs"]
-mod tcp_lane;
 mod transport;
 #[cfg(feature = "ucp")]
 mod ucp;
@@ -107,6 +105,7 @@ pub use api::{Atomic, RemoteWindow, Signal, Window, Word};
 pub use api::{
     Buffer, Claimed, Context, Envelope, Failed, Filter, Registered, Request, Scope, Worker,
 };
+pub use api::{ConnectionRequest, Listener};
 pub use api::{Lane, RouteEntry, Stats, Traffic};
 pub use api::{Pending, SharedWorker};
 pub use api::{PutEntry, PutList, PutPart};

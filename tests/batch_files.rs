@@ -14,7 +14,11 @@ const ROWS: [&str; 4] = ["lat,8,  11", "lat,large,  13", "bw,8,   7", "bw,large,
 
 fn perftest(flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
-    command.arg("perftest").args(flags.split_whitespace()).env_clear();
+    command
+        .arg("perftest")
+        .args(flags.split_whitespace())
+        .env_clear()
+        .env("NEARWIRE_INTERFACES", "lo");
     command
 }
 

@@ -13,7 +13,7 @@ const ENDLESS: &str = "-n 1000000000000";
 
 fn nearwire(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
-    command.args(words.split_whitespace()).env_clear();
+    command.args(words.split_whitespace()).env_clear().env("NEARWIRE_INTERFACES", "lo");
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -12,7 +12,7 @@ const HOSTILE: PeerId = PeerId(1);
 /// Never says anything.
 const BYSTANDER: PeerId = PeerId(2);
 /// Small, so that short inputs reach the limits.
-const TERMS: Terms = Terms { frame_payload: 64, eager_budget: 1024, loans: true };
+const TERMS: Terms = Terms { frame_payload: 64, eager_budget: 1024, loans: true, is_trusted: true };
 /// The most that may be lent.
 const LIMIT: usize = 1500;
 

@@ -79,6 +79,10 @@ impl Worker {
             return Ok(());
         }
         self.staged(len, |worker, room| {
+            // The old data may be other peers'.
+            if worker.core.lock().is_untrusted(peer) {
+                room.fill(0);
+            }
             write_once(room);
             worker.send(to, envelope, room)
         })

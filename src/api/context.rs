@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
-use super::{Buffer, Worker, buffer::Allocator, rails::Rails};
+use super::{Buffer, Worker, buffer::Allocator, lanes::RemoteLanes};
 use crate::{
     config::Config,
     engine::{Engine, Registration, rma::Exposer},
@@ -24,7 +24,7 @@ use crate::{
 pub struct Context {
     machine: Arc<Machine>,
     profile: Arc<Profile>,
-    rails: Arc<Rails>,
+    lanes: Arc<RemoteLanes>,
     allocator: Allocator,
     warned: Arc<AtomicBool>,
 }
@@ -43,13 +43,10 @@ impl Context {
         }
         let machine = Arc::new(Machine::open(config)?);
         let profile = Arc::new(Profile::of(&machine.config, Some(&machine.topology))?);
-        let rails = Arc::new(Rails::open(&machine)?);
-        let registry = match &*rails {
-            Rails::Open(devices, _) => Some(Arc::clone(devices.registry())),
-            Rails::Absent(_) => None,
-        };
+        let lanes = Arc::new(RemoteLanes::open(&machine)?);
+        let registry = lanes.registry().cloned();
         let allocator = Allocator { heap: Arc::clone(&machine.heap), registry, origin };
-        Ok(Self { machine, profile, rails, allocator, warned: Arc::default() })
+        Ok(Self { machine, profile, lanes, allocator, warned: Arc::default() })
     }
 
     /// Makes a worker. [Pin](crate::numa::pin) the thread first: the worker's place in the machine
@@ -64,8 +61,8 @@ impl Context {
             Local::new(Arc::clone(&self.machine), service.as_ref().map(|it| it.echo.clone()))?;
         let Machine { config, heap, topology, fences, .. } = &*self.machine;
         let planner = |hcas| Planner::new(config, Arc::clone(&self.profile), topology.here(), hcas);
-        let (planner, remotes) = self.rails.join(config, planner, &mut local)?;
-        let transport = Transport::new(AnyNode::Local(local), remotes);
+        let (planner, remote) = self.lanes.join(config, planner, &mut local)?;
+        let transport = Transport::new(AnyNode::Local(local), remote);
         let engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
         let mut worker =
             Worker::new(engine, Arc::clone(heap), (*fences, self.allocator.origin), config.stats);

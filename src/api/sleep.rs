@@ -63,9 +63,19 @@ impl Worker {
         Ok(armed.map_err(Error::system("set a timer"))? && self.core.lock().news() == news)
     }
 
+    /// Has a signal or a [`waker`](Self::waker) end any blocking call, with [`Error::Woken`]. A signal does so if its
+    /// handler runs on this thread while that sleeps.
+    ///
+    /// A wait for a condition or a message simply returns. An operation is cancelled first, and goes on if it is too
+    /// late for that; a second interruption then [aborts](Self::abort) its endpoint.
+    pub fn set_interruptible(&mut self, is_on: bool) {
+        self.core.lock().set_interruptible(is_on);
+    }
+
     /// Lets any thread end this worker's sleep, or its next one:
     /// [`wait_until`](Self::wait_until) asks its condition again, [`arm`](Self::arm) says false, or
-    /// an armed descriptor becomes readable. Other blocking calls go on waiting.
+    /// an armed descriptor becomes readable. Other blocking calls go on waiting, unless the worker is
+    /// [interruptible](Self::set_interruptible).
     ///
     /// It may outlive the worker.
     pub fn waker(&mut self) -> Result<Waker> {

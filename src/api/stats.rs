@@ -39,6 +39,9 @@ pub enum Lane {
     /// A queue pair.
     #[display("RDMA")]
     Rdma,
+    /// A TCP connection, perhaps only while no rail works.
+    #[display("TCP")]
+    Tcp,
 }
 
 /// The mover that is fastest so far, for one class of messages from an endpoint.
@@ -49,7 +52,7 @@ pub struct RouteEntry {
     pub buffers: Buffers,
     /// They have at most this many bytes, and more than half as many.
     pub longest: usize,
-    /// [`Mover::Ring`] is the lane itself, of either kind.
+    /// [`Mover::Ring`] is the lane itself, of any kind.
     pub mover: Mover,
     /// The sender copies half.
     pub helped: bool,
@@ -104,7 +107,8 @@ impl Stats {
             engine.account(peer);
         let lane = match route.map(|route| route.site()) {
             Some(Site::Local(theirs)) => Lane::Shm(engine.place().distance(theirs)),
-            Some(Site::Remote) => Lane::Rdma,
+            Some(Site::Remote) if !engine.is_over_tcp(peer) => Lane::Rdma,
+            Some(_) => Lane::Tcp,
             None if peer == PeerId::OWN => Lane::Own,
             None => Lane::Unopened,
         };

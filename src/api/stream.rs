@@ -17,6 +17,8 @@ use crate::{
 };
 
 const CONTEXT: u64 = Channel::Stream.context(0);
+/// A worker with no more than this has forgotten no peer.
+const FEW_STREAMS: usize = 512;
 /// An empty message ends the stream.
 const PIECE: Envelope =
     Envelope { label: Label { context: CONTEXT, tag: 0, data: 0 }, synchronous: false };
@@ -70,7 +72,22 @@ impl Worker {
     #[inline]
     pub fn stream(&mut self, endpoint: Endpoint) -> Result<Stream<'_>> {
         let peer = self.peer(endpoint)?;
+        if self.streams.len() > FEW_STREAMS {
+            self.forget_streams();
+        }
         Ok(Stream { worker: self, endpoint, peer, in_lane: None })
+    }
+}
+
+impl Worker {
+    /// Drops the places of the peers that have been forgotten, once they are half of all.
+    #[inline(never)]
+    fn forget_streams(&mut self) {
+        self.core.read(|engine| {
+            if self.streams.len() > 2 * engine.places() {
+                self.streams.retain(|&peer, _| engine.knows(peer));
+            }
+        });
     }
 }
 

@@ -61,7 +61,10 @@ impl Worker {
     /// Makes progress, or lets some time pass.
     #[inline(never)]
     pub(crate) fn step(&mut self, wait: &mut Wait, watch: Option<&Pattern>) -> Result<(), Refusal> {
-        self.drive(|engine| engine.may_block().map(|()| engine.step(wait, watch)))?
+        self.drive(|engine| {
+            engine.may_block()?;
+            engine.take_interruption().map(|()| engine.step(wait, watch))
+        })?
     }
 
     /// Makes a call that polls, and then runs the handlers of what it has found.

@@ -69,13 +69,13 @@ impl Worker {
         self.core.read(Engine::address)
     }
 
-    /// The endpoint of the worker at `address`: always the same one, and this worker's own address
-    /// works too.
+    /// The endpoint of the worker at `address`: the same one until either side has [closed](Self::close) it.
+    /// This worker's own address works too.
     ///
     /// It returns at once. The link is opened by the first send or receive that names the endpoint,
     /// and the peer answers even while it is computing. Only one side needs to connect.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
-        Ok(self.core.run(|engine| engine.connect(address))?)
+        Ok(self.core.enter(|engine| engine.connect(address))?)
     }
 
     /// Allocates `len` zero bytes in the context's shared heap.

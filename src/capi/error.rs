@@ -45,6 +45,8 @@ pub enum nw_error {
     NW_ERR_SYSTEM = 14,
     /// A fault in nearwire. Destroy the worker.
     NW_ERR_INTERNAL = 15,
+    /// A signal or a waker has ended the wait. See `nw_set_interruptible`.
+    NW_ERR_WOKEN = 16,
 }
 
 pub(super) type Outcome<T = ()> = Result<T, Fault>;
@@ -89,6 +91,7 @@ impl Fault {
                 Error::Unhandled { .. } => NW_ERR_UNHANDLED,
                 Error::Cancelled => NW_ERR_CANCELLED,
                 Error::WouldBlock => NW_ERR_WOULD_BLOCK,
+                Error::Woken => NW_ERR_WOKEN,
                 Error::Forked => NW_ERR_FORKED,
                 Error::System { .. } | Error::Cuda(_) => NW_ERR_SYSTEM,
             },

@@ -10,6 +10,7 @@ mod collectives;
 mod context;
 mod error;
 mod job;
+mod listen;
 mod memory;
 mod reductions;
 mod requests;

@@ -57,6 +57,15 @@ pub unsafe extern "C" fn nw_arm(worker: *mut nw_worker, armed: *mut bool) -> nw_
     })
 }
 
+/// Has a signal or `nw_wake` end any blocking call, with NW_ERR_WOKEN. A signal does so if its handler runs on this
+/// thread while that sleeps. A call that waits for requests leaves them as they are. One that has its own operation
+/// cancels that, and goes on if it is too late; a second interruption then aborts its endpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_set_interruptible(worker: *mut nw_worker, on: bool) -> nw_error {
+    // SAFETY: the header's terms.
+    guard(|| unsafe { enter(worker) }.map(|worker| worker.set_interruptible(on)))
+}
+
 /// Makes a waker for the worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_waker_create(
@@ -67,7 +76,7 @@ pub unsafe extern "C" fn nw_waker_create(
     unsafe { create(waker, || Ok(nw_waker(enter(worker)?.waker()?))) }
 }
 
-/// Ends the worker's sleep in `nw_wait_until` or on its descriptor, or else its next one.
+/// Ends the worker's sleep in `nw_wait_until` or on its descriptor, or else its next one. A signal's handler may call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_wake(waker: *const nw_waker) -> nw_error {
     // SAFETY: the header's terms.

@@ -1,11 +1,11 @@
 //! Windows, as their owner sees them, and attaching to a peer's.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, sync::OnceLock};
 
 use super::{
     arguments::{
-        create, destroy, handle, input, length, number, nw_endpoint, offer, result, source, span,
-        timeout,
+        create, destroy, endpoint, handle, input, length, number, nw_endpoint, offer, result,
+        source, span, timeout,
     },
     error::{Fault, guard, nw_error},
     worker::{enter, nw_worker},
@@ -16,6 +16,7 @@ use crate::{RemoteWindow, Window, WindowKey};
 pub struct nw_window {
     pub(super) window: Window,
     key: Vec<u8>,
+    client_key: OnceLock<Vec<u8>>,
 }
 
 /// A peer's window, as one worker knows it.
@@ -23,7 +24,7 @@ pub struct nw_remote(pub(super) RemoteWindow);
 
 impl From<Window> for nw_window {
     fn from(window: Window) -> Self {
-        Self { key: window.key().to_bytes(), window }
+        Self { key: window.key().to_bytes(), client_key: OnceLock::new(), window }
     }
 }
 
@@ -90,6 +91,23 @@ pub unsafe extern "C" fn nw_window_key(
     })
 }
 
+/// The same for a listener's client, and `nw_remote_create_at`. This key lets nobody connect to the worker.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_window_client_key(
+    window: *const nw_window,
+    key: *mut *const c_void,
+    len: *mut usize,
+) -> nw_error {
+    // SAFETY: the header's terms.
+    guard(|| unsafe {
+        let window = handle(window, "window")?;
+        let bytes = window.client_key.get_or_init(|| window.window.client_key().to_bytes());
+        result(key, "key")?.write(bytes.as_ptr().cast());
+        result(len, "len")?.write(bytes.len());
+        Ok(())
+    })
+}
+
 /// Waits until the 64-bit word at `offset` is at least `least`. The bytes of the put that signalled
 /// are then in place. It fails if `from` is lost. `value` may be NULL.
 #[unsafe(no_mangle)]
@@ -125,6 +143,24 @@ pub unsafe extern "C" fn nw_remote_create(
         create(remote, || {
             let key = WindowKey::from_bytes(input(key, len)?)?;
             Ok(nw_remote(enter(worker)?.attach(&key)?))
+        })
+    }
+}
+
+/// The same through an endpoint to the window's owner, such as one from `nw_connect_to`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_remote_create_at(
+    worker: *mut nw_worker,
+    owner: nw_endpoint,
+    key: *const c_void,
+    len: usize,
+    remote: *mut *mut nw_remote,
+) -> nw_error {
+    // SAFETY: the header's terms.
+    unsafe {
+        create(remote, || {
+            let key = WindowKey::from_bytes(input(key, len)?)?;
+            Ok(nw_remote(enter(worker)?.attach_at(endpoint(owner), &key)?))
         })
     }
 }

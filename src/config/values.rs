@@ -17,8 +17,7 @@ const MAX_EAGER_LIMIT: usize = 1 << 20;
 const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(30 * 86_400);
 
-const LANES: [(&str, Lanes); 3] =
-    [("shm", Lanes::Shm), ("rdma", Lanes::Rdma), ("auto", Lanes::Both)];
+const LANES: [&str; 4] = ["shm", "rdma", "tcp", "auto"];
 
 pub(super) const LEVELS: [(&str, Log); 5] = [
     ("off", Log::Off),
@@ -72,8 +71,14 @@ pub(super) fn mover_list(value: &OsStr) -> Parsed<Movers> {
 }
 
 pub(super) fn lanes(value: &OsStr) -> Parsed<Lanes> {
-    let chosen = list(value, "lane", |word| choose(word, LANES))?;
-    Ok(if chosen.iter().all(|&lanes| lanes == chosen[0]) { chosen[0] } else { Lanes::Both })
+    let chosen = list(value, "lane", |word| choose(word, LANES.map(|name| (name, name))))?;
+    let has = |name| chosen.contains(&name) || chosen.contains(&"auto");
+    Ok(Lanes { shm: has("shm"), rdma: has("rdma"), tcp: has("tcp") })
+}
+
+/// Only the machine can tell whether they exist.
+pub(super) fn interfaces(value: &OsStr) -> Parsed<Vec<String>> {
+    if value == "auto" { Ok(Vec::new()) } else { list(value, "interface", |word| Ok(word.into())) }
 }
 
 pub(super) fn devices(value: &OsStr) -> Parsed<Vec<DeviceName>> {

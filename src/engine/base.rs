@@ -187,6 +187,18 @@ impl Base {
         request.into_iter().for_each(|request| request.describe(message));
     }
 
+    /// For a peer whose lane has just opened, and may not be of the kind that was expected.
+    pub(super) fn readdress(&mut self, peer: PeerId) {
+        let region = |op| {
+            self.requests
+                .memory(op)
+                .contiguous()
+                .map_or(Region::PACKED, |&it| self.region_for(peer, it))
+        };
+        let regions = self.protocol.queued(peer).map(region).collect();
+        self.protocol.readdress(peer, regions);
+    }
+
     /// How `peer` may reach a buffer of ours. A mover that is ruled out here is ruled out for both.
     pub(super) fn region_for(&self, peer: PeerId, bytes: RawSlice) -> Region {
         let (address, len) = (bytes.start().expose_provenance(), bytes.len());
@@ -194,6 +206,7 @@ impl Base {
         if self.transport.is_remote(peer) {
             // It can map nothing, so the region only says whether the buffer stays registered.
             let lasting = allows(Mover::Rdma)
+                && self.transport.rails().is_some_and(|rails| rails.carries(peer))
                 && len > EAGER_FLOOR
                 && self.registry().is_some_and(|it| it.is_registered(address, len));
             return Region { address: None, heap_offset: lasting.then_some(0) };

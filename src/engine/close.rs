@@ -24,16 +24,17 @@ impl Engine {
         if base.peers.loss(peer).is_some() {
             return;
         }
-        if loss != Loss::Closed {
+        if !matches!(loss, Loss::Closed | Loss::ClosedHere) {
             base.log.info(format_args!("peer {} {loss}", peer.0));
         }
-        base.peers.lose(peer, loss);
+        base.peers.lose(peer, loss, base.transport.remote().is_client(peer));
         // First, since the protocol is about to hand the sends' buffers back.
         base.transport.leave(peer, reason);
         base.protocol.lose(peer, &mut base.requests);
         self.take_notices();
         self.rma.lose(&mut self.base, peer);
         self.rendezvous.lose(&mut self.base, peer);
+        self.bury(peer);
     }
 
     /// Ends every operation, and returns once no peer can touch their buffers.
@@ -64,6 +65,7 @@ impl Engine {
         }
         self.base.peers.ids().for_each(|peer| self.close(peer, Loss::Closed, reason));
 
+        self.advance_closings();
         let unfinished =
             |engine: &Self| Vec::from_iter(engine.base.requests.all_pending().map(|(id, _)| id));
         unfinished(self).into_iter().for_each(|id| self.cancel(id));

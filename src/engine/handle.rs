@@ -30,13 +30,12 @@ impl Core {
 
     /// Lets the service thread stand in for the owner.
     pub(crate) fn join_service(&mut self, registration: Registration) {
-        let engine = self.lock();
-        let transport = &engine.base.transport;
-        let (poller, has_remotes) = (transport.poller().cloned(), transport.has_remotes());
+        let poller = self.lock().base.transport.poller().cloned();
+        let watch = poller.and_then(|poller| registration.attach(self.engine.visitor(), poller));
+        let mut engine = self.lock();
+        engine.alarms.watch = watch;
+        engine.tell_service();
         drop(engine);
-        poller
-            .into_iter()
-            .for_each(|it| registration.attach(self.engine.visitor(), it, has_remotes));
         self.service = Some(registration);
     }
 

@@ -13,6 +13,7 @@ use crate::{
 };
 
 /// What is known of one peer, gathered from the parts that count it.
+#[derive(Default)]
 pub(crate) struct Account<'a> {
     pub(crate) name: Option<&'a str>,
     pub(crate) route: Option<&'a Route>,
@@ -27,6 +28,9 @@ pub(crate) struct Account<'a> {
 impl Engine {
     pub(crate) fn account(&self, peer: PeerId) -> Account<'_> {
         let (base, link) = (&self.base, self.base.peers.link(peer));
+        if !self.knows(peer) {
+            return Account::default();
+        }
         Account {
             name: base.peers.names.get(&peer).map(|name| &**name),
             route: link.map(|link| &link.route),
@@ -41,6 +45,15 @@ impl Engine {
 
     pub(crate) fn is_remote(&self, peer: PeerId) -> bool {
         self.base.transport.is_remote(peer)
+    }
+
+    pub(crate) fn is_over_tcp(&self, peer: PeerId) -> bool {
+        self.base.transport.remote().is_over_tcp(peer)
+    }
+
+    /// How many peers it has room for now.
+    pub(crate) fn places(&self) -> usize {
+        self.base.transport.roster().places()
     }
 
     pub(crate) fn place(&self) -> Place {
@@ -58,7 +71,8 @@ impl Engine {
     /// In nanoseconds, from the forecast.
     pub(crate) fn expected_time(&self, peer: PeerId, len: usize) -> f64 {
         let place = self.place_of(peer).unwrap_or(self.place());
-        let site = if self.is_remote(peer) { Site::Remote } else { Site::Local(place) };
+        let remote = if self.is_over_tcp(peer) { Site::Tcp } else { Site::Remote };
+        let site = if self.is_remote(peer) { remote } else { Site::Local(place) };
         self.base.planner.expected_time(site, len)
     }
 

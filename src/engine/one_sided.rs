@@ -46,7 +46,7 @@ impl Engine {
 
     /// The peers that have been accessed since their last flush, or whose last flush is still under way.
     pub(crate) fn unflushed(&self) -> Vec<PeerId> {
-        self.rma.unflushed()
+        self.rma.unflushed(&self.base)
     }
 
     /// Whether an access to `peer` may have yet to take effect.

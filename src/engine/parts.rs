@@ -3,10 +3,18 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, atomic::AtomicBool},
+    task::Waker,
 };
 
 use super::{
-    active::Active, base::Base, refusal::Refusal, rendezvous::Rendezvous, rma::Rma, stalls::Lending,
+    active::Active,
+    base::Base,
+    records::{Closing, Graveyard},
+    refusal::Refusal,
+    rendezvous::Rendezvous,
+    rma::Rma,
+    stalls::Lending,
+    watch::Watch,
 };
 use crate::{
     address::Address,
@@ -26,6 +34,11 @@ pub(crate) struct Engine {
     pub(super) active: Active,
     pub(super) rma: Rma,
     pub(super) lending: Lending,
+    pub(super) closings: Vec<Closing>,
+    pub(super) graveyard: Graveyard,
+    /// The tasks that wait for a listener's next client.
+    pub(super) awaiting_clients: Vec<Waker>,
+    pub(super) trusts_clients: bool,
     /// The message that has been found at the front of its lane, until a lane is next read.
     pub(super) found: Option<Arrival>,
     /// Counts the operations since the last poll that needed none. One is due when it is full.
@@ -53,6 +66,11 @@ pub(crate) struct Engine {
 pub(super) struct Alarms {
     pub(super) wakeup: Option<Arc<Wakeup>>,
     pub(super) timer: Option<Timer>,
+    /// Tells the service whether there are remote peers.
+    pub(super) watch: Option<Watch>,
+    /// A signal or a waker is to end a blocking call, and one has come.
+    pub(super) is_interruptible: bool,
+    pub(super) is_interrupted: bool,
     /// [`Engine::news`] at the end of the last `arm`.
     pub(super) news: u64,
     /// The last `arm` let the owner sleep.
@@ -79,6 +97,10 @@ impl Engine {
             active: Active::default(),
             rma: Rma::new(config),
             lending: Lending::new(config.unexpected_limit),
+            closings: Vec::new(),
+            graveyard: Graveyard::default(),
+            awaiting_clients: Vec::new(),
+            trusts_clients: config.trusts_clients,
             found: None,
             unpolled: 0,
             keeps_up: false,
@@ -100,7 +122,7 @@ impl Engine {
     }
 
     pub(crate) fn address(&self) -> Address {
-        self.base.transport.address()
+        self.base.transport.address().clone()
     }
 
     /// Tells the routes how many ranks share this machine, before any link is opened.
@@ -108,16 +130,17 @@ impl Engine {
         self.base.planner.expect_local_ranks(ranks);
     }
 
-    pub(crate) fn connect(&mut self, address: &Address) -> Endpoint {
-        let peer = self.base.transport.resolve(address);
+    pub(crate) fn connect(&mut self, address: &Address) -> Result<Endpoint, Refusal> {
+        let peer = self.base.transport.resolve(address).ok_or(Refusal::TooManyPeers)?;
         self.base.admit(peer);
-        self.endpoint(peer)
+        Ok(self.endpoint(peer))
     }
 
+    /// One that has been forgotten is accepted, and counts as lost wherever it is used.
     #[inline(always)]
     pub(crate) fn peer(&self, endpoint: Endpoint) -> Result<PeerId, Refusal> {
         let peer = PeerId(endpoint.number);
-        let ours = endpoint.owner == self.id() && self.base.protocol.knows(peer);
+        let ours = endpoint.owner == self.id() && self.base.protocol.has_place_for(peer);
         if ours { Ok(peer) } else { Err(Refusal::ForeignEndpoint) }
     }
 
@@ -128,7 +151,14 @@ impl Engine {
 
     /// What errors and reports call the peer.
     pub(crate) fn set_name(&mut self, peer: PeerId, name: Arc<str>) {
-        self.base.peers.names.insert(peer, name);
+        if self.knows(peer) {
+            self.base.peers.names.insert(peer, name);
+        }
+    }
+
+    /// Whether the peer has not been forgotten.
+    pub(crate) fn knows(&self, peer: PeerId) -> bool {
+        self.base.peers.knows(peer)
     }
 
     #[inline]

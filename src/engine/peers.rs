@@ -14,6 +14,8 @@ use crate::{
 
 #[derive(Debug, Default)]
 struct Peer {
+    /// [`PeerId::NONE`] while the place is free.
+    id: PeerId,
     dialled: bool,
     loss: Option<Loss>,
     /// Kept after a loss, for its counters.
@@ -77,12 +79,35 @@ impl Default for Peers {
 
 impl Peers {
     pub(super) fn admit(&mut self, peer: PeerId) {
-        self.all.resize_with(self.all.len().max(peer.index() + 1), Peer::default);
+        let new = (self.all.len()..=peer.index())
+            .map(|at| Peer { id: PeerId(at as u32), ..Peer::default() });
+        self.all.extend(new);
+        if self.all[peer.index()].id != peer {
+            self.all[peer.index()] = Peer { id: peer, ..Peer::default() };
+        }
+    }
+
+    pub(super) fn release(&mut self, peer: PeerId) {
+        self.all[peer.index()] =
+            Peer { id: PeerId::NONE, dialled: true, loss: Some(Loss::Forgotten), link: None };
+        self.names.remove(&peer);
+        self.copied_sends.remove(&peer);
+    }
+
+    /// Whether it has not been forgotten.
+    pub(super) fn knows(&self, peer: PeerId) -> bool {
+        self.all[peer.index()].id == peer
+    }
+
+    /// Whichever has this place now.
+    pub(super) fn at(&self, index: usize) -> PeerId {
+        self.all[index].id
     }
 
     /// The worker itself comes first.
     pub(super) fn ids(&self) -> impl Iterator<Item = PeerId> + use<> {
-        (0..self.all.len() as u32).map(PeerId)
+        Vec::from_iter(self.all.iter().map(|peer| peer.id).filter(|&id| id != PeerId::NONE))
+            .into_iter()
     }
 
     /// Whether either side has asked for a connection.
@@ -102,7 +127,7 @@ impl Peers {
     }
 
     pub(super) fn link(&self, peer: PeerId) -> Option<&Link> {
-        self.all[peer.index()].link.as_deref()
+        self.all[peer.index()].link.as_deref().filter(|_| self.knows(peer))
     }
 
     pub(super) fn link_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
@@ -111,14 +136,16 @@ impl Peers {
 
     #[inline]
     pub(super) fn loss(&self, peer: PeerId) -> Option<&Loss> {
-        self.all[peer.index()].loss.as_ref()
+        let state = &self.all[peer.index()];
+        if state.id == peer { state.loss.as_ref() } else { Some(&Loss::Forgotten) }
     }
 
-    pub(super) fn lose(&mut self, peer: PeerId, loss: Loss) {
-        self.losses += 1;
+    /// A listener's `client` may come and go as it likes, so its death ends no wait for any source.
+    pub(super) fn lose(&mut self, peer: PeerId, loss: Loss, is_client: bool) {
+        self.losses = self.losses.wrapping_add(1);
         // A peer that was never reached says less than one that died.
         let says_less = self.unreported_death.is_some() && matches!(loss, Loss::Unreachable(_));
-        if loss != Loss::Closed && !says_less {
+        if !matches!(loss, Loss::Closed | Loss::ClosedHere) && !says_less && !is_client {
             self.unreported_death = Some(peer);
         }
         let state = &mut self.all[peer.index()];

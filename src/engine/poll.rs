@@ -1,17 +1,13 @@
 //! One round of work: read the lanes, move bulk bytes, write what has been waiting. It never blocks.
 
-use std::ops::Range;
-
 use super::{
     base::{Base, ROUND_BYTES, ROUND_FRAMES},
     parts::Engine,
-    rendezvous::Rendezvous,
-    requests::Requests,
 };
 use crate::{
     error::Loss,
     protocol::{
-        Arrival, Frames, Host, Notice, OpId, Outcome, Pattern, PeerId, Sink, Verdict,
+        Arrival, Frames, Notice, Pattern, PeerId, Verdict,
         wire::{Header, SHORT_PAYLOAD},
     },
     route::Way,
@@ -85,6 +81,9 @@ impl Engine {
         self.lending.trim(&self.base.protocol);
         self.stop_if_asked(None);
         let busy = self.handle_events() | self.flush();
+        self.reclaim();
+        // A wait that never sleeps would not look.
+        let busy = busy | (self.alarms.is_interruptible && self.is_woken());
         self.knock(false);
         busy | std::mem::take(&mut self.stood_in)
     }
@@ -142,10 +141,18 @@ impl Engine {
         self.active.clear_turns();
     }
 
+    #[inline(always)]
+    pub(super) fn has_part_work(&self) -> bool {
+        self.rendezvous.has_work()
+            | self.rma.has_work()
+            | self.active.has_backlog()
+            | !self.closings.is_empty()
+    }
+
     /// Does the work that does not come from a lane.
     #[inline(always)]
     fn end_round(&mut self, interest: Interest<'_>, mut busy: bool) -> bool {
-        if self.rendezvous.has_work() || self.rma.has_work() || self.active.has_backlog() {
+        if self.has_part_work() {
             busy |= self.advance_parts(interest.handlers);
         }
         if !self.base.protocol.starved().is_empty() {
@@ -268,6 +275,10 @@ impl Engine {
             Err(violation) => Err(Loss::Corrupt(violation.0)),
         };
         taken.map_err(|loss| self.reject(peer, loss)).ok()?;
+        if self.base.protocol.is_flooding(peer) {
+            self.close(peer, Loss::overrun(), CloseReason::Overrun);
+            return None;
+        }
         if !(self.base.protocol.has_notices() && self.take_notices()) {
             return Some((1, len));
         }
@@ -281,6 +292,7 @@ impl Engine {
         let mut busy = self.end_transfers();
         busy |= self.rendezvous.advance(&mut self.base);
         busy |= self.rma.advance_feeds(&mut self.base);
+        busy |= !self.closings.is_empty() && self.advance_closings();
         busy | self.active.advance(&mut self.base, handlers)
     }
 
@@ -313,8 +325,13 @@ impl Engine {
             let base = &mut self.base;
             base.events += 1;
             match event {
+                Event::Called => base.requests.wakers.append(&mut self.awaiting_clients),
+                // It may have been closed since.
+                Event::Opened(peer, ..) | Event::Lost(peer, _)
+                    if base.transport.roster().has_ended(peer) => {}
                 Event::Opened(peer, terms, site) => {
                     base.admit(peer);
+                    base.readdress(peer);
                     base.log.info(format_args!(
                         "peer {} is connected, {}",
                         peer.0,
@@ -332,6 +349,7 @@ impl Engine {
                 }
             }
         }
+        self.tell_service();
         self.base.events != before
     }
 
@@ -396,38 +414,6 @@ impl Engine {
         }
         stored
     }
-
-    #[inline(always)]
-    pub(super) fn flush_if_backlogged(&mut self) -> bool {
-        !self.base.protocol.backlogged().is_empty() && self.flush()
-    }
-
-    /// Writes the frames that have been waiting. Says whether any went.
-    #[inline(never)]
-    pub(super) fn flush(&mut self) -> bool {
-        let (base, mut any) = (&mut self.base, false);
-        for at in (0..base.protocol.backlogged().len()).rev() {
-            let peer = base.protocol.backlogged()[at];
-            any |= self.rma.goes_first(peer) && self.rma.advance(base, peer);
-            let mut transmit = Transmit {
-                transport: &mut base.transport,
-                requests: &mut base.requests,
-                rendezvous: &self.rendezvous,
-                peer,
-                written: 0,
-                full: false,
-            };
-            base.protocol.flush(at, &mut transmit);
-            let Transmit { written, full, .. } = transmit;
-            if let Some(link) = base.peers.link_mut(peer) {
-                link.counters.note_flush(written != 0, full);
-            }
-            any |= written != 0;
-            any |= self.rma.has_link(peer) && self.rma.advance(base, peer);
-            base.transport.set_backlogged(peer, base.protocol.is_backlogged(peer));
-        }
-        any
-    }
 }
 
 impl Frames for Lines<'_> {
@@ -461,52 +447,5 @@ impl Frames for (&mut Transport, PeerId) {
 
     fn pop(&mut self) {
         self.0.pop(self.1);
-    }
-}
-
-/// The protocol's way into one lane, for one round.
-struct Transmit<'a> {
-    transport: &'a mut Transport,
-    requests: &'a mut Requests,
-    rendezvous: &'a Rendezvous,
-    peer: PeerId,
-    written: usize,
-    full: bool,
-}
-
-impl Host for Transmit<'_> {
-    fn write(&mut self, op: OpId, offset: usize, bytes: &[u8]) {
-        self.requests.write(op, offset, bytes);
-    }
-
-    fn finish(&mut self, op: OpId, outcome: Outcome) {
-        self.requests.finish(op, outcome);
-    }
-}
-
-impl Sink for Transmit<'_> {
-    fn transmit(&mut self, header: &Header, payload: Option<(OpId, Range<usize>)>) -> bool {
-        if self.written >= ROUND_BYTES {
-            return false;
-        }
-        let (head, peer) = (header.encode(), self.peer);
-        let (sent, len) = match payload.map(|(op, range)| (self.requests.memory(op), range)) {
-            Some((memory, range)) => {
-                let pack = |room: &mut [u8]| memory.read(range.start, room);
-                let sent = match memory.contiguous() {
-                    Some(bytes) => self.transport.send(peer, &head, &bytes.bytes()[range.clone()]),
-                    None if self.requests.bars_packing => return false,
-                    None => self.transport.send_with(peer, &head, range.len(), pack),
-                };
-                (sent, range.len())
-            }
-            None => {
-                let keys = self.rendezvous.keys_for(self.transport, self.requests, peer, header);
-                (self.transport.send(peer, &head, &keys), keys.len())
-            }
-        };
-        self.full = !sent;
-        self.written += if sent { head.bytes().len() + len } else { 0 };
-        sent
     }
 }

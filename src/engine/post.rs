@@ -388,6 +388,7 @@ impl Engine {
                 base.protocol.cancel_send(to, id.op(), &mut base.requests)
             }
             Some((Role::Access, Some(peer))) => self.rma.cancel(base, peer, id.op()),
+            Some((Role::Close, _)) => {}
             Some(_) => _ = base.protocol.cancel_receive(id.op(), &mut base.requests),
             None => {}
         }
@@ -411,7 +412,10 @@ impl Engine {
         }
         // A caller that never has to wait would never poll, and so serve no other peer.
         self.unpolled = self.unpolled.checked_add(1)?;
-        pattern.source.peer().or_else(|| base.transport.only_busy_peer())
+        match pattern.source.peer() {
+            Some(peer) => base.protocol.knows(peer).then_some(peer),
+            None => base.transport.only_busy_peer(),
+        }
     }
 
     #[inline(always)]
@@ -423,9 +427,11 @@ impl Engine {
 
     #[cold]
     fn dial_first(&mut self, peer: PeerId) {
-        self.base.peers.set_dialled(peer);
-        self.base.transport.dial(peer);
-        self.handle_events();
+        if self.knows(peer) {
+            self.base.peers.set_dialled(peer);
+            self.base.transport.dial(peer);
+            self.handle_events();
+        }
     }
 
     /// Looks for lost peers, if it is time to.

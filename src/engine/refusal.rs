@@ -18,6 +18,9 @@ pub(crate) enum Refusal {
     TooMany,
     InHandler,
     WouldBlock,
+    Woken,
+    TooManyPeers,
+    ClosesItself,
 }
 
 impl From<Refusal> for Error {
@@ -26,6 +29,11 @@ impl From<Refusal> for Error {
         Self::Misuse(match refusal {
             Refusal::Forked => return Self::Forked,
             Refusal::WouldBlock => return Self::WouldBlock,
+            Refusal::Woken => return Self::Woken,
+            Refusal::TooManyPeers => "the worker has 1,048,574 peers; close some",
+            Refusal::ClosesItself => {
+                "a worker cannot close its endpoint to itself; drop the worker"
+            }
             Refusal::InHandler => {
                 "a handler cannot block; start the operation, and wait for it elsewhere"
             }

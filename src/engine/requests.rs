@@ -31,6 +31,8 @@ pub(super) enum Role {
     Receive,
     /// To one of the peer's windows.
     Access,
+    /// Of the peer's endpoint.
+    Close,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,8 @@ pub(super) enum State {
     Pending,
     Truncated,
     Cancelled,
+    /// The same, by a signal or a waker.
+    Woken,
     /// The message's source says which peer was lost.
     Lost,
     Failed(WindowError),

@@ -22,6 +22,7 @@ use super::{
     biased::{Presence, Visitor},
     parts::Engine,
     stand_in::visit,
+    watch::Watch,
 };
 use crate::shm::{
     alarm::Wakeup,
@@ -59,8 +60,8 @@ struct Client {
     visitor: Visitor<Engine>,
     /// The worker's own.
     poller: Poller,
-    /// A card says nothing unless it is armed, so such a worker's owner is watched.
-    has_remotes: bool,
+    /// The owner of a worker with remote peers is watched.
+    watch: Watch,
     /// Something has happened that the owner may not see.
     is_called: bool,
     /// The last visit left work undone.
@@ -91,23 +92,21 @@ impl Registration {
         Ok(Self { token, echo: service.poller.echo(token) })
     }
 
-    pub(super) fn attach(&self, visitor: Visitor<Engine>, poller: Poller, has_remotes: bool) {
-        let Some(service) = &mut *lock() else { return };
-        let (token, pause, due) = (self.token, FIRST_PAUSE, has_remotes.then(Instant::now));
-        let (is_called, has_more) = (false, false);
+    pub(super) fn attach(&self, visitor: Visitor<Engine>, poller: Poller) -> Option<Watch> {
+        let mut service = lock();
+        let service = service.as_mut()?;
+        let (token, watch) = (self.token, Watch::new(Arc::clone(&service.stop)));
         service.clients.push(Client {
             token,
             visitor,
             poller,
-            has_remotes,
-            is_called,
-            has_more,
-            due,
-            pause,
+            watch: watch.clone(),
+            is_called: false,
+            has_more: false,
+            due: None,
+            pause: FIRST_PAUSE,
         });
-        if has_remotes {
-            service.stop.interrupt();
-        }
+        Some(watch)
     }
 }
 
@@ -150,7 +149,7 @@ impl Service {
 fn run(poller: &Poller, stop: &Wakeup) {
     let mut timeout = Duration::MAX;
     loop {
-        let called = poller.wait(timeout);
+        let called = poller.wait(timeout).unwrap_or_default();
         if stop.take() {
             return;
         }
@@ -170,28 +169,29 @@ fn run(poller: &Poller, stop: &Wakeup) {
 impl Client {
     /// Says when it is next due.
     fn attend(&mut self, is_called: bool) -> Option<Instant> {
+        let has_remotes = self.watch.has_remotes();
         if is_called {
             (self.is_called, self.pause) = (true, FIRST_PAUSE);
-        } else if self.due.is_none_or(|due| Instant::now() < due) {
+        } else if self.due.map_or(!has_remotes, |due| Instant::now() < due) {
             return self.due;
         }
         let presence = self.visitor.presence();
         let is_away = presence == Presence::Away;
         // The owner may have seen to it.
         self.is_called = self.is_called && self.poller.is_readable();
-        let is_needed = self.is_called || self.has_more || (self.has_remotes && is_away);
+        let is_needed = self.is_called || self.has_more || (has_remotes && is_away);
         let is_wanted = || WAITING.load(Relaxed) != 0;
         let next = is_needed.then(|| visit(&self.visitor, is_away, &is_wanted)).flatten();
         self.is_called &= next.is_none();
         self.has_more = next == Some(Duration::ZERO);
 
         let wait = match next {
-            Some(next) if self.has_remotes && is_away => {
+            Some(next) if has_remotes && is_away => {
                 self.pause = FIRST_PAUSE;
                 next.min(LONGEST_ABSENCE)
             }
             _ if self.has_more => Duration::ZERO,
-            _ if self.is_called || self.has_remotes => {
+            _ if self.is_called || has_remotes => {
                 let longest =
                     if presence == Presence::Active { ACTIVE_PAUSE } else { LONGEST_PAUSE };
                 let doubled = 2 * self.pause;
@@ -267,7 +267,10 @@ static AT_EXIT: extern "C" fn() = {
         let clients = mem::take(&mut service.clients);
         service.stop();
         super::stand_in::deliver_before_exit(
-            clients.iter().filter(|client| client.has_remotes).map(|client| &client.visitor),
+            clients
+                .iter()
+                .filter(|client| client.watch.has_remotes())
+                .map(|client| &client.visitor),
         );
     }
     at_exit

@@ -79,6 +79,10 @@ impl Lending {
         }
     }
 
+    pub(super) fn release(&mut self, peer: PeerId) {
+        self.stalls.remove(&peer);
+    }
+
     pub(super) fn stall(&mut self, protocol: &Protocol, peer: PeerId) -> &mut Stall {
         let (stall, freed) = (self.stalls.entry(peer).or_default(), protocol.freed(peer));
         if stall.freed != freed {

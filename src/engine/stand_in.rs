@@ -60,6 +60,11 @@ impl Engine {
         self.base.transport.knock(&awaits, last)
     }
 
+    /// For a caller that may have opened the first remote lane, or seen the last go.
+    pub(super) fn tell_service(&self) {
+        self.alarms.watch.iter().for_each(|watch| watch.set(self.base.transport.has_remotes()));
+    }
+
     /// `None` if a round would read a lane under a handler.
     fn stand_in(&mut self, is_away: bool, must_end: &dyn Fn() -> bool) -> Option<Duration> {
         (!self.base.in_handler).then_some(())?;

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::{
     parts::Engine,
     poll::{Interest, NO_INTEREST},
+    records::Manner,
     refusal::Refusal,
-    requests::{Request, RequestId, Role},
+    requests::{Request, RequestId, Role, State},
 };
 use crate::{
     error::Result,
@@ -15,7 +16,7 @@ use crate::{
 };
 
 /// The longest sleep while something must be watched that cannot wake us: a lost peer's helper that
-/// holds a chunk, or a queue of puts that a device fills.
+/// holds a chunk, a queue of puts that a device fills, or the delivery of a closing endpoint's last bytes.
 const NAP: Duration = Duration::from_millis(1);
 
 /// The state of one blocking call.
@@ -31,6 +32,8 @@ pub(crate) struct Wait {
     deadline: Option<Duration>,
     /// Sets the deadline at the first sleep, so that a short wait reads no clock for it.
     grace: Option<Duration>,
+    /// A signal or a waker has had its operation cancelled.
+    is_cancelling: bool,
 }
 
 impl Wait {
@@ -124,12 +127,44 @@ impl Engine {
             {
                 break;
             }
+            if self.alarms.is_interrupted {
+                self.interrupt(id, wait);
+                continue;
+            }
             self.step(wait, None);
             if self.has_active() {
                 return Ok(false);
             }
         }
+        if wait.is_cancelling {
+            let request = self.base.requests.get_mut(id).filter(|it| it.state == State::Cancelled);
+            request.into_iter().for_each(|request| request.state = State::Woken);
+        }
         Ok(true)
+    }
+
+    pub(crate) fn set_interruptible(&mut self, is_on: bool) {
+        (self.alarms.is_interruptible, self.alarms.is_interrupted) = (is_on, false);
+    }
+
+    /// For a wait that can end with nothing left undone.
+    #[inline(always)]
+    pub(crate) fn take_interruption(&mut self) -> Result<(), Refusal> {
+        if std::mem::take(&mut self.alarms.is_interrupted) { Err(Refusal::Woken) } else { Ok(()) }
+    }
+
+    /// Cancels the operation. If it is too far gone for that, a second interruption ends it with its endpoint.
+    #[cold]
+    fn interrupt(&mut self, id: RequestId, wait: &mut Wait) {
+        self.alarms.is_interrupted = false;
+        let Some(request) = self.base.requests.pending(id) else { return };
+        let matched = self.base.protocol.assembling(id.op()).unwrap_or(request.message()).source;
+        let peer = request.peer.peer().unwrap_or(matched);
+        if std::mem::replace(&mut wait.is_cancelling, true) || request.role == Role::Close {
+            _ = self.close_soon(peer, Manner::Abrupt);
+        } else {
+            self.cancel(id);
+        }
     }
 
     /// Why a wait for something from `source` could never end. With any source, that is a peer's death
@@ -181,13 +216,17 @@ impl Engine {
         if !self.round(interest) && !self.is_woken() {
             let longest = longest.min(self.longest_sleep());
             self.base.transport.sleep(longest);
+            self.alarms.is_interrupted |=
+                self.base.transport.take_signal() && self.alarms.is_interruptible;
             self.stop_if_asked(interest.watch);
             self.handle_events();
         }
     }
 
     pub(super) fn longest_sleep(&mut self) -> Duration {
-        let must_watch = self.rendezvous.any_aborting() || self.rma.has_feeds();
+        let must_watch = self.rendezvous.any_aborting()
+            || self.rma.has_feeds()
+            || self.closings.iter().any(|it| it.is_delivering);
         self.knock(true)
             .min(if must_watch { NAP } else { Duration::MAX })
             .min(self.lending.longest_sleep(&self.base.protocol))
@@ -197,6 +236,7 @@ impl Engine {
     pub(super) fn is_woken(&mut self) -> bool {
         let woken = self.alarms.wakeup.as_ref().is_some_and(|wakeup| wakeup.take());
         self.base.events += u64::from(woken);
+        self.alarms.is_interrupted |= woken && self.alarms.is_interruptible;
         woken
     }
 }

@@ -8,18 +8,6 @@ use crate::Address;
 /// MPICH has room for no more, and all the names of a provider must have one length.
 pub(super) type Name = [u8; FI_NAME_MAX as usize];
 
-/// A length, the bytes of the brief address, and zeros.
-pub(super) fn name_of(address: &Address) -> Name {
-    let (bytes, mut name) = (address.brief().to_bytes(), [0; size_of::<Name>()]);
-    name[0] = bytes.len() as u8;
-    name[1..=bytes.len()].copy_from_slice(&bytes);
-    name
-}
-
-pub(super) fn address_of(name: &Name) -> crate::Result<Address> {
-    Address::from_bytes(name.get(1..=name[0].into()).unwrap_or_default())
-}
-
 /// Both `FI_AV_TABLE` and `FI_AV_MAP`: a name gets the lowest free index.
 #[derive(Debug, Default)]
 pub(super) struct AddressVector {

@@ -89,7 +89,7 @@ impl Experiment {
         let (machine, allowed) = (Topology::discover()?, numa::allowed_cpus());
         let pairs = self.pairs.among(&machine, &allowed)?;
         for &placement in &self.placements {
-            Context::with_config(self.config.clone().placement(placement))?;
+            Context::with_config(self.config.clone().placement(placement).one_host())?;
         }
         let (mut movers, mut skipped) = (Vec::new(), Vec::new());
         for mover in self.movers.iter().copied().unique() {

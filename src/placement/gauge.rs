@@ -81,10 +81,10 @@ impl Gauge {
             Entry::Occupied(known) => return Ok(known.into_mut()),
             Entry::Vacant(vacancy) => vacancy,
         };
-        let mut config = self.config.clone().placement(placement);
+        let mut config = self.config.clone().placement(placement).one_host();
         if let Routing::Forced(mover) = mover {
             let eager_limit = (mover != Mover::Ring).then_some(0);
-            config = Config { lanes: Lanes::Both, eager_limit, ..config.movers([mover]) };
+            config = Config { lanes: Lanes::ALL, eager_limit, ..config.movers([mover]) };
         }
         Ok(vacancy.insert([Context::with_config(config.clone())?, Context::with_config(config)?]))
     }

@@ -82,6 +82,11 @@ impl Ledger {
         self.settled.wrapping_add(self.owed)
     }
 
+    /// The charge of the messages that have not been freed, if nothing has been lent.
+    pub(super) fn held(&self) -> usize {
+        (self.sender.budget - self.sender.left).saturating_sub(self.owed)
+    }
+
     /// How far the loans let the sender go beyond its budget.
     pub(super) fn debt(&self) -> usize {
         self.lent.saturating_sub(self.owed)

@@ -65,11 +65,19 @@ pub(super) struct Inbox {
     /// In the order in which the sender serves them.
     pub(super) pulls: VecDeque<Pull>,
     pub(super) counts: Counts,
+    /// How many of its offers are stored.
+    pub(super) offers: usize,
+    /// See [`Terms::is_trusted`].
+    pub(super) is_stranger: bool,
 }
 
 impl Inbox {
     pub(super) fn new(terms: Terms) -> Self {
-        Self { ledger: Ledger::new(terms.eager_budget), ..Self::default() }
+        Self {
+            ledger: Ledger::new(terms.eager_budget),
+            is_stranger: !terms.is_trusted,
+            ..Self::default()
+        }
     }
 
     /// Gives up the receives whose bytes are on their way.
@@ -228,7 +236,10 @@ impl Protocol {
                 match self.posted.take_match(&arrival) {
                     Some(receive) => self.accept_offer(receive, arrival, offer, host),
                     None if leave(&arrival) => return Ok(Verdict::Left(arrival)),
-                    None => _ = self.store(arrival, Body::Offered(offer)),
+                    None => {
+                        self.peers[source.index()].inbox.offers += 1;
+                        self.store(arrival, Body::Offered(offer));
+                    }
                 }
             }
             Header::More => self.on_more(source, payload, host)?,
@@ -451,8 +462,9 @@ impl Protocol {
             Control::Withdraw(ticket) => {
                 let serial = self.unexpected.find_send(peer, ticket);
                 if let Some((message, content)) = serial.and_then(|it| self.unexpected.take(it)) {
-                    if content.region().is_none() {
-                        self.release(message, host);
+                    match content.region() {
+                        None => self.release(message, host),
+                        Some(_) => self.peers[peer.index()].inbox.offers -= 1,
                     }
                     self.send_control(peer, Control::Withdrawn(ticket), host);
                 }

@@ -67,8 +67,8 @@ impl Protocol {
         if !state.outbox.may_wait(len) {
             return Err(Violation("a frame asks for credit for a message that may not wait"));
         }
-        // Otherwise the credit is on its way.
-        if !state.inbox.ledger.sender.covers(len) {
+        // Otherwise the credit is on its way, or is for the peer to earn.
+        if !state.inbox.ledger.sender.covers(len) && !state.inbox.is_stranger {
             state.inbox.ledger.wanted = Some(len);
             if !self.starved.contains(&peer) {
                 self.starved.push(peer);

@@ -1,16 +1,30 @@
 //! The protocol's words for peers, operations and messages.
 
-/// A peer's number in this worker. Numbers are never reused.
+/// A peer's number in this worker: its place in the tables, and above that, how many have had the place
+/// before. Numbers are never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct PeerId(pub(crate) u32);
 
 impl PeerId {
     /// The worker itself.
     pub(crate) const OWN: Self = Self(0);
+    /// What a free place holds. The last place is never used, so no peer has it.
+    pub(crate) const NONE: Self = Self(Self::PLACES - 1);
+    const PLACES: u32 = 1 << 20;
 
-    #[inline]
+    /// `None` if there is no such place.
+    pub(crate) fn first_at(index: usize) -> Option<Self> {
+        (index < Self::NONE.index()).then_some(Self(index as u32))
+    }
+
+    /// The next to have this one's place. `None` once that has had all its numbers.
+    pub(crate) fn successor(self) -> Option<Self> {
+        self.0.checked_add(Self::PLACES).map(Self)
+    }
+
+    #[inline(always)]
     pub(crate) fn index(self) -> usize {
-        self.0 as usize
+        (self.0 % Self::PLACES) as usize
     }
 }
 

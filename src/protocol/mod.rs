@@ -32,6 +32,7 @@ mod receive;
 mod recent;
 pub(crate) mod rma;
 mod stored;
+mod strangers;
 #[cfg(test)]
 mod tests;
 mod unexpected;
@@ -94,6 +95,11 @@ pub(crate) trait Frames {
 pub(crate) trait Sink: Host {
     /// Writes a frame, with part of a send's buffer as its payload. False if it must wait.
     fn transmit(&mut self, header: &Header, payload: Option<(OpId, Range<usize>)>) -> bool;
+
+    /// The same for a send that no frame of the peer's can end: only this sink's `finish` does, or the peer's loss.
+    fn transmit_unanswered(&mut self, header: &Header, op: OpId, range: Range<usize>) -> bool {
+        self.transmit(header, Some((op, range)))
+    }
 }
 
 /// A matched offer, whose bytes are still with the sender. It must come back to
@@ -146,13 +152,24 @@ pub(crate) struct Terms {
     pub(crate) eager_budget: usize,
     /// Whether either may lend the other more. If not, even a short message that lacks credit is offered.
     pub(crate) loans: bool,
+    /// Otherwise the peer gets no loans, and may leave only so many offers and answers waiting.
+    pub(crate) is_trusted: bool,
 }
 
 #[derive(Debug, Default)]
 struct Peer {
+    /// Any other number of this place is a peer that has been forgotten.
+    id: PeerId,
     outbox: Outbox,
     inbox: Inbox,
     lost: bool,
+}
+
+impl Peer {
+    #[inline(always)]
+    fn is_lost_as(&self, peer: PeerId) -> bool {
+        self.lost || self.id != peer
+    }
 }
 
 #[derive(Debug)]
@@ -185,7 +202,16 @@ impl Protocol {
 
     /// Makes room for every peer up to this one. Sends to them queue until they are opened.
     pub(crate) fn admit(&mut self, peer: PeerId) {
-        self.peers.resize_with(self.peers.len().max(peer.index() + 1), Peer::default);
+        let new = (self.peers.len()..=peer.index())
+            .map(|at| Peer { id: PeerId(at as u32), ..Peer::default() });
+        self.peers.extend(new);
+        self.peers[peer.index()].id = peer;
+    }
+
+    /// Frees the place of a lost peer that has no message left.
+    pub(crate) fn release_peer(&mut self, peer: PeerId) {
+        self.peers[peer.index()] = Peer { id: PeerId::NONE, ..Peer::default() };
+        self.starved.retain(|&other| other != peer);
     }
 
     pub(crate) fn open(&mut self, peer: PeerId, terms: Terms) {
@@ -211,9 +237,16 @@ impl Protocol {
         self.backlogged.retain(|&other| other != peer);
     }
 
+    /// Whether the peer has a place, or has had one.
+    #[inline(always)]
+    pub(crate) fn has_place_for(&self, peer: PeerId) -> bool {
+        peer.index() < self.peers.len()
+    }
+
+    /// Whether it has not been forgotten.
     #[inline(always)]
     pub(crate) fn knows(&self, peer: PeerId) -> bool {
-        peer.index() < self.peers.len()
+        self.peers[peer.index()].id == peer
     }
 
     #[inline]

@@ -5,9 +5,9 @@ use std::{collections::VecDeque, ops::Range};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Host, Notice, Outcome, Protocol, Sink, Terms,
+    Host, Notice, Outcome, Peer, Protocol, Sink, Terms,
     credit::{Allowance, OVERHEAD},
-    message::{Advice, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Ticket},
+    message::{Advice, BufferKind, Class, EAGER_FLOOR, Label, OpId, PeerId, Region, Ticket},
     queued::{Outgoing, Queued},
     wire::{Control, Header, Invitation, Violation},
 };
@@ -65,6 +65,10 @@ impl Outbox {
         self.inject_limit = eager_limit.unwrap_or(EAGER_FLOOR).min(terms.frame_payload);
         (self.frame_payload, self.eager_limit) = (terms.frame_payload, eager_limit);
         (self.allowance, self.loans) = (Allowance::new(terms.eager_budget), terms.loans);
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.frame_payload != 0
     }
 
     /// Whether a message of this length may wait for credit. Both ends agree on it.
@@ -171,7 +175,11 @@ impl Outbox {
         let first = len.min(self.frame_payload);
         let ack = (synchronous || confirmed).then_some(ticket);
         let header = Header::Eager { label, len, kind, ack };
-        sink.transmit(&header, Some((op, 0..first))).then_some(())?;
+        match ack {
+            Some(_) => sink.transmit(&header, Some((op, 0..first))),
+            None => sink.transmit_unanswered(&header, op, 0..first),
+        }
+        .then_some(())?;
         self.allowance.spend(len);
         if synchronous {
             self.await_answer(ticket, len);
@@ -219,7 +227,12 @@ impl Stream {
     /// Writes one frame, and says whether it was the last. `None` if the sink is full.
     fn advance(&mut self, header: &Header, most: usize, sink: &mut impl Sink) -> Option<bool> {
         let end = self.rest.end.min(self.rest.start + most);
-        sink.transmit(header, Some((self.ticket.op(), self.rest.start..end))).then_some(())?;
+        let (op, range) = (self.ticket.op(), self.rest.start..end);
+        match self.ticket.wants_receipt() {
+            true => sink.transmit(header, Some((op, range))),
+            false => sink.transmit_unanswered(header, op, range),
+        }
+        .then_some(())?;
         self.rest.start = end;
         Some(self.rest.is_empty())
     }
@@ -236,8 +249,8 @@ impl Protocol {
         len: usize,
         transmit: impl FnOnce(&Header) -> bool,
     ) -> bool {
-        let outbox = &mut self.peers[peer.index()].outbox;
-        len <= outbox.inject_limit && outbox.inject(label, len, transmit)
+        let Peer { id, outbox, .. } = &mut self.peers[peer.index()];
+        *id == peer && len <= outbox.inject_limit && outbox.inject(label, len, transmit)
     }
 
     /// The same for a caller that can only try again later. The eager limit does not apply to it, and the
@@ -298,11 +311,22 @@ impl Protocol {
     /// Queues a message to another worker, for [`flush`](Self::flush).
     pub(crate) fn send(&mut self, peer: PeerId, send: Outgoing, host: &mut impl Host) {
         let state = &mut self.peers[peer.index()];
-        if state.lost {
+        if state.is_lost_as(peer) {
             return host.finish(send.op, Outcome::Lost(peer));
         }
         state.outbox.queued.push_back(send);
         self.schedule(peer);
+    }
+
+    /// The sends to `peer` that have yet to begin, oldest first.
+    pub(crate) fn queued(&self, peer: PeerId) -> impl Iterator<Item = OpId> {
+        self.peers[peer.index()].outbox.queued.iter().map(|send| send.op)
+    }
+
+    /// Gives each of those a new region.
+    pub(crate) fn readdress(&mut self, peer: PeerId, regions: Vec<Region>) {
+        let sends = self.peers[peer.index()].outbox.queued.iter_mut();
+        sends.zip(regions).for_each(|(send, region)| send.region = region);
     }
 
     /// Makes the send that has just been queued a confirmed one. One to this worker itself needs no receipt.
@@ -388,7 +412,7 @@ impl Protocol {
     /// Control frames need no credit, and wait for room as long as they must.
     #[cold]
     pub(super) fn send_control(&mut self, peer: PeerId, control: Control, host: &mut impl Host) {
-        if self.peers[peer.index()].lost {
+        if self.peers[peer.index()].is_lost_as(peer) {
             return;
         }
         if peer == PeerId::OWN {

@@ -66,6 +66,14 @@ impl Queued {
         self.indexed.remove(&self.places.remove(&op)?)
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Outgoing> {
+        self.indexed.values().chain(&self.plain)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Outgoing> {
+        self.indexed.values_mut().chain(&mut self.plain)
+    }
+
     pub(super) fn into_ops(self) -> impl Iterator<Item = OpId> {
         self.indexed.into_values().chain(self.plain).map(|send| send.op)
     }

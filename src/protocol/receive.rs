@@ -16,7 +16,8 @@ impl Protocol {
     /// Posts a receive for which [`probe`](Self::probe) has found nothing.
     #[inline(always)]
     pub(crate) fn post(&mut self, pattern: Pattern, receive: Receive, host: &mut impl Host) {
-        match pattern.source.peer().filter(|source| self.peers[source.index()].lost) {
+        match pattern.source.peer().filter(|&source| self.peers[source.index()].is_lost_as(source))
+        {
             Some(source) => host.finish(receive.op, Outcome::Lost(source)),
             None => self.posted.push(pattern, receive),
         }
@@ -58,6 +59,17 @@ impl Protocol {
     #[inline(always)]
     pub(crate) fn stored(&mut self, serial: Serial) -> Option<Arrival> {
         Some(self.unexpected.get(serial)?.arrival())
+    }
+
+    /// The peer's stored messages that no receive has matched or claimed.
+    pub(crate) fn listed_from(&mut self, peer: PeerId) -> Vec<Serial> {
+        let has_any = self.counts(peer).unexpected != 0;
+        if has_any { self.unexpected.listed_from(peer) } else { Vec::new() }
+    }
+
+    /// The source of each stored message.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = PeerId> {
+        self.unexpected.sources()
     }
 
     /// Whether all the bytes of a stored message are here.
@@ -156,7 +168,10 @@ impl Protocol {
             return host.deliver(receive, arrival, &bytes[..len.into()]);
         }
         let (bytes, ack) = match content.into_body() {
-            Body::Offered(offer) => return self.accept_offer(receive, arrival, offer, host),
+            Body::Offered(offer) => {
+                self.peers[arrival.source.index()].inbox.offers -= 1;
+                return self.accept_offer(receive, arrival, offer, host);
+            }
             Body::Bytes(bytes, ack) => (bytes, ack),
         };
         self.release(arrival, host);

@@ -277,6 +277,17 @@ impl Unexpected {
         list(&self.slots, self.oldest).map(|(_, slot)| slot.arrival()).chain(self.recent.iter())
     }
 
+    pub(super) fn listed_from(&mut self, source: PeerId) -> Vec<Serial> {
+        while self.list_recent().is_some() {}
+        let listed = list(&self.slots, self.oldest).filter(|(_, slot)| slot.source == source);
+        listed.map(|(at, slot)| serial(at, slot.stamp)).collect()
+    }
+
+    pub(super) fn sources(&self) -> impl Iterator<Item = PeerId> {
+        let slots = self.slots.iter().filter(|slot| slot.stamp != 0).map(|slot| slot.source);
+        slots.chain(self.recent.iter().map(|message| message.source))
+    }
+
     /// The eager ones, claimed or not, in no order.
     pub(super) fn eager(&self) -> impl Iterator<Item = Arrival> {
         let slots = self.slots.iter().filter(|it| it.stamp != 0 && it.content.region().is_none());

@@ -22,6 +22,8 @@ const UNKNOWN_SPEED: f64 = 12.5e9;
 const WIRE: f64 = 1200.0;
 /// What a core copies out of the frames of a queue pair.
 const STAGING: f64 = 6.0;
+/// Through two kernels and 25 Gb/s Ethernet: one message, and the rate.
+const TCP: (f64, f64) = (15_000.0, 3.0);
 /// Registering a plain buffer with one device: the call, and the rate at which pages are pinned.
 const REGISTRATION: (f64, f64) = (20_000.0, 80.0);
 
@@ -63,6 +65,10 @@ pub(super) fn rail_rate(hca: &Hca) -> f64 {
 /// The same through the queue pair on `rail`.
 pub(super) fn by_lane(class: Class, rail: &Hca) -> f64 {
     WIRE + class.longest() as f64 / rail_rate(rail).min(STAGING)
+}
+
+pub(super) fn by_tcp(class: Class) -> f64 {
+    TCP.0 + class.longest() as f64 / TCP.1
 }
 
 /// The same by RDMA reads, on a number of `rails` that together have this `rate`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Buffers, Planner, Profile, Way, costs};
 use crate::{
-    config::{Config, Lanes},
+    config::Config,
     error::{Error, Result},
     mover::Mover,
     numa::{Distance, Hca, Place, Site, Topology},
@@ -53,12 +53,13 @@ impl Forecast {
         receiver: Place,
         sender: Option<Place>,
     ) -> Result<Self> {
-        let site = sender.filter(|_| config.lanes != Lanes::Rdma).map_or(Site::Remote, Site::Local);
         let rails = rails(config, machine)?;
-        if site == Site::Remote && rails.is_empty() {
-            let cause = match config.lanes {
-                Lanes::Shm => "NEARWIRE_LANES is shm",
-                _ => "the machine has no RDMA port that can be used; see `nearwire info`",
+        let remote = if rails.is_empty() { Site::Tcp } else { Site::Remote };
+        let site = sender.filter(|_| config.lanes.shm).map_or(remote, Site::Local);
+        if site == Site::Tcp && !config.lanes.tcp {
+            let cause = match config.lanes.rdma {
+                false => "NEARWIRE_LANES is shm",
+                true => "the machine has no RDMA port that can be used; see `nearwire info`",
             };
             return Err(Error::Setting(format!("no lane would reach a remote peer: {cause}")));
         }
@@ -87,7 +88,7 @@ impl Forecast {
             self.reasons(class, &ways)
         };
         Choice {
-            remote: self.site == Site::Remote,
+            remote: !matches!(self.site, Site::Local(_)),
             mover: way.mover,
             helped: way.helped,
             eager: short || advised,
@@ -107,6 +108,11 @@ impl Forecast {
     fn reasons(&self, class: Class, ways: &[(Way, f64)]) -> String {
         let expect = |&(way, time): &(Way, f64)| format!("{way} {}", figure(rate(class, time)));
         let expected = Vec::from_iter(ways.iter().map(expect)).join(", ");
+        if self.site == Site::Tcp {
+            return format!(
+                "the peer is remote, and no rail reaches it, so TCP does; expected GB/s: {expected}"
+            );
+        }
         let Site::Local(sender) = self.site else {
             let count = self.planner.rails.len();
             return format!(
@@ -126,8 +132,8 @@ impl Forecast {
     }
 
     fn about_loopback(&self, sender: Place, class: Class, ways: &[(Way, f64)]) -> String {
-        if self.config.lanes == Lanes::Shm {
-            return "NEARWIRE_LANES=shm forbids loopback".into();
+        if !self.config.lanes.rdma {
+            return format!("NEARWIRE_LANES={} forbids loopback", self.config.lanes);
         }
         if self.planner.rails.is_empty() {
             return "there is no HCA for loopback".into();
@@ -180,7 +186,7 @@ fn figure(rate: f64) -> String {
 
 /// The ports that a context would open.
 fn rails(config: &Config, machine: &Topology) -> Result<Vec<Hca>> {
-    if config.lanes == Lanes::Shm {
+    if !config.lanes.rdma {
         return Ok(Vec::new());
     }
     let listed = listed(config, machine.hcas())?;

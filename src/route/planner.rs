@@ -98,6 +98,7 @@ impl Planner {
         match site {
             Site::Local(theirs) => self.place.distance(theirs).to_string(),
             Site::Remote => "over RDMA".into(),
+            Site::Tcp => "over TCP".into(),
         }
     }
 
@@ -117,6 +118,7 @@ impl Planner {
         match site {
             Site::Local(theirs) => self.loopback(theirs).map_or(0, |loopback| loopback.rails),
             Site::Remote => ((1u32 << self.rails.len()) - 1) as u16,
+            Site::Tcp => 0,
         }
     }
 
@@ -130,6 +132,7 @@ impl Planner {
         let mut ways = match site {
             Site::Local(theirs) => self.local_ways(theirs, movers, class),
             Site::Remote => self.remote_ways(movers, class),
+            Site::Tcp => vec![(Way::RING, costs::by_tcp(class))],
         };
         ways.sort_by(|a, b| a.1.total_cmp(&b.1));
         ways

@@ -5,14 +5,20 @@ use std::sync::{Arc, atomic::AtomicBool};
 use super::Sim;
 use crate::{
     address::Address,
-    config::Lanes,
     engine::Engine,
     route::{Planner, Profile},
+    secret::Secret,
     shm::heap::Heap,
     transport::{
-        AnyNode, RemoteLanes, Transport,
+        AnyNode, Transport,
         network::Network,
-        simulated::{Port, Simulated, rails::Card},
+        remote::{Excuses, Remote},
+        simulated::{
+            Port, Simulated,
+            ethernet::{Ethernet, Stack},
+            rails::Card,
+        },
+        tcp::{Interfaces, Tcp, sockets::Socket},
     },
 };
 
@@ -22,13 +28,22 @@ const HOST: u64 = u64::from_be_bytes(*b"simulate");
 impl Sim {
     /// The rails that workers may use.
     pub(super) fn usable_rails(&self) -> usize {
-        if self.config.lanes == Lanes::Shm { 0 } else { self.rails.len() }
+        if self.config.lanes.rdma { self.rails.len() } else { 0 }
+    }
+
+    pub(super) fn has_tcp(&self) -> bool {
+        self.has_ethernet && self.config.lanes.tcp
     }
 
     pub(super) fn address(&self, rank: usize, profile: &Arc<Profile>) -> Address {
-        let (host, remote) = (self.layout.host(rank), self.config.lanes == Lanes::Rdma);
+        let (host, remote) = (self.layout.host(rank), !self.config.lanes.shm);
         let mut address =
             Address::new(rank as u64, if remote { Address::NO_HOST } else { HOST + host as u64 });
+        address.secret = Some(Secret((rank as u128).to_le_bytes()));
+        if self.has_tcp() {
+            let (ip, port) = Ethernet::place(rank, host);
+            (address.ips, address.port) = (vec![ip], port);
+        }
         address
             .rails
             .extend((0..self.usable_rails() as u8).map(|rail| Card::address(rank, host, rail)));
@@ -40,18 +55,28 @@ impl Sim {
 
     pub(super) fn engine(&self, port: &Port, heap: &Arc<Heap>, profile: &Arc<Profile>) -> Engine {
         let planner = self.planner(port.rank, profile);
+        let own: &Address = &port.medium.addresses[port.rank];
         let network = (self.usable_rails() != 0).then(|| {
             let speeds = self.rails.iter().map(|rail| rail.speed());
             let software = self.all_faults().any(|fault| fault.gives_software_devices(port.rank));
             let card = Box::new(Card::new(port.clone(), speeds, software));
-            let own = port.medium.addresses[port.rank].clone();
-            Box::new(Network::new(card, own, &planner.rails_by_nearness(), &self.config))
-                as Box<dyn RemoteLanes>
+            Network::new(card, &mut own.clone(), &planner.rails_by_nearness(), &self.config)
+        });
+        let tcp = self.has_tcp().then(|| {
+            let (stack, ports) = (Box::new(Stack::new(port.clone())), [Socket(port.rank as u32)]);
+            Tcp::new(stack, &ports, own.clone(), Interfaces::default(), &self.config)
         });
         let node = AnyNode::Other(Box::new(Simulated::new(port.clone(), Arc::clone(heap))));
-        // The timeline tells of a denied mover, so there is no warning.
+        // The timeline tells of a denied mover and of TCP, so there is no warning.
         let warned = Arc::new(AtomicBool::new(true));
-        Engine::new(Transport::new(node, Vec::from_iter(network)), &self.config, planner, warned)
+        let excuses =
+            Excuses { has_warned: Arc::clone(&warned), log: self.config.log, ..Excuses::default() };
+        Engine::new(
+            Transport::new(node, Remote::new(network, tcp, excuses)),
+            &self.config,
+            planner,
+            warned,
+        )
     }
 
     fn planner(&self, rank: usize, profile: &Arc<Profile>) -> Planner {

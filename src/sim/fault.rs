@@ -66,6 +66,14 @@ pub enum Fault {
     /// the rank's queue pairs that sends while its own link is cut.
     #[display("rank {from}'s software queue pair sticks at packet {packet} to rank {to}")]
     StuckQueuePair { from: usize, to: usize, packet: u64 },
+    /// The TCP connection is reset at both ends under this segment of those from one rank to another, and loses what
+    /// was on its way. A segment is one write, or the start or end of a connection.
+    #[display("the connection breaks under segment {segment} from rank {from} to rank {to}")]
+    BrokenConnection { from: usize, to: usize, segment: u64 },
+    /// The host's Ethernet goes down at this segment of those to or from other hosts. `Duration::MAX` is for ever.
+    /// After a quarter of the timeout, its connections end, and are made again.
+    #[display("at its segment {segment}, the Ethernet of host {host} {}", Change::Cut(*lasting))]
+    CutEthernet { host: usize, segment: u64, lasting: Duration },
 }
 
 impl Fault {
@@ -82,7 +90,12 @@ impl Fault {
             Self::Delay { from, to, .. }
             | Self::LatePacket { from, to, .. }
             | Self::StuckQueuePair { from, to, .. }
+            | Self::BrokenConnection { from, to, .. }
             | Self::LostPacket { from, to, .. } => from.max(to),
+            Self::CutEthernet { host, .. } => {
+                return (host >= hosts)
+                    .then(|| format!("{self:?} names no host; there are {hosts}"));
+            }
             Self::CutRail { host, rail, .. } | Self::SlowRail { host, rail, .. } => {
                 return (host >= hosts || rail >= rails).then(|| {
                     format!("{self:?} names no link; there are {hosts} hosts with {rails} rails")

@@ -33,6 +33,7 @@
 
 mod costs;
 mod equipment;
+mod ethernet;
 mod failure;
 mod fault;
 mod layout;

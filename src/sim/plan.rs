@@ -7,6 +7,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Fault, Sim, schedule::Moment};
 use crate::transport::simulated::rails::Change;
 
+/// In place of a rail.
+const ETHERNET: usize = usize::MAX;
+
 #[derive(Default)]
 pub(super) struct Plan {
     seed: Option<u64>,
@@ -34,6 +37,9 @@ impl Plan {
                 }
                 Fault::CutRail { host, rail, packet, lasting } => {
                     change((host, rail, packet), Change::Cut(lasting));
+                }
+                Fault::CutEthernet { host, segment, lasting } => {
+                    change((host, ETHERNET, segment), Change::Cut(lasting));
                 }
                 Fault::SlowRail { host, rail, packet, factor } => {
                     change((host, rail, packet), Change::Slow(factor));
@@ -68,6 +74,11 @@ impl Plan {
             self.changes.remove(&(host, rail, packet)).into_iter().flatten().unzip();
         self.struck.extend(faults);
         changes
+    }
+
+    /// The same for a host's Ethernet.
+    pub(super) fn cuts(&mut self, host: usize, segment: u64) -> Vec<Change> {
+        self.changes(host, ETHERNET, segment)
     }
 
     /// All that is scripted and drawn for one moment adds up.

@@ -56,7 +56,10 @@ impl Rank {
     /// The group of all ranks, placed by the [`Layout`](super::Layout).
     pub fn world(&mut self) -> crate::Result<Group> {
         let places: Vec<_> = self.port.medium.lock().ranks.iter().map(|rank| rank.place).collect();
-        Group::with_places(&mut self.worker, self.port.medium.addresses.iter().cloned().zip(places))
+        Group::with_places(
+            &mut self.worker,
+            self.port.medium.addresses.iter().map(|it| (**it).clone()).zip(places),
+        )
     }
 
     /// The rank behind an endpoint, such as the source of a message.
@@ -123,6 +126,16 @@ impl Rank {
     #[track_caller]
     pub fn slow_rail(&self, rail: usize, factor: u32) {
         self.change_rail(rail, Change::Slow(factor));
+    }
+
+    /// Takes this host's Ethernet down, from now until it is restored.
+    pub fn cut_ethernet(&self) {
+        self.port.act(Act::Cable(Change::Cut(Duration::MAX)));
+    }
+
+    /// Brings it up again.
+    pub fn restore_ethernet(&self) {
+        self.port.act(Act::Cable(Change::Restore));
     }
 
     #[track_caller]

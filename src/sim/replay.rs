@@ -71,7 +71,10 @@ impl Sim {
         words.extend((ranks_per_host != u32::MAX).then(|| format!("per-host={ranks_per_host}")));
         words.extend(self.rails.iter().map(|rail| format!("rail={},{}", rail.mbps, rail.socket)));
         let lanes = self.config.lanes;
-        words.extend((lanes != Lanes::Both).then(|| format!("lanes={lanes}")));
+        words.extend((lanes != Lanes::ALL).then(|| format!("lanes={lanes}")));
+        words.extend(self.has_ethernet.then(|| "ethernet=on".into()));
+        words
+            .extend(self.config.tcp_timeout.map(|time| format!("tcp-timeout={}", time.as_nanos())));
         words.extend((!self.config.loopback).then(|| "loopback=off".into()));
         words.extend((!self.config.service).then(|| "service=off".into()));
         words.extend(self.config.rdma_timeout.map(|time| format!("timeout={}", time.as_nanos())));
@@ -105,6 +108,10 @@ impl Sim {
                 self.rails.push(Rail { mbps: mbps as _, socket: socket as _ })
             }
             ("lanes", _) => self.config = set("NEARWIRE_LANES", value)?,
+            ("ethernet", _) => self.has_ethernet = true,
+            ("tcp-timeout", &[ns]) => {
+                self.config = set("NEARWIRE_TCP_TIMEOUT", &format!("{ns}ns"))?
+            }
             ("loopback", _) => self.config.loopback = false,
             ("service", _) => self.config.service = false,
             ("timeout", &[ns]) => self.config = set("NEARWIRE_RDMA_TIMEOUT", &format!("{ns}ns"))?,
@@ -160,4 +167,6 @@ fault_words! {
     "slow": SlowRail(host, rail, packet, factor),
     "memlock": LowMemlock(bytes),
     "stuck": StuckQueuePair(from, to, packet),
+    "broken": BrokenConnection(from, to, segment),
+    "cut-ethernet": CutEthernet(host, segment; lasting),
 }

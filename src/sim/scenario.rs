@@ -2,7 +2,7 @@
 
 use super::{Fault, Layout, Rail, Schedule};
 use crate::{
-    config::{Config, Lanes},
+    config::Config,
     protocol::{Terms, wire::LONG_HEAD},
     rdma::nic::{MOST_RAILS, SLOT},
     shm::LINE,
@@ -26,6 +26,7 @@ pub struct Sim {
     pub(super) faults: Vec<Fault>,
     pub(super) layout: Layout,
     pub(super) rails: Vec<Rail>,
+    pub(super) has_ethernet: bool,
     pub(super) config: Config,
     pub(super) step_limit: u64,
     pub(super) stack_size: usize,
@@ -43,6 +44,7 @@ impl Sim {
             faults: Vec::new(),
             layout: Layout::default(),
             rails: Vec::new(),
+            has_ethernet: false,
             config: Config::default(),
             step_limit: (ranks as u64).saturating_mul(20_000).max(1_000_000),
             stack_size: 2 << 20,
@@ -87,6 +89,11 @@ impl Sim {
         Self { rails: rails.into_iter().collect(), ..self }
     }
 
+    /// Joins the hosts by 10 Gb/s Ethernet, for TCP. With rails too, that stands in when they fail.
+    pub fn ethernet(self) -> Self {
+        Self { has_ethernet: true, ..self }
+    }
+
     /// Gives every rank these settings. Those that name devices, sockets or NUMA nodes do nothing.
     pub fn config(self, config: Config) -> Self {
         Self { config, ..self }
@@ -121,10 +128,12 @@ impl Sim {
             Some(format!("{:?} has no room for a rank; make every count 1 or more", self.layout))
         } else if self.rails.len() > MOST_RAILS || self.rails.iter().any(|rail| rail.mbps == 0) {
             Some(format!("give it at most {MOST_RAILS} rails, each with a rate above zero"))
-        } else if self.usable_rails() == 0 && (self.hosts() > 1 || self.config.lanes == Lanes::Rdma)
+        } else if self.usable_rails() == 0
+            && !self.has_tcp()
+            && (self.hosts() > 1 || !self.config.lanes.shm)
         {
             Some(
-                "no rail joins its ranks; add one with `Sim::rails`, and allow the rdma lane"
+                "no rail joins its ranks; add one with `Sim::rails`, or `Sim::ethernet`, and allow its lane"
                     .into(),
             )
         } else if !STACKS.contains(&self.stack_size) {

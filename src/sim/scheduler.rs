@@ -11,14 +11,15 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    Fault, Layout, Rail, Sim, Timeline, costs, plan::Plan, schedule::Moment, timeline::Entry,
-    wires::HostPort,
+    Fault, Layout, Rail, Sim, Timeline, costs, ethernet::Cables, plan::Plan, schedule::Moment,
+    timeline::Entry, wires::HostPort,
 };
 use crate::{
     error::Loss,
     numa::Distance,
     transport::simulated::{
         Act, Cue, FrameSummary, Parcel, Pause, World,
+        ethernet::Segment,
         rails::{Command, End, Packet, PairId, Timer},
     },
 };
@@ -61,6 +62,8 @@ pub(super) enum Event {
     Leave(Packet, Option<Duration>),
     Arrive(Packet),
     Timer(Timer),
+    Segment(Segment),
+    Cables,
     /// From one rank to another.
     Parcel(usize, usize, Parcel),
 }
@@ -89,6 +92,7 @@ pub(super) struct Scheduler {
     /// After this long with only network timers firing, the run is deadlocked.
     longest_silence: Duration,
     has_service: bool,
+    pub(super) cables: Cables,
 }
 
 impl Scheduler {
@@ -98,7 +102,9 @@ impl Scheduler {
             actors: (0..sim.ranks).map(|_| Actor::default()).collect(),
             layout: sim.layout,
             rails: sim.rails.clone(),
-            longest_silence: SILENCE + 2 * sim.config.rdma_timeout.unwrap_or_default(),
+            longest_silence: SILENCE
+                + 2 * sim.config.rdma_timeout.max(sim.config.tcp_timeout).unwrap_or_default(),
+            cables: Cables::new(sim),
             has_service: sim.config.service,
             ..Self::default()
         };
@@ -157,6 +163,8 @@ impl Scheduler {
         match event {
             Event::Leave(packet, late) => self.leave(packet, late, state),
             Event::Arrive(packet) => self.arrive(packet, state),
+            Event::Segment(segment) => self.take_segment(segment, state),
+            Event::Cables => self.review_cables(state),
             Event::Timer(timer) => state.cards.on_timer(timer),
             Event::Parcel(from, to, parcel) => {
                 if state.ranks[to].knocked || matches!(parcel, Parcel::Hello) {
@@ -166,7 +174,7 @@ impl Scheduler {
                 return self.wake(to, time);
             }
         }
-        self.obey_cards(state);
+        self.obey_devices(state);
     }
 
     /// `None` if the rank stalls or dies instead.
@@ -230,17 +238,19 @@ impl Scheduler {
                 Act::Knock(other) => self.knock(other, state),
                 Act::Rail(rail, change) => {
                     self.change(End { rank, rail }, change, state);
-                    self.obey_cards(state);
+                    self.obey_devices(state);
                 }
+                Act::Cable(change) => self.change_cable(rank, change, now),
                 Act::Note(text) => self.timeline.record(now, rank, Entry::Note(text)),
             }
         }
         state.acts = acts;
-        self.obey_cards(state);
+        self.obey_devices(state);
     }
 
-    fn obey_cards(&mut self, state: &mut World) {
+    fn obey_devices(&mut self, state: &mut World) {
         let now = state.now;
+        self.obey_sockets(state);
         while !state.cards.commands.is_empty() {
             for command in std::mem::take(&mut state.cards.commands) {
                 match command {
@@ -284,11 +294,13 @@ impl Scheduler {
         if matches!(pause, Pause::Sleep(_) | Pause::Work(_) | Pause::Spin(_)) {
             self.expect(due);
         }
-        if state.ranks[rank].knocked && !state.ranks[rank].arrived.is_empty() {
+        if state.ranks[rank].knocked && !state.ranks[rank].arrived.is_empty()
+            || state.ethernet.has_ready(rank)
+        {
             self.knock(rank, state);
         }
         let rung = matches!(pause, Pause::Sleep(_) | Pause::Doze(_)) && state.cards.has_rung(rank);
-        if rung || !state.ranks[rank].arrived.is_empty() {
+        if rung || state.ethernet.has_ready(rank) || !state.ranks[rank].arrived.is_empty() {
             self.wake(rank, state.now);
         }
     }
@@ -301,7 +313,8 @@ impl Scheduler {
         state.ranks[rank].gone = true;
         self.expect(state.now);
         state.cards.remove(rank);
-        self.obey_cards(state);
+        state.ethernet.remove(rank);
+        self.obey_devices(state);
         let loss = if state.ranks[rank].closed { Loss::Closed } else { Loss::Died };
         for other in 0..self.actors.len() {
             if self.lanes.contains_key(&(rank, other)) || self.lanes.contains_key(&(other, rank)) {
@@ -352,7 +365,7 @@ impl Scheduler {
     }
 
     /// Interrupts a rank's work, so that its service runs.
-    fn knock(&mut self, rank: usize, state: &mut World) {
+    pub(super) fn knock(&mut self, rank: usize, state: &mut World) {
         state.ranks[rank].knocked = self.has_service;
         let Actor { life, due, stalled, .. } = self.actors[rank];
         if self.has_service && matches!(life, Life::Paused(Pause::Work(_))) && !stalled {
@@ -361,7 +374,7 @@ impl Scheduler {
     }
 
     /// Ends a sleep or a fruitless poll.
-    fn wake(&mut self, rank: usize, now: Duration) {
+    pub(super) fn wake(&mut self, rank: usize, now: Duration) {
         let actor = &mut self.actors[rank];
         if matches!(actor.life, Life::Paused(Pause::Sleep(_) | Pause::Doze(_) | Pause::Spin(_)))
             && !actor.stalled

@@ -43,6 +43,12 @@ pub(super) enum Entry {
     RetriesOut { peer: usize, rail: u8 },
     #[display("** its host's rail {rail} {change} **")]
     Rail { rail: u8, change: Change },
+    #[display("-> {to} over TCP: {len} bytes")]
+    Writes { to: usize, len: usize },
+    #[display("** its TCP connection to rank {to} breaks **")]
+    Breaks { to: usize },
+    #[display("** its host's Ethernet {_0} **")]
+    Cable(Change),
 }
 
 fn lateness(late: Duration) -> String {

@@ -2,8 +2,8 @@
 
 use std::{any::Any, fmt::Debug, io, ops::Range, time::Duration};
 
+use super::Roster;
 use crate::{
-    address::Address,
     error::Loss,
     mover::Mover,
     numa::Site,
@@ -18,6 +18,21 @@ pub(crate) enum Event {
     Opened(PeerId, Terms, Site),
     /// Its lane will get no new frames, but may still hold some.
     Lost(PeerId, Loss),
+    /// A listener has a client waiting.
+    Called,
+}
+
+/// What a peer's goodbye means to us. `why` names the fault on its side, if it has said.
+pub(crate) fn loss_of(reason: CloseReason, why: &str) -> Loss {
+    match reason {
+        CloseReason::Closed => Loss::Closed,
+        CloseReason::Panicked => Loss::Died,
+        CloseReason::Overrun => Loss::overrun(),
+        CloseReason::Failed if why.is_empty() => {
+            Loss::Refused("it has given this worker up".into())
+        }
+        CloseReason::Failed => Loss::Refused(format!("on its side, {why}").into()),
+    }
 }
 
 impl From<Corrupt> for Loss {
@@ -55,28 +70,6 @@ pub(crate) trait Lanes: Any + Send + Debug {
     /// Arranges for any frame, or room in the `blocked` lanes, to end the node's next sleep. The
     /// caller polls once more before it sleeps.
     fn prepare_sleep(&mut self, blocked: &[PeerId]);
-}
-
-/// Lanes to the peers that shared memory does not reach. They sleep on the node's poller.
-pub(crate) trait RemoteLanes: Lanes {
-    /// Adds what a peer needs to reach this worker by these lanes.
-    fn advertise(&self, address: &mut Address);
-    /// Notes a peer's address. It opens nothing.
-    fn introduce(&mut self, peer: PeerId, address: &Address);
-    /// Whether the peer's lane is one of these.
-    fn carries(&self, peer: PeerId) -> bool;
-
-    /// Whether there is work for a tick, which otherwise comes every few milliseconds.
-    fn is_due(&self) -> bool;
-    /// Answers connection requests, and runs timers. `resolve` numbers a new peer.
-    fn tick(&mut self, resolve: &mut dyn FnMut(&Address) -> PeerId);
-    /// How long the worker may sleep before the next timer.
-    fn longest_sleep(&self) -> Duration;
-
-    /// Stops reading, and ends each lane. The caller ticks for as long as it `is_closing`.
-    fn close(&mut self, reason: CloseReason);
-    /// Whether some peer has yet to get what was sent to it, and is still worth waiting for.
-    fn is_closing(&mut self) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,6 +183,10 @@ pub(crate) trait Reactor {
     fn arm(&mut self, _longest: Duration) -> Option<Duration> {
         None
     }
+    /// Whether a signal has ended a sleep since the last call.
+    fn take_signal(&mut self) -> bool {
+        false
+    }
     /// What `sleep` waits on, if that is a descriptor.
     fn poller(&self) -> Option<&Poller> {
         None
@@ -211,9 +208,16 @@ pub(crate) trait Reactor {
 
 /// The machine that a worker runs on, and its lanes to the other workers there.
 pub(crate) trait Node: Lanes + Bulk + Reactor {
-    fn address(&self) -> Address;
-    /// The peer at `address`, which need not exist. It costs a table entry and nothing else.
-    fn resolve(&mut self, address: &Address) -> PeerId;
+    fn roster(&self) -> &Roster;
+    fn roster_mut(&mut self) -> &mut Roster;
+    /// Whether the loss that it has just reported only means that the peer is out of its own reach.
+    fn is_elsewhere(&mut self, _: PeerId) -> bool {
+        false
+    }
+    /// Frees the last of a peer that has been left. False if its number must not be used again.
+    fn release(&mut self, _: PeerId) -> bool {
+        false
+    }
     /// Leaves the peers that have been answered, but are not yet known by an [`Event`].
     fn leave_callers(&mut self, _: CloseReason) {}
 }

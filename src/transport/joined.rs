@@ -1,20 +1,27 @@
-//! A worker's whole transport: its node, and the kinds of lane that reach beyond that.
+//! A worker's whole transport: its node, and the lanes that reach beyond that.
 //!
-//! A peer's lane is of exactly one kind. The node is asked first, and shared memory is called
-//! directly, so that a frame between local peers costs nothing for the others. What is not listed
-//! here is the node's alone, and is reached through `Deref`.
+//! The node is asked first, and shared memory is called directly, so that a frame between local peers costs
+//! nothing for the others. What is not listed here is the node's alone, and is reached through `Deref`.
 
 use std::{
-    any::Any,
+    net::SocketAddr,
     ops::{Deref, DerefMut, Range},
     time::Duration,
 };
 
-use super::{interface::*, local::Local, network::Network};
+use super::{
+    Roster,
+    interface::*,
+    local::Local,
+    network::Network,
+    remote::Remote,
+    tcp::{Applicant, LEAST_LENT, Tcp},
+};
 use crate::{
     address::Address,
+    error::Loss,
     mover::Mover,
-    protocol::{PeerId, wire::Head},
+    protocol::{OpId, PeerId, wire::Head},
     shm::{
         lane::CloseReason,
         ring::{Consumer, Corrupt},
@@ -42,72 +49,129 @@ macro_rules! on_node {
 #[derive(Debug)]
 pub(crate) struct Transport {
     node: AnyNode,
-    /// In order of preference.
-    remotes: Vec<Box<dyn RemoteLanes>>,
+    /// Whether the remote lanes must be polled. It never changes during a round.
+    has_remotes: bool,
+    remote: Box<Remote>,
     /// This round's lanes, unless they are all the real node's.
     ready: Vec<PeerId>,
     remotes_lead: bool,
 }
 
 impl Transport {
-    pub(crate) fn new(node: AnyNode, remotes: Vec<Box<dyn RemoteLanes>>) -> Self {
-        Self { node, remotes, ready: Vec::new(), remotes_lead: false }
+    pub(crate) fn new(node: AnyNode, remote: Remote) -> Self {
+        let (has_remotes, remote) = (remote.is_in_use(), Box::new(remote));
+        Self { node, has_remotes, remote, ready: Vec::new(), remotes_lead: false }
     }
 
-    pub(crate) fn address(&self) -> Address {
-        let mut address = (**self).address();
-        self.remotes.iter().for_each(|lanes| lanes.advertise(&mut address));
-        address
+    pub(crate) fn address(&self) -> &Address {
+        self.roster().own()
+    }
+
+    pub(crate) fn remote(&self) -> &Remote {
+        &self.remote
     }
 
     /// The RDMA ports, which move bulk bytes as well as frames.
     pub(crate) fn rails(&self) -> Option<&Network> {
-        self.remotes.iter().find_map(|lanes| (&**lanes as &dyn Any).downcast_ref())
+        self.remote.rails.as_ref()
     }
 
     pub(crate) fn rails_mut(&mut self) -> Option<&mut Network> {
-        self.remotes.iter_mut().find_map(|lanes| (&mut **lanes as &mut dyn Any).downcast_mut())
+        self.remote.rails.as_mut()
+    }
+
+    /// For listeners.
+    pub(crate) fn tcp_mut(&mut self) -> Option<&mut Tcp> {
+        self.remote.tcp.as_mut()
     }
 
     pub(crate) fn has_remotes(&self) -> bool {
-        !self.remotes.is_empty()
+        self.has_remotes
     }
 
     /// Whether the peer's lane is not the node's.
     #[inline]
     pub(crate) fn is_remote(&self, peer: PeerId) -> bool {
-        self.remotes.iter().any(|lanes| lanes.carries(peer))
+        self.remote.carries(peer)
     }
 
-    pub(crate) fn resolve(&mut self, address: &Address) -> PeerId {
-        let peer = (**self).resolve(address);
-        if !self.remotes.is_empty() && !(**self).address().is_beside(address) {
-            self.remotes.iter_mut().for_each(|lanes| lanes.introduce(peer, address));
+    /// The peer at `address`, which need not exist. It costs a table entry and nothing else.
+    pub(crate) fn resolve(&mut self, address: &Address) -> Option<PeerId> {
+        crate::usage::note();
+        let roster = on_node!(&mut self.node, node => node.roster_mut());
+        let peer = roster.resolve(address)?;
+        if peer != PeerId::OWN
+            && !roster.own().is_beside(address)
+            && !self.remote.carries(peer)
+            && !roster.has_ended(peer)
+        {
+            // If there is no lane, the dial says why.
+            _ = self.remote.choose(peer, roster);
         }
-        peer
+        Some(peer)
+    }
+
+    /// Tells the rails of a local peer that they may serve by loopback.
+    pub(crate) fn introduce_for_loopback(&mut self, peer: PeerId, address: &Address) {
+        let roster = on_node!(&self.node, node => node.roster());
+        if let Some(rails) = self.remote.rails.as_mut().filter(|_| roster.own().is_beside(address))
+        {
+            rails.introduce(peer, address, false, roster);
+        }
     }
 
     pub(crate) fn dial(&mut self, peer: PeerId) {
-        self.lanes_to(peer).dial(peer);
+        match self.is_remote(peer) {
+            true => self.with_remote(|remote, roster| remote.dial(peer, roster)),
+            false => (**self).dial(peer),
+        }
+    }
+
+    /// Calls a listener at any of `routes`, whose owner is given `word`.
+    pub(crate) fn dial_listener(&mut self, routes: Vec<SocketAddr>, word: u64) -> Option<PeerId> {
+        let peer = self.add_stranger()?;
+        self.with_remote(|remote, roster| remote.dial_listener(peer, routes, word, roster));
+        Some(peer)
+    }
+
+    pub(crate) fn accept(&mut self, applicant: Applicant, is_trusted: bool) -> Option<PeerId> {
+        let peer = self.add_stranger()?;
+        self.with_remote(|remote, roster| remote.accept(applicant, peer, is_trusted, roster));
+        Some(peer)
+    }
+
+    /// Whether what has been sent to the peer would reach it if we left now.
+    pub(crate) fn is_delivered(&self, peer: PeerId) -> bool {
+        self.remote.is_delivered(peer)
     }
 
     pub(crate) fn leave(&mut self, peer: PeerId, reason: CloseReason) {
+        self.roster_mut().end(peer);
         // First, so that a loopback peer has stopped reading before it hears that we have left.
-        self.remotes.iter_mut().for_each(|lanes| lanes.leave(peer, reason));
+        self.remote.leave(peer, reason);
         (**self).leave(peer, reason);
     }
 
+    /// Frees the place of a peer that has been left. False if that is not possible yet.
+    pub(crate) fn release(&mut self, peer: PeerId) -> bool {
+        let is_free = self.remote.release(peer) && (**self).release(peer);
+        if is_free {
+            self.roster_mut().release(peer);
+        }
+        is_free
+    }
+
     pub(crate) fn close_remotes(&mut self, reason: CloseReason) {
-        self.remotes.iter_mut().for_each(|lanes| lanes.close(reason));
+        self.remote.close(reason);
     }
 
     pub(crate) fn is_closing(&mut self) -> bool {
-        self.remotes.iter_mut().any(|lanes| lanes.is_closing())
+        self.remote.is_closing()
     }
 
     /// For a forked child, in which their memory is missing and their queues are the parent's.
     pub(crate) fn leak_remotes(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.remotes));
+        std::mem::forget(std::mem::take(&mut self.remote));
     }
 
     /// A hint that a frame is about to be sent.
@@ -158,11 +222,53 @@ impl Transport {
         self.send_indirectly(peer, *head, len, write)
     }
 
+    /// Like [`send`](Self::send), but the lane may use the payload where it lies.
+    ///
+    /// # Safety
+    /// It stays valid and unchanged until its send's [`hold`](Self::hold) is over, or the peer has been left.
+    #[inline(always)]
+    pub(crate) unsafe fn lend(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        if self.has_remotes && payload.len() >= LEAST_LENT && self.remote.is_over_tcp(peer) {
+            // SAFETY: the caller's promise.
+            return self.remote.send_by_tcp(peer, |tcp| unsafe { tcp.lend(peer, head, payload) });
+        }
+        self.send(peer, head, payload)
+    }
+
+    /// For a send of `len` bytes whose last frame has been written. If this says true, it is not over until
+    /// [`next_returned`](Self::next_returned) gives it.
+    #[inline(always)]
+    pub(crate) fn hold(&mut self, peer: PeerId, op: OpId, len: usize) -> bool {
+        self.has_remotes
+            && len >= LEAST_LENT
+            && self.tcp_mut().is_some_and(|tcp| tcp.hold(peer, op))
+    }
+
+    /// With its peer, and whether it has succeeded.
+    pub(crate) fn next_returned(&mut self) -> Option<(PeerId, OpId, bool)> {
+        self.tcp_mut()?.next_returned()
+    }
+
+    /// Lets the frames for one peer gather until [`uncork`](Self::uncork), so that they take one system call.
+    #[inline(always)]
+    pub(crate) fn cork(&mut self) {
+        if self.has_remotes {
+            self.tcp_mut().into_iter().for_each(Tcp::cork);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn uncork(&mut self, peer: PeerId) {
+        if self.has_remotes {
+            self.tcp_mut().into_iter().for_each(|tcp| tcp.uncork(peer));
+        }
+    }
+
     /// Starts a round of polling, and says how many lanes may hold frames.
     #[inline(always)]
     pub(crate) fn begin_round(&mut self) -> usize {
         match &mut self.node {
-            AnyNode::Local(local) if self.remotes.is_empty() => local.poll().len(),
+            AnyNode::Local(local) if !self.has_remotes => local.poll().len(),
             _ => self.poll_all(),
         }
     }
@@ -178,7 +284,7 @@ impl Transport {
     #[inline(always)]
     pub(crate) fn glance(&self) -> Option<Option<PeerId>> {
         match &self.node {
-            AnyNode::Local(local) if self.remotes.is_empty() => local.rings.glance(),
+            AnyNode::Local(local) if !self.has_remotes => local.rings.glance(),
             _ => None,
         }
     }
@@ -186,7 +292,7 @@ impl Transport {
     /// Whether no sender would be held up if the lanes were left unread for now.
     #[inline]
     pub(crate) fn can_wait(&self) -> bool {
-        matches!(&self.node, AnyNode::Local(it) if self.remotes.is_empty() && it.rings.can_wait())
+        matches!(&self.node, AnyNode::Local(it) if !self.has_remotes && it.rings.can_wait())
     }
 
     #[inline]
@@ -198,7 +304,7 @@ impl Transport {
     #[inline(always)]
     pub(crate) fn ready(&self, at: usize) -> PeerId {
         match &self.node {
-            AnyNode::Local(local) if self.remotes.is_empty() => local.rings.ready()[at],
+            AnyNode::Local(local) if !self.has_remotes => local.rings.ready()[at],
             _ => self.ready[at],
         }
     }
@@ -213,7 +319,7 @@ impl Transport {
             },
             AnyNode::Other(node) => Some(node),
         };
-        peek_indirectly(&mut self.remotes, node, peer)
+        peek_indirectly(&mut self.remote, node, peer)
     }
 
     /// The peer's inbound ring, if its lane has one that may be read.
@@ -231,16 +337,16 @@ impl Transport {
         {
             return link.lane.inbound.pop();
         }
-        self.lanes_to(peer).take(peer, 0..0);
+        self.take_indirectly(peer, 0..0);
     }
 
     /// The same, and lends part of it. See [`Lanes::take`].
     #[inline(always)]
     pub(crate) fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
-        match self.remotes.iter_mut().find(|lanes| lanes.carries(peer)) {
-            Some(lanes) => lanes.take(peer, range),
-            None => on_node!(&mut self.node, node => node.take(peer, range)),
+        if self.has_remotes {
+            return self.take_indirectly(peer, range);
         }
+        on_node!(&mut self.node, node => node.take(peer, range))
     }
 
     /// [`Bulk::approach`], with no indirect call.
@@ -263,7 +369,7 @@ impl Transport {
     #[inline(always)]
     pub(crate) fn tick_due(&mut self) -> bool {
         on_node!(&mut self.node, node => node.tick_due())
-            || self.remotes.iter().any(|lanes| lanes.is_due())
+            || (self.has_remotes && self.remote.is_due())
     }
 
     #[inline(always)]
@@ -282,16 +388,42 @@ impl Transport {
     }
 
     pub(crate) fn next_event(&mut self) -> Option<Event> {
-        (**self).next_event().or_else(|| self.remotes.iter_mut().find_map(|it| it.next_event()))
+        loop {
+            while let Some(peer) = self.remote.next_nearby() {
+                (**self).dial(peer);
+            }
+            match (**self).next_event() {
+                Some(Event::Opened(peer, ..)) if !self.remote.hand_over(peer) => {
+                    return Some(Event::Lost(
+                        peer,
+                        Loss::Refused("it has called by two lanes at once".into()),
+                    ));
+                }
+                Some(Event::Lost(peer, Loss::Unreachable(first)))
+                    if (**self).is_elsewhere(peer) && !self.roster().has_ended(peer) =>
+                {
+                    if let Err(rest) =
+                        self.with_remote(|remote, roster| remote.take_over(peer, roster))
+                    {
+                        return Some(Event::Lost(
+                            peer,
+                            Loss::Unreachable(format!("{first}. And {rest}").into()),
+                        ));
+                    }
+                }
+                event => return event.or_else(|| self.remote.next_event()),
+            }
+        }
     }
 
     pub(crate) fn prepare_sleep(&mut self, blocked: &[PeerId]) {
         (**self).prepare_sleep(blocked);
-        self.arm_remotes(blocked);
+        self.remote.prepare_sleep(blocked, false);
     }
 
+    /// Has their next news call the service.
     pub(crate) fn arm_remotes(&mut self, blocked: &[PeerId]) {
-        self.remotes.iter_mut().for_each(|lanes| lanes.prepare_sleep(blocked));
+        self.remote.prepare_sleep(blocked, true);
     }
 
     pub(crate) fn sleep(&mut self, timeout: Duration) {
@@ -306,20 +438,31 @@ impl Transport {
     }
 
     pub(crate) fn next_timer(&self) -> Duration {
-        self.remotes.iter().map(|lanes| lanes.longest_sleep()).min().unwrap_or(Duration::MAX)
+        self.remote.longest_sleep()
     }
 
     pub(crate) fn tick_remotes(&mut self) {
-        for lanes in &mut self.remotes {
-            lanes.tick(&mut |address| on_node!(&mut self.node, node => node.resolve(address)));
-        }
+        self.with_remote(Remote::tick);
+    }
+
+    fn with_remote<R>(&mut self, call: impl FnOnce(&mut Remote, &mut Roster) -> R) -> R {
+        let result = call(&mut self.remote, on_node!(&mut self.node, node => node.roster_mut()));
+        self.has_remotes = self.remote.is_in_use();
+        result
+    }
+
+    /// A peer whose address its handshake will tell.
+    fn add_stranger(&mut self) -> Option<PeerId> {
+        crate::usage::note();
+        self.roster_mut().add(Address::new(0, Address::NO_HOST).into())
     }
 
     #[inline(never)]
-    fn lanes_to(&mut self, peer: PeerId) -> &mut dyn Lanes {
-        match self.remotes.iter().position(|lanes| lanes.carries(peer)) {
-            Some(at) => &mut *self.remotes[at],
-            None => &mut **self,
+    fn take_indirectly(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
+        if self.is_remote(peer) {
+            self.remote.take(peer, range)
+        } else {
+            (**self).take(peer, range)
         }
     }
 
@@ -331,7 +474,10 @@ impl Transport {
         len: usize,
         mut write: impl FnMut(&mut [u8]),
     ) -> bool {
-        self.lanes_to(peer).send_with(peer, &head, len, &mut write)
+        match self.is_remote(peer) {
+            true => self.remote.send_with(peer, &head, len, &mut write),
+            false => (**self).send_with(peer, &head, len, &mut write),
+        }
     }
 
     #[inline(never)]
@@ -339,7 +485,9 @@ impl Transport {
         self.ready.clear();
         self.ready.extend(on_node!(&mut self.node, node => node.poll()));
         let local = self.ready.len();
-        self.remotes.iter_mut().for_each(|lanes| self.ready.extend(lanes.poll()));
+        if self.has_remotes {
+            self.ready.extend(self.remote.poll());
+        }
         // The first lane gets a receive from any source, so the kinds take turns.
         self.remotes_lead ^= true;
         self.ready.rotate_left(if self.remotes_lead { local } else { 0 });
@@ -349,13 +497,13 @@ impl Transport {
 
 #[inline(never)]
 fn peek_indirectly<'a>(
-    remotes: &'a mut [Box<dyn RemoteLanes>],
+    remote: &'a mut Remote,
     node: Option<&'a mut Box<dyn Node>>,
     peer: PeerId,
 ) -> Result<Option<&'a [u8]>, Corrupt> {
-    match remotes.iter_mut().find(|lanes| lanes.carries(peer)) {
-        Some(lanes) => lanes.peek(peer),
-        None => node.map_or(Ok(None), |node| node.peek(peer)),
+    match remote.carries(peer) {
+        true => remote.peek(peer),
+        false => node.map_or(Ok(None), |node| node.peek(peer)),
     }
 }
 

@@ -128,6 +128,7 @@ abi! {
         UCS_ERR_BUSY: i8 = -15,
         UCS_ERR_CANCELED: i8 = -16,
         UCS_ERR_UNSUPPORTED: i8 = -22,
+        UCS_ERR_REJECTED: i8 = -23,
         UCS_ERR_NOT_CONNECTED: i8 = -24,
         UCS_ERR_CONNECTION_RESET: i8 = -25,
         UCS_ERR_ENDPOINT_TIMEOUT: i8 = -80,
@@ -141,6 +142,7 @@ abi! {
         UCP_FEATURE_WAKEUP: u64 = 1 << 4,
         UCP_FEATURE_STREAM: u64 = 1 << 5,
         UCP_WAKEUP_EDGE: u32 = 1 << 16,
+        UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID: u32 = 1 << 2,
         UCP_EP_CLOSE_FLAG_FORCE: u32 = 1,
         UCP_EP_CLOSE_MODE_FORCE: u32 = 0,
         UCP_ERR_HANDLING_MODE_NONE: u32 = 0,
@@ -184,6 +186,8 @@ abi! {
         ucp_dt_iov_t { buffer: *mut u8, length: usize, }
         ucp_am_recv_param_t { recv_attr: u64, reply_ep: Pointer, }
         ucp_err_handler_t { cb: Option<unsafe extern "C" fn(Pointer, Pointer, Status)>, arg: Pointer, }
+        ucp_listener_conn_handler_t { cb: Option<unsafe extern "C" fn(Pointer, Pointer)>, arg: Pointer, }
+        ucs_sock_addr_t { addr: *const libc::sockaddr, addrlen: libc::socklen_t, }
         ucp_stream_poll_ep_t { ep: Pointer, user_data: Pointer, flags: u32, reserved: [u8; 16], }
         ucp_transport_entry_t { transport_name: *const c_char, device_name: *const c_char, }
         ucp_transports_t { entries: *mut ucp_transport_entry_t, num_entries: u32, entry_size: usize, }
@@ -227,6 +231,19 @@ abi! {
             flags: u64 = UCP_WORKER_PARAM_FIELD_FLAGS 5,
             name: *const c_char = UCP_WORKER_PARAM_FIELD_NAME 6,
             am_alignment: usize = UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT 7,
+            client_id: u64 = UCP_WORKER_PARAM_FIELD_CLIENT_ID 8,
+        }
+        ucp_listener_params_t (field_mask: u64) {
+            sockaddr: ucs_sock_addr_t = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR 0,
+            accept_handler: ucp_listener_conn_handler_t = UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER 1,
+            conn_handler: ucp_listener_conn_handler_t = UCP_LISTENER_PARAM_FIELD_CONN_HANDLER 2,
+        }
+        ucp_listener_attr_t (field_mask: u64) {
+            sockaddr: libc::sockaddr_storage = UCP_LISTENER_ATTR_FIELD_SOCKADDR 0,
+        }
+        ucp_conn_request_attr_t (field_mask: u64) {
+            client_address: libc::sockaddr_storage = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR 0,
+            client_id: u64 = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID 1,
         }
         ucp_worker_attr_t (field_mask: u64) {
             thread_mode: u32 = UCP_WORKER_ATTR_FIELD_THREAD_MODE 0,
@@ -246,7 +263,7 @@ abi! {
             err_handler: ucp_err_handler_t = UCP_EP_PARAM_FIELD_ERR_HANDLER 2,
             user_data: Pointer = UCP_EP_PARAM_FIELD_USER_DATA 3,
             flags: u32 = UCP_EP_PARAM_FIELD_FLAGS 5,
-            sockaddr: [usize; 2] = UCP_EP_PARAM_FIELD_SOCK_ADDR 4,
+            sockaddr: ucs_sock_addr_t = UCP_EP_PARAM_FIELD_SOCK_ADDR 4,
             conn_request: Pointer = UCP_EP_PARAM_FIELD_CONN_REQUEST 6,
             name: *const c_char = UCP_EP_PARAM_FIELD_NAME 7,
         }

@@ -1,18 +1,22 @@
 //! UCP's endpoints. A worker may have several to one peer, and its nth is paired with the peer's nth to it.
 
-use std::ptr::{self, NonNull};
+use std::{
+    net::SocketAddr,
+    ptr::{self, NonNull},
+};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     abi::*,
     key::read_address,
+    listener::read_sockaddr,
     query::name_or,
-    status::{Status, invalid, unsupported},
+    status::{Status, invalid},
     stream::Incoming,
     worker::{Entered, Worker},
 };
-use crate::{Loss, protocol::PeerId};
+use crate::{Loss, engine::Manner, protocol::PeerId};
 
 /// The numbers of one peer's endpoints wrap here, so that each fits in a word with a few flags.
 pub(super) const NUMBERS: u32 = 1 << 28;
@@ -48,6 +52,8 @@ pub(super) struct Entry {
     /// The peer is lost, and the client has been told.
     pub(super) failure: Option<Status>,
     pub(super) stream: Incoming,
+    /// The near and far ends, if it was made by host and port.
+    pub(super) ends: Option<[SocketAddr; 2]>,
 }
 
 impl Entry {
@@ -88,7 +94,11 @@ impl Endpoints {
 
 impl Entered<'_> {
     /// A peer's message may name an endpoint before the client has made it.
-    pub(super) fn endpoint(&mut self, id: EndpointId) -> &mut Entry {
+    pub(super) fn endpoint(&mut self, mut id: EndpointId) -> &mut Entry {
+        // A client has one, whatever it says.
+        if id.number != 0 && self.worker.core.lock().is_untrusted(id.peer) {
+            id.number = 0;
+        }
         let worker = self.handle();
         self.endpoints.all.entry(id).or_insert_with(|| Entry {
             handle: Box::leak(Box::new(Endpoint { worker, id })).into(),
@@ -98,7 +108,26 @@ impl Entered<'_> {
             handles_errors: false,
             failure: None,
             stream: Incoming::default(),
+            ends: None,
         })
+    }
+
+    /// The client's next endpoint to `peer`.
+    pub(super) fn make_endpoint(&mut self, peer: PeerId) -> EndpointId {
+        let state = &mut **self;
+        let (Endpoints { all, made, .. }, engine) =
+            (&mut state.endpoints, state.worker.core.lock());
+        if made.len() > 2 * engine.places() {
+            // The client may still hold one that it has made.
+            all.retain(|id, _| {
+                engine.knows(id.peer) || made.get(&id.peer).is_some_and(|&made| id.number < made)
+            });
+            let held = FxHashSet::from_iter(all.keys().map(|id| id.peer));
+            made.retain(|peer, _| engine.knows(*peer) || held.contains(peer));
+        }
+        let count = made.entry(peer).or_default();
+        *count += 1;
+        EndpointId { peer, number: (*count - 1) % NUMBERS }
     }
 
     fn configure(&mut self, id: EndpointId, params: Fields<ucp_ep_params_t>) {
@@ -148,7 +177,7 @@ impl Entered<'_> {
                 callback(arg, entry.handle(), status)
             },
             // A receive names no source, so nothing else would say why it waits.
-            None if *loss != Loss::Closed => {
+            None if !matches!(loss, Loss::Closed | Loss::ClosedHere | Loss::Forgotten) => {
                 super::status::warn(format_args!("peer {} {loss}", id.peer.0))
             }
             _ => {}
@@ -158,7 +187,9 @@ impl Entered<'_> {
     /// Frees an endpoint. What waits on its stream is cancelled.
     pub(super) fn remove_endpoint(&mut self, id: EndpointId) {
         self.end_stream_receives(id, Status::CANCELLED);
-        self.endpoints.all.remove(&id);
+        if self.endpoints.all.remove(&id).is_some_and(|entry| entry.ends.is_some()) {
+            _ = self.run(|engine| engine.close_soon(id.peer, Manner::Flushed));
+        }
     }
 }
 
@@ -168,24 +199,26 @@ pub(super) unsafe extern "C" fn ucp_ep_create(
     endpoint: Out<'_, Pointer>,
 ) -> Status {
     Status::of(|| {
-        if params.sockaddr().is_present() || params.conn_request().is_present() {
-            return Err(unsupported(
-                "connecting by host and port",
-                "exchange the workers' addresses",
-            ));
-        }
+        let sends_id =
+            params.flags().get().is_some_and(|it| it & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0);
+        let (word, mut worker) = (if sends_id { worker.client_id } else { 0 }, worker.enter());
         let address = params.address().get().filter(|address| !address.is_null());
-        let address = address.ok_or_else(|| invalid("ucp_ep_create needs a worker's address"))?;
-        // SAFETY: UCP's headers ask for a worker's address.
-        let address = unsafe { read_address(address) }?;
-        let mut worker = worker.enter();
-        let peer = PeerId(worker.worker.connect(&address)?.number);
-        let made = worker.endpoints.made.entry(peer).or_default();
-        let id = EndpointId { peer, number: *made % NUMBERS };
-        *made += 1;
+        // SAFETY: UCP's headers ask for a request that has not been answered, or an address of either kind.
+        let id = unsafe {
+            if let Some(to) = params.sockaddr().get() {
+                worker.connect_to(read_sockaddr(to)?, word)?
+            } else if let Some(request) = params.conn_request().get().filter(|it| !it.is_null()) {
+                worker.accept(*Box::from_raw(request.cast()))?
+            } else {
+                let lack =
+                    || invalid("ucp_ep_create needs a worker's address, a socket's or a request");
+                let peer = worker.worker.connect(&read_address(address.ok_or_else(lack)?)?)?;
+                worker.make_endpoint(PeerId(peer.number))
+            }
+        };
         worker.configure(id, params);
         let entry = worker.endpoint(id);
-        entry.name = name_or(params.name(), &format!("peer {}", peer.0));
+        entry.name = name_or(params.name(), &format!("peer {}", id.peer.0));
         endpoint.write(entry.handle());
         if entry.stream.has_bytes() {
             worker.note_readable(id);

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Loss,
-    engine::{Batch, Engine, Posted, RequestId},
+    engine::{Batch, Engine, Manner, Posted, RequestId},
     protocol::PeerId,
 };
 
@@ -46,10 +46,18 @@ struct Flush {
     failure: Option<Status>,
 }
 
+/// The ranks of a job end in no order, and one that has closed wanted no more.
+fn has_closed(engine: &Engine, peer: PeerId) -> bool {
+    matches!(engine.loss(peer), Some(Loss::Closed | Loss::Forgotten))
+}
+
 impl Flush {
     fn begin(&mut self, state: &mut State) -> Answer {
         let peer = self.endpoint.map(|it| it.peer);
         if peer.map_or(!state.outgoing.is_empty(), |peer| state.outgoing.holds_for(peer)) {
+            return Ok(());
+        }
+        if self.is_connecting(state) {
             return Ok(());
         }
         self.has_begun = true;
@@ -74,6 +82,14 @@ impl Flush {
         })
     }
 
+    /// A client by host and port flushes to learn whether the server has let it in.
+    fn is_connecting(&self, state: &State) -> bool {
+        let has_ends =
+            |id: &EndpointId| state.endpoints.all.get(id).is_some_and(|it| it.ends.is_some());
+        let id = self.endpoint.filter(|id| !self.closes && has_ends(id));
+        id.is_some_and(|id| !state.worker.core.read(|engine| engine.has_answered(id.peer)))
+    }
+
     /// Its outcome, once it is over.
     fn advance(&mut self, state: &mut State) -> Option<Status> {
         if !self.has_begun
@@ -86,8 +102,7 @@ impl Flush {
         let mut engine = state.worker.core.lock();
         while let Some(&(peer, id)) = self.own.last().filter(|(_, id)| !engine.is_pending(*id)) {
             self.own.pop();
-            // The ranks of a job end in no order, and one that has closed its worker wanted no more.
-            if engine.loss(peer) == Some(&Loss::Closed) && !minds_a_close {
+            if has_closed(&engine, peer) && !minds_a_close {
                 engine.requests().detach(id);
             } else if let (status, _) = outcome(&mut engine, id)
                 && status != Status::OK
@@ -111,16 +126,16 @@ impl Entered<'_> {
         if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
             && let Some(status) = flush.advance(self)
         {
-            flush
-                .endpoint
-                .filter(|_| flush.closes)
-                .into_iter()
-                .for_each(|id| self.remove_endpoint(id));
+            self.end_flush(&flush);
             return status.pointer();
         }
         let request = self.start(param, Kind::Send, Default::default());
         self.flushes.unfinished.push((flush, request));
         request.handle()
+    }
+
+    fn end_flush(&mut self, flush: &Flush) {
+        flush.endpoint.filter(|_| flush.closes).into_iter().for_each(|id| self.remove_endpoint(id));
     }
 
     /// Ends the flushes that are over, and says how many.
@@ -136,11 +151,7 @@ impl Entered<'_> {
                 continue;
             };
             let (_, request) = self.flushes.unfinished.remove(at);
-            flush
-                .endpoint
-                .filter(|_| flush.closes)
-                .into_iter()
-                .for_each(|id| self.remove_endpoint(id));
+            self.end_flush(&flush);
             self.complete(request, status, NO_INFO);
             count += 1;
         }
@@ -162,10 +173,15 @@ impl Entered<'_> {
     /// Whether a flush has yet to begin, though nothing holds it back.
     pub(super) fn has_flush_due(&self) -> bool {
         self.outgoing.is_empty()
-            && self.flushes.unfinished.iter().any(|(flush, _)| !flush.has_begun)
+            && self
+                .flushes
+                .unfinished
+                .iter()
+                .any(|(flush, _)| !flush.has_begun && !flush.is_connecting(self))
     }
 
-    /// Cancels what the endpoint has yet to send. What has begun to move still ends in its own way.
+    /// Cancels what the endpoint has yet to send. What has begun to move can end only with the peer, which goes
+    /// too unless another endpoint needs it.
     fn abort(&mut self, id: EndpointId) {
         self.cancel_held(id);
         let is_its = |(flush, _): &mut (Flush, _)| flush.endpoint == Some(id);
@@ -176,13 +192,24 @@ impl Entered<'_> {
                 .for_each(|(_, own)| self.worker.core.lock().requests().detach(own));
             self.complete(request, Status::CANCELLED, NO_INFO);
         }
+        let is_made = |other: &&EndpointId| self.endpoints.was_made(**other);
+        let is_last = self
+            .endpoints
+            .all
+            .keys()
+            .filter(is_made)
+            .all(|&other| other.peer != id.peer || other == id);
         _ = self.run(|engine| {
+            let outbound = engine
+                .requests()
+                .watched()
+                .filter_map(|(it, token)| Some((it, Outbound::of(token)?)));
+            let its = Vec::from_iter(outbound.filter(|(_, outbound)| outbound.to == id));
             // The peer will ask for data that has been announced, and could not learn that it is gone.
-            let is_its =
-                |token| Outbound::of(token).is_some_and(|it| it.to == id && !it.is_announced);
-            let sends =
-                Vec::from_iter(engine.requests().watched().filter(|&(_, token)| is_its(token)));
-            sends.into_iter().for_each(|(id, _)| engine.cancel(id));
+            its.iter().filter(|(_, it)| !it.is_announced).for_each(|&(it, _)| engine.cancel(it));
+            if is_last && its.iter().any(|&(it, _)| engine.is_pending(it)) {
+                _ = engine.close_soon(id.peer, Manner::Abrupt);
+            }
         });
         self.remove_endpoint(id);
     }
@@ -200,7 +227,7 @@ pub(super) extern "C" fn ucp_worker_fence(worker: &Worker) -> Status {
                     engine.requests().detach(id);
                 } else if let (status, _) = outcome(engine, id)
                     && status != Status::OK
-                    && engine.loss(peer) != Some(&Loss::Closed)
+                    && !has_closed(engine, peer)
                 {
                     return Err(status);
                 }

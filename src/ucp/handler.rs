@@ -9,13 +9,14 @@ use super::{
     active::{ANNOUNCES, BODIES, IS_STREAM, WANTS_REPLY},
     data::{Data, Side},
     endpoint::{EndpointId, NUMBERS},
+    listener::MOST_FOR_STRANGERS,
     request::{Kind, NO_INFO},
     status::{Answer, Status, invalid, warn},
     worker::{Entered, Worker},
 };
 use crate::{
     engine::{ActiveEvent, Engine, InLane, Landed, Memory, Room},
-    protocol::{Pattern, PeerId},
+    protocol::{Nack, Pattern, PeerId},
 };
 
 /// The most messages that are looked at before the first is handled.
@@ -163,6 +164,12 @@ impl Entered<'_> {
                 ActiveEvent::Landed { source, id, word, header, payload } => {
                     self.handle_message((source, id, word), &header, &[], Some(payload.into()));
                     self.worker.core.enter_again(|engine| engine.end_active(source, id, Ok(())));
+                }
+                ActiveEvent::NeedsRoom { source, len, .. }
+                    if len > MOST_FOR_STRANGERS && self.worker.core.lock().is_untrusted(source) =>
+                {
+                    self.worker.core.enter_again(|engine| engine.land_active(Err(Nack::NoRoom)));
+                    self.turn_out(source);
                 }
                 ActiveEvent::NeedsRoom { len, is_stored, .. } => {
                     let room = (!is_stored).then(|| {

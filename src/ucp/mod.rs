@@ -27,6 +27,7 @@ mod generic;
 mod gpu;
 mod handler;
 mod key;
+mod listener;
 mod mapping;
 mod older;
 mod progress;

@@ -136,6 +136,9 @@ impl Entered<'_> {
         if !(self.flushes.is_empty() && self.outgoing.is_empty()) {
             events += self.release_held() + self.advance_flushes();
         }
+        if !self.listeners.is_empty() {
+            events += self.run_listeners();
+        }
         if losses != self.endpoints.losses {
             events += self.report_losses();
         }
@@ -167,17 +170,16 @@ impl Entered<'_> {
 
     #[inline(never)]
     fn complete_any(&mut self, id: RequestId, request: Request, token: Token) {
-        self.flushes.awaitable -= usize::from(Outbound::of(token).is_some_and(|it| it.is_flushed));
-        if let Some(Outbound { to, .. }) =
-            Outbound::of(token).filter(|_| request.header().parts.get() != 0)
-        {
+        let outbound = Outbound::of(token);
+        self.flushes.awaitable -= usize::from(outbound.is_some_and(|it| it.is_flushed));
+        if let Some(Outbound { to, .. }) = outbound.filter(|_| request.header().parts.get() != 0) {
             return self.complete_access(id, request, to.peer);
         }
         let (mut status, info) = outcome(&mut self.worker.core.lock(), id);
-        if let Some(Outbound { to, is_flushed: true, .. }) = Outbound::of(token) {
+        if let Some(Outbound { to, is_flushed: true, .. }) = outbound {
             self.note_unseen(request, to.peer, status);
         }
-        if let Some(Outbound { to, is_announced: true, .. }) = Outbound::of(token) {
+        if let Some(Outbound { to, is_announced: true, .. }) = outbound {
             let verdict = self.run(|engine| verdict(engine, to.peer, info.sender_tag));
             status = status.and(verdict.unwrap_or(Status::OK));
         }

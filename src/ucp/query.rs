@@ -10,6 +10,7 @@ use super::{
     endpoint::Endpoint,
     gpu,
     key::pack_address,
+    listener::to_sockaddr,
     request::{HEADER, Request},
     status::{Status, invalid},
     worker::Worker,
@@ -91,14 +92,24 @@ pub(super) unsafe extern "C" fn ucp_ep_query(
     endpoint: &Endpoint,
     attr: Fields<ucp_ep_attr_t>,
 ) -> Status {
-    if attr.local_sockaddr().is_present() || attr.remote_sockaddr().is_present() {
-        return Status(UCS_ERR_NOT_CONNECTED);
-    }
     let mut worker = endpoint.worker().enter();
+    match worker.endpoint(endpoint.id).ends {
+        Some([near, far]) => {
+            attr.local_sockaddr().set(to_sockaddr(near));
+            attr.remote_sockaddr().set(to_sockaddr(far));
+        }
+        None if attr.local_sockaddr().is_present() || attr.remote_sockaddr().is_present() => {
+            return Status(UCS_ERR_NOT_CONNECTED);
+        }
+        None => {}
+    }
     if let Some(list) = attr.transports().get() {
-        let is_remote = worker.worker.core.lock().is_remote(endpoint.id.peer);
-        let names: [*const c_char; 2] =
-            [c"nearwire", if is_remote { c"rdma" } else { c"memory" }].map(CStr::as_ptr);
+        let device = worker.worker.core.read(|engine| match endpoint.id.peer {
+            peer if engine.is_over_tcp(peer) => c"tcp",
+            peer if engine.is_remote(peer) => c"rdma",
+            _ => c"memory",
+        });
+        let names: [*const c_char; 2] = [c"nearwire", device].map(CStr::as_ptr);
         let count = list.num_entries.min(1);
         let fields = count as usize * names.len().min(list.entry_size / size_of::<Pointer>());
         // SAFETY: UCP's headers ask for room for that many entries of that size.

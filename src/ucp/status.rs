@@ -57,7 +57,9 @@ impl Status {
     /// The code, with nothing said.
     pub(super) fn of_loss(loss: &Loss) -> Self {
         Self(match loss {
-            Loss::Closed | Loss::Died => UCS_ERR_CONNECTION_RESET,
+            Loss::Closed | Loss::Died | Loss::Forgotten => UCS_ERR_CONNECTION_RESET,
+            Loss::ClosedHere => UCS_ERR_CANCELED,
+            Loss::Rejected => UCS_ERR_REJECTED,
             Loss::Unreachable(_) => UCS_ERR_ENDPOINT_TIMEOUT,
             _ => UCS_ERR_UNREACHABLE,
         })
@@ -71,6 +73,7 @@ impl From<Error> for Status {
             Error::Truncated { .. } => return Self(UCS_ERR_MESSAGE_TRUNCATED),
             Error::Cancelled => return Self::CANCELLED,
             Error::WouldBlock => return Self::NO_RESOURCE,
+            Error::Peer { cause: Loss::ClosedHere, .. } => return Self::CANCELLED,
             Error::Peer { cause, .. } => Self::of_loss(cause).0,
             Error::Address(_) => UCS_ERR_INVALID_ADDR,
             Error::Window(WindowError::Interrupted) | Error::Cuda(_) => UCS_ERR_IO_ERROR,

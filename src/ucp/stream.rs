@@ -8,6 +8,7 @@ use super::{
     data::{Data, Side, element_size},
     endpoint::{Endpoint, EndpointId},
     handler::Bytes,
+    listener::MOST_FOR_STRANGERS,
     progress::Outbound,
     request::{Kind, NO_INFO, Request},
     status::Status,
@@ -23,10 +24,14 @@ pub(super) const ID: u16 = u16::MAX;
 /// A longer write is one message, which the receiver fetches whole.
 const MOST_CUT: usize = 256 << 10;
 
+const OVERHEAD: usize = 128;
+
 /// Either bytes wait for a receive, or receives for bytes.
 #[derive(Default)]
 pub(super) struct Incoming {
     pieces: VecDeque<Bytes>,
+    /// What all but the first of them take, with the overhead of each.
+    piled: usize,
     receives: VecDeque<Receive>,
     /// It is among the worker's readable endpoints.
     is_listed: bool,
@@ -62,11 +67,17 @@ impl Incoming {
         !self.pieces.is_empty()
     }
 
+    fn pop(&mut self) -> Option<Bytes> {
+        let next = self.pieces.get(1).map_or(0, |next| next.range.len() + OVERHEAD);
+        self.piled = self.piled.saturating_sub(next);
+        self.pieces.pop_front()
+    }
+
     fn read(&mut self, receive: &mut Receive) {
         while let Some(piece) = self.pieces.front_mut() {
             piece.range.start += receive.fill(piece.get());
             if piece.range.is_empty() {
-                self.pieces.pop_front();
+                self.pop();
             } else if receive.may_end() {
                 break;
             }
@@ -97,13 +108,20 @@ impl Entered<'_> {
             ended += usize::from(receive.may_end());
         }
         if used < bytes.len() {
+            stream.piled =
+                if stream.pieces.is_empty() { 0 } else { stream.piled + bytes.len() + OVERHEAD };
             let rest = landed.map(|mut it| (it.range.start += used, it).1);
             stream.pieces.push_back(rest.unwrap_or_else(|| Bytes::copy_of(&in_lane[used..], 1)));
         }
         // The piece is dealt with first, since a callback may read, or close the endpoint.
         let ended = Vec::from_iter(stream.receives.drain(..ended));
-        if stream.has_bytes() && self.endpoints.was_made(id) {
+        let (has_bytes, piled) = (stream.has_bytes(), stream.piled);
+        if has_bytes && self.endpoints.was_made(id) {
             self.note_readable(id);
+        }
+        if has_bytes && piled > MOST_FOR_STRANGERS && self.worker.core.lock().is_untrusted(id.peer)
+        {
+            self.turn_out(id.peer);
         }
         ended.into_iter().for_each(|it| self.complete(it.request, Status::OK, length(it.filled)));
     }
@@ -219,7 +237,7 @@ pub(super) extern "C" fn ucp_stream_recv_data_nb(
 ) -> Pointer {
     let mut worker = endpoint.worker().enter();
     let entry = worker.endpoint(endpoint.id);
-    let Some(piece) = entry.stream.pieces.pop_front() else {
+    let Some(piece) = entry.stream.pop() else {
         return entry.failure.map_or(ptr::null_mut(), Status::pointer);
     };
     len.write(piece.range.len());

@@ -50,6 +50,9 @@ table! {
         ucp_ep_rkey_unpack ucp_memh_pack ucp_rkey_buffer_release ucp_rkey_compare ucp_rkey_destroy ucp_rkey_pack
         ucp_rkey_ptr ucp_worker_address_query ucp_worker_release_address
     }
+    listener {
+        ucp_conn_request_query ucp_listener_create ucp_listener_destroy ucp_listener_query ucp_listener_reject
+    }
     mapping {
         ucp_mem_advise ucp_mem_map ucp_mem_query ucp_mem_unmap
     }
@@ -85,9 +88,8 @@ table! {
         ucp_tag_send_sync_nbx
     }
     unsupported {
-        ucp_conn_request_query ucp_device_counter_init ucp_device_counter_read ucp_device_get_mem_list_length
+        ucp_device_counter_init ucp_device_counter_read ucp_device_get_mem_list_length
         ucp_device_local_mem_list_create ucp_device_mem_list_release ucp_device_remote_mem_list_create
-        ucp_listener_create ucp_listener_destroy ucp_listener_query ucp_listener_reject
         ucp_request_alloc
     }
     wake {

@@ -34,15 +34,9 @@ impl Refusal for u64 {
     }
 }
 
-const NO_LISTENERS: &str = "exchange the workers' addresses";
 const NO_KERNELS: &str = "make the calls from the host";
 
 lacking! {
-    ucp_listener_create -> Status: NO_LISTENERS;
-    ucp_listener_destroy -> (): NO_LISTENERS;
-    ucp_listener_query -> Status: NO_LISTENERS;
-    ucp_listener_reject -> Status: NO_LISTENERS;
-    ucp_conn_request_query -> Status: NO_LISTENERS;
     ucp_device_local_mem_list_create -> Status: NO_KERNELS;
     ucp_device_remote_mem_list_create -> Status: NO_KERNELS;
     ucp_device_get_mem_list_length -> u64: NO_KERNELS;

@@ -15,6 +15,7 @@ use super::{
     endpoint::Endpoints,
     flush::Flushes,
     handler::Handlers,
+    listener::Listener,
     query::name_or,
     request::Pool,
     status::{Answer, Status, invalid},
@@ -39,6 +40,8 @@ pub(super) struct Worker {
     /// Its context has tags or streams.
     pub(super) sends_messages: bool,
     pub(super) name: Name,
+    /// For the servers that it calls.
+    pub(super) client_id: u64,
 }
 
 pub(super) struct State {
@@ -46,6 +49,8 @@ pub(super) struct State {
     pub(super) worker: crate::Worker,
     pub(super) pool: Pool,
     pub(super) endpoints: Endpoints,
+    #[allow(clippy::vec_box, reason = "the client's handles point at them")]
+    pub(super) listeners: Vec<Box<Listener>>,
     pub(super) handlers: Handlers,
     pub(super) outgoing: Outgoing,
     pub(super) flushes: Flushes,
@@ -190,6 +195,7 @@ pub(super) extern "C" fn ucp_worker_create(
             worker,
             pool: Pool::new(context.requests),
             endpoints: Endpoints::default(),
+            listeners: Vec::new(),
             handlers: Handlers::new(alignment, has_streams),
             outgoing: Outgoing::default(),
             flushes: Flushes::default(),
@@ -205,6 +211,7 @@ pub(super) extern "C" fn ucp_worker_create(
             thread_mode,
             sends_messages,
             name,
+            client_id: params.client_id().get().unwrap_or(0),
         }));
         Ok(())
     })

@@ -164,6 +164,7 @@ impl<'a> Job<'a> {
                 command.env_remove(name);
             }
         }
+        command.env("NEARWIRE_INTERFACES", "lo");
         let stderr = File::options().create(true).append(true).open(directory.join("stderr"));
         let variables = self.environment.iter().filter(|(of, ..)| of.is_none_or(|of| of == index));
         command.envs(variables.map(|(_, name, value)| (name, value)));

@@ -84,17 +84,42 @@ fn link_faults(schedule: u64) -> Vec<Fault> {
     }
 }
 
+/// None for the first schedule. Then connections keep breaking, and then a cut outlasts them too.
+fn connection_faults(schedule: u64) -> Vec<Fault> {
+    let break_both = |segment| {
+        [(0, 1), (1, 0)].map(|(from, to)| Fault::BrokenConnection {
+            from,
+            to,
+            segment: segment + from as u64,
+        })
+    };
+    let cut = Fault::CutEthernet { host: 0, segment: 14, lasting: Duration::from_secs(20) };
+    let breaks = [1, 7, 16, 40, 90, 300].into_iter().flat_map(break_both).filter(|_| schedule != 0);
+    breaks.chain((schedule == 2).then_some(cut)).collect()
+}
+
 fn simulated(ranks: usize, setup: Setup, cuts: bool, case: &dyn Fn(&mut Player)) {
     let set = |config: Config, (name, value)| config.set(name, value).unwrap();
     let config = setup.settings().into_iter().fold(Config::default(), set);
     for seed in 0..SCHEDULES {
         let mut sim = Sim::new(ranks).seed(seed).config(config.clone());
+        sim = sim.layout(Layout::default().ranks_per_host(if setup.apart { 1 } else { u32::MAX }));
         if setup.needs_rails() {
-            let layout = Layout::default().ranks_per_host(if setup.apart { 1 } else { u32::MAX });
-            sim = sim
-                .layout(layout)
-                .rails([Rail::gbps(100), Rail::gbps(25)])
-                .faults(link_faults(if cuts { seed } else { 0 }));
+            sim = sim.rails([Rail::gbps(100), Rail::gbps(25)]).faults(link_faults(if cuts {
+                seed
+            } else {
+                0
+            }));
+        }
+        if setup.lanes.ends_with("tcp") {
+            sim = sim.ethernet().faults(connection_faults(if setup.apart && ranks > 1 {
+                seed
+            } else {
+                0
+            }));
+            let last_rail =
+                Fault::CutRail { host: 0, rail: 1, packet: 12, lasting: Duration::from_secs(20) };
+            sim = sim.faults((setup.needs_rails() && cuts && seed == 1).then_some(last_rail));
         }
         let run = sim.run(|rank| {
             case(&mut Player {
@@ -103,7 +128,7 @@ fn simulated(ranks: usize, setup: Setup, cuts: bool, case: &dyn Fn(&mut Player))
                 group: rank.world()?,
                 worker: &mut rank.worker,
                 setup,
-                faulty: setup.needs_rails() && cuts && seed != 0,
+                faulty: (setup.needs_rails() && cuts || setup.apart) && seed != 0,
             });
             Ok(())
         });

@@ -69,8 +69,9 @@ fn both_ranks_exchange_strided_messages_at_once_with_no_whole_copy() {
             })
             .unwrap();
             assert!(theirs.cells == ours.cells, "{len} bytes");
-            assert!(ours.longest_piece <= 16 * KIB);
-            assert!(len < LARGE || theirs.longest_piece <= 16 * KIB);
+            let frame = if p.setup.lanes == "tcp" { 64 * KIB } else { 16 * KIB };
+            assert!(ours.longest_piece <= frame);
+            assert!(len < LARGE || theirs.longest_piece <= frame);
         }
         p.meet(other);
     });

@@ -18,7 +18,7 @@ pub struct Setup {
     pub eager_limit: &'static str,
     /// Where the cases keep their messages.
     pub memory: Memory,
-    /// Whether each rank has RDMA devices of its own, as if on another host.
+    /// Whether each rank has devices of its own, as if on another host.
     pub apart: bool,
 }
 
@@ -31,8 +31,12 @@ impl Setup {
         Self { lanes: "rdma", apart, ..Self::local("auto", "auto", memory) }
     }
 
+    const fn tcp(eager_limit: &'static str, memory: Memory, apart: bool) -> Self {
+        Self { lanes: "tcp", apart, ..Self::local("ring", eager_limit, memory) }
+    }
+
     pub fn needs_rails(self) -> bool {
-        self.lanes == "rdma" || self.movers == "rdma"
+        self.lanes.starts_with("rdma") || self.movers == "rdma"
     }
 
     /// The mover that long messages must take, if there is no choice.
@@ -50,7 +54,9 @@ impl Setup {
     }
 }
 
-const PLAIN: [Setup; 7] = [
+const PLAIN: [Setup; 9] = [
+    Setup::tcp("auto", Malloc, false),
+    Setup::tcp("128", Heap, false),
     Setup::local("auto", "auto", Heap),
     Setup::local("auto", "auto", Malloc),
     Setup::local("ring", "128", Malloc),
@@ -69,6 +75,10 @@ const ON_DEVICES: [Setup; 7] = [
     Setup::local("rdma", "128", Malloc),
     Setup { movers: "ring", ..Setup::network(Malloc, true) },
 ];
+
+/// Their faults break connections, and leave no rail.
+const WITH_ETHERNET: [Setup; 2] =
+    [Setup::tcp("auto", Heap, true), Setup { lanes: "rdma,tcp", ..Setup::network(Malloc, true) }];
 
 const XPMEM: [Setup; 2] =
     [Setup::local("xpmem", "128", Malloc), Setup::local("xpmem", "auto", Heap)];
@@ -98,7 +108,11 @@ pub fn real() -> Vec<Setup> {
 }
 
 pub fn simulated() -> Vec<Setup> {
-    if devices_only() { Vec::new() } else { [&PLAIN[..], &ON_DEVICES, &XPMEM[..1]].concat() }
+    if devices_only() {
+        Vec::new()
+    } else {
+        [&PLAIN[..], &ON_DEVICES, &WITH_ETHERNET, &XPMEM[..1]].concat()
+    }
 }
 
 #[test]

@@ -41,8 +41,13 @@ fn the_lane_the_route_and_every_byte_are_accounted_for() {
             let stats = p.stats(other).unwrap();
             let moved = Mover::ALL.iter().map(|&mover| stats.moved(mover).bytes).sum::<u64>();
             assert_eq!(moved, LONG as u64);
-            assert_eq!(stats.lane == Lane::Rdma, p.setup.lanes == "rdma");
-            assert_eq!(Vec::from_iter(stats.route.iter().map(|entry| entry.longest)), [LONG]);
+            let lane = [("rdma", Lane::Rdma), ("tcp", Lane::Tcp)]
+                .into_iter()
+                .find(|it| it.1 == stats.lane);
+            assert!(p.setup.lanes.contains(lane.map_or("auto", |it| it.0)), "{}", stats.lane);
+            // A detour has no choice of route.
+            let classes = Vec::from_iter(stats.route.iter().map(|entry| entry.longest));
+            assert!(classes == [LONG] || (p.faulty && p.setup.lanes == "rdma,tcp"), "{classes:?}");
             assert!(p.setup.mover().is_none_or(|mover| stats.route[0].mover == mover), "{stats:?}");
             assert_eq!(p.report().contains("reconnects"), p.setup.needs_rails());
         }

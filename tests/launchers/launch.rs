@@ -18,7 +18,11 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn bare(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", "/usr/bin:/bin").stdin(Stdio::null());
+    command
+        .env_clear()
+        .env("PATH", "/usr/bin:/bin")
+        .env("NEARWIRE_INTERFACES", "lo")
+        .stdin(Stdio::null());
     command.envs(env::var_os("HOME").map(|home| ("HOME", home)));
     command
 }

@@ -95,6 +95,9 @@ fn a_remote_peer_gets_every_listed_rail_nearest_first() {
     assert!(rails("a:2", 8).unwrap_err().to_string().contains("[a:1, b:1, c:1]"));
 
     let (bare, _) = machines("").next().unwrap();
-    let error = Forecast::new(&Config::default(), &bare, Place::default(), None).unwrap_err();
+    let by_tcp = Forecast::new(&Config::default(), &bare, Place::default(), None).unwrap();
+    assert!(by_tcp.choice(1 << 20, Buffers::Heap).why.contains("TCP"));
+    let config = Config::default().set("NEARWIRE_LANES", "shm,rdma").unwrap();
+    let error = Forecast::new(&config, &bare, Place::default(), None).unwrap_err();
     assert!(error.to_string().contains("no RDMA port"), "{error}");
 }

@@ -21,6 +21,8 @@ pub(crate) type Place =
 
 /// The most messages that are looked at before the first is handled.
 const RUN: usize = 32;
+/// The longest payload of an untrusted client's that gets room without its handler's saying where.
+const MOST_FOR_STRANGERS: usize = 16 << 20;
 
 /// Tells the engine what a handler has done, and whether the caller may unwind next. Says whether to go on.
 trait Answer<T>: FnOnce(&mut Engine, Result<T, Nack>, bool) -> bool {}
@@ -156,6 +158,7 @@ impl Worker {
 
     #[inline(never)]
     fn place(&mut self, source: PeerId, id: u16, header: &[u8], len: usize, is_stored: bool) {
+        let may_stage = len <= MOST_FOR_STRANGERS || !self.core.lock().is_untrusted(source);
         let place = |worker: &mut Self, handler: &mut Handler| {
             let source = worker.endpoint(source);
             let chosen = match &mut handler.place {
@@ -163,7 +166,9 @@ impl Worker {
                 None if is_stored => return Ok(None),
                 None => None,
             };
-            let mut room = chosen.or_else(|| worker.landing_room(len)).ok_or(Nack::NoRoom)?;
+            let mut room = chosen
+                .or_else(|| may_stage.then(|| worker.landing_room(len))?)
+                .ok_or(Nack::NoRoom)?;
             // SAFETY: a room's bytes do not move, and the engine keeps it until they have landed.
             let memory = unsafe { Memory::new(&raw mut *room.get_mut(..len).ok_or(Nack::NoRoom)?) };
             Ok(Some((room, memory)))

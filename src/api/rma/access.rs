@@ -8,7 +8,7 @@ use crate::{
         Engine, Posted, RawSlice, Refusal,
         rma::{Order, Remote},
     },
-    error::Result,
+    error::{Error, Result},
     key::WindowKey,
     status::Endpoint,
 };
@@ -55,7 +55,18 @@ impl Worker {
     ///
     /// Like [`connect`](Self::connect), it returns at once. The first access opens the link.
     pub fn attach(&mut self, key: &WindowKey) -> Result<RemoteWindow> {
+        if key.owner.secret.is_none() {
+            return Err(Error::Key(
+                "it is a client's key, and names no worker; use `attach_at`".into(),
+            ));
+        }
         let owner = self.connect(&key.owner)?;
+        self.attach_at(owner, key)
+    }
+
+    /// The same through an endpoint to the window's owner, such as one from [`connect_to`](Self::connect_to).
+    /// Accesses fail as stale if that is some other worker.
+    pub fn attach_at(&mut self, owner: Endpoint, key: &WindowKey) -> Result<RemoteWindow> {
         Ok(RemoteWindow { worker: self.id, remote: Remote::new(self.peer(owner)?, key.layout) })
     }
 

@@ -141,6 +141,15 @@ impl Window {
         WindowKey { owner: self.owner.clone(), layout: self.exposure.layout }
     }
 
+    /// A key for a listener's client, which [attaches](Worker::attach_at) it at its endpoint. Unlike
+    /// [`key`](Self::key), it lets nobody connect to this worker, and opens nothing but this window.
+    pub fn client_key(&self) -> WindowKey {
+        WindowKey {
+            owner: Address::new(self.owner.worker, Address::NO_HOST),
+            layout: self.exposure.layout,
+        }
+    }
+
     /// Its length in bytes.
     pub fn len(&self) -> usize {
         self.as_ptr().len()

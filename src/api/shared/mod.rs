@@ -9,6 +9,7 @@ mod slot;
 mod state;
 
 use std::{
+    future::poll_fn,
     io,
     ops::DerefMut,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -22,7 +23,7 @@ pub use pending::Pending;
 use rustix::event::{EventfdFlags, eventfd};
 use stable_deref_trait::StableDeref;
 
-use super::{Envelope, Filter, Request, Worker, sleep::NO_DESCRIPTOR};
+use super::{ConnectionRequest, Envelope, Filter, Listener, Request, Worker, sleep::NO_DESCRIPTOR};
 use crate::{
     error::{Error, Result},
     status::Endpoint,
@@ -123,6 +124,14 @@ impl SharedWorker {
         B: StableDeref<Target = [u8]> + DerefMut + Send + 'static,
     {
         Pending::of_receive(self, self.with(|it| it.start_returnable_recv(filter.into(), buffer)))
+    }
+
+    /// The listener's next client, as from [`Worker::incoming`]. It is safe to drop at any time.
+    pub async fn incoming(&self, listener: &Listener) -> Result<ConnectionRequest> {
+        let look = |context: &mut Context<'_>| {
+            self.lock().worker.next_request(listener, Some(context.waker()))
+        };
+        poll_fn(|context| look(context).transpose().map_or(Poll::Pending, Poll::Ready)).await
     }
 
     /// As [`Worker::progress`], after any threads that are waiting for the lock.

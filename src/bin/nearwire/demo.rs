@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
-use nearwire::{Context, Mover, numa};
+use nearwire::{Config, Context, Mover, numa};
 
 use crate::{
     perftest::{Pair, Role, Row, params},
@@ -71,7 +71,7 @@ fn meet(role: Role, mut input: impl BufRead, mut output: impl Write) -> Result<P
     if let [first, second, ..] = numa::allowed_cpus()[..] {
         numa::pin(&[if role == Role::Server { first } else { second }])?;
     }
-    let context = Context::new()?;
+    let context = Context::with_config(Config::from_env()?.one_host())?;
     let worker = context.worker()?;
     let mut address = String::new();
     writeln!(output, "{}", worker.address())

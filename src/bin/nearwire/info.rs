@@ -28,7 +28,7 @@ pub fn main() -> Result<()> {
     }
     mpi()?;
     // A damaged profile, or a node outside the cpuset, would stop a job.
-    Context::with_config(config)?.worker()?;
+    Context::with_config(config.one_host())?.worker()?;
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use super::Active;
 use crate::{
     engine::base::Base,
-    protocol::{Nack, Part},
+    protocol::{Nack, Part, PeerId, Serial},
 };
 
 impl Active {
@@ -39,6 +39,18 @@ impl Active {
             queue.stored.make_contiguous().sort_by_key(|stored| stored.number);
             base.events += 1;
         }
+    }
+
+    /// Gives up the peer's messages that wait for their handlers to be set.
+    pub(in crate::engine) fn take_kept(&mut self, peer: PeerId) -> Vec<Serial> {
+        let mut serials = Vec::new();
+        self.kept.retain(|_, messages| {
+            serials.extend(
+                messages.extract_if(.., |(from, _)| *from == peer).map(|(_, it)| it.serial),
+            );
+            !messages.is_empty()
+        });
+        serials
     }
 
     /// Tells each sender, once, that its messages will never be handled.

@@ -116,6 +116,7 @@ pub(super) struct Active {
     pub(super) nacks: FxHashMap<PeerId, (u16, Nack)>,
     /// How many of each peer's messages we have refused.
     pub(super) refused: FxHashMap<PeerId, u64>,
+    has_warned: bool,
 }
 
 impl Backlog {
@@ -297,7 +298,7 @@ impl Active {
     #[cold]
     pub(super) fn refuse(&mut self, base: &mut Base, peer: PeerId, id: u16, nack: Nack) {
         // A panic has spoken for itself.
-        if self.refused.is_empty() && nack != Nack::Panicked {
+        if nack != Nack::Panicked && !std::mem::replace(&mut self.has_warned, true) {
             let (peer, why) = (peer.0, <&str>::from(nack));
             base.log.warn(format_args!(
                 "an active message from peer {peer} for handler {id} was not handled: {why}"
@@ -307,6 +308,15 @@ impl Active {
         let label = ActiveLabel { channel: Channel::Reply, id, part: Part::Refusal(nack), word: 0 };
         // An empty message needs no memory, so this cannot fail.
         _ = self.send_detached(base, peer, label, &[]);
+    }
+
+    pub(super) fn has_business(&self, peer: PeerId) -> bool {
+        self.backlogs.contains_key(&peer)
+    }
+
+    pub(super) fn release(&mut self, peer: PeerId) {
+        self.nacks.remove(&peer);
+        self.refused.remove(&peer);
     }
 
     /// Whether messages from `peer` are waiting for their handlers.

@@ -16,8 +16,9 @@ use super::base::Base;
 use crate::{
     config::Config,
     mover::{Mover, Movers},
-    protocol::{Fetch, PeerId, Region},
+    protocol::{Fetch, Host, Outcome, PeerId, Region},
     route::Way,
+    transport::network::Detour,
 };
 use copy::Copies;
 use help::Job;
@@ -36,6 +37,8 @@ pub(super) struct Rendezvous {
     reads: Reads,
     /// The sends that we have been invited to help with.
     jobs: VecDeque<Job>,
+    /// How many sends are over but for the bytes that they have lent to their lanes.
+    held: usize,
     peers: FxHashMap<PeerId, Peer>,
     /// Whether a local peer may read our buffers through an HCA.
     loopback: bool,
@@ -61,7 +64,7 @@ impl Rendezvous {
 
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
-        self.waiting.len() | self.copies.len() | self.reads.len() | self.jobs.len() != 0
+        self.waiting.len() | self.copies.len() | self.reads.len() | self.jobs.len() | self.held != 0
     }
 
     pub(super) fn push(&mut self, fetch: Fetch) {
@@ -70,7 +73,26 @@ impl Rendezvous {
 
     /// Says whether anything was copied or finished, or is ready to be copied.
     pub(super) fn advance(&mut self, base: &mut Base) -> bool {
-        self.begin_fetches(base) | self.advance_copies(base) | self.help(base)
+        self.begin_fetches(base) | self.advance_copies(base) | self.help(base) | self.end_held(base)
+    }
+
+    pub(super) fn note_held(&mut self) {
+        self.held += 1;
+    }
+
+    pub(super) fn release(&mut self, peer: PeerId) {
+        self.peers.remove(&peer);
+    }
+
+    fn end_held(&mut self, base: &mut Base) -> bool {
+        let before = self.held;
+        while self.held != 0
+            && let Some((peer, op, is_sent)) = base.transport.next_returned()
+        {
+            self.held -= 1;
+            base.requests.finish(op, if is_sent { Outcome::Sent } else { Outcome::Lost(peer) });
+        }
+        self.held != before
     }
 
     /// Gives waiting fetches their movers. Says whether there were any.
@@ -88,7 +110,13 @@ impl Rendezvous {
             }
             let is_packed =
                 fetch.region == Region::PACKED || base.requests.memory(fetch.op).start().is_none();
-            let way = if is_packed { Way::RING } else { base.route_begin(peer, fetch.class()) };
+            let is_detoured =
+                base.transport.rails().is_some_and(|it| it.detour(peer) == Detour::Taken);
+            let way = if is_packed || is_detoured {
+                Way::RING
+            } else {
+                base.route_begin(peer, fetch.class())
+            };
             let out_of_reach =
                 matches!(way.mover, Mover::Cma | Mover::Xpmem) && fetch.region.address.is_none();
             if out_of_reach {

@@ -21,7 +21,7 @@ use crate::{
     rdma::registry::{Access, Keys, Pinned},
     route::Way,
     transport::{
-        RemoteLanes, Transport,
+        Transport,
         network::{Direction, Transfer, TransferId},
     },
 };
@@ -112,15 +112,16 @@ impl Rendezvous {
         len: usize,
     ) {
         let address = base.requests.memory(op).start().map(|start| start.expose_provenance());
-        let remote = base.transport.is_remote(peer);
-        let allowed = base.movers.contains(Mover::Rdma) && (remote || self.loopback);
+        let is_on_rails = base.transport.rails().is_some_and(|rails| rails.carries(peer));
+        let may_loop_back = self.loopback && base.transport.is_near(peer);
+        let allowed = base.movers.contains(Mover::Rdma) && (is_on_rails || may_loop_back);
         if let Some(address) = address.filter(|_| allowed)
             && let Some(pinned) = pin(base, peer, address, len, Access::Source)
         {
             let mut bytes = Vec::new();
             pinned.keys(address).write(&mut bytes);
             // A local peer that we called knows nothing of our rails.
-            if base.transport.rails().is_some_and(|network| !network.is_in_touch(peer)) {
+            if may_loop_back && base.transport.rails().is_some_and(|it| !it.is_in_touch(peer)) {
                 bytes.extend(base.transport.address().to_bytes());
             }
             self.reads.exposed.insert(op, (peer, pinned, bytes));
@@ -179,11 +180,8 @@ impl Rendezvous {
         let peer = fetch.arrival.source;
         let rails = base.peers.link(peer).map_or(0, |link| link.route.rails());
         let keys = Keys::read(&mut attachment);
-        if let Ok(address) = Address::from_bytes(attachment)
-            && base.transport.address().is_beside(&address)
-            && let Some(network) = base.transport.rails_mut()
-        {
-            network.introduce(peer, &address);
+        if let Ok(address) = Address::from_bytes(attachment) {
+            base.transport.introduce_for_loopback(peer, &address);
         }
         let network = base.transport.rails_mut().filter(|it| it.knows(peer));
         let Some((theirs, network)) = keys.zip(network) else {

@@ -1,14 +1,7 @@
 //! The owner's side of a window, from its opening to the moment when nobody can touch it.
 #![allow(unsafe_code)]
 
-use std::{
-    io,
-    num::NonZeroU64,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::{io, num::NonZeroU64, sync::Arc};
 
 use super::{
     Rma, WindowMemory, pins,
@@ -23,6 +16,7 @@ use crate::{
     numa::{Home, Place},
     protocol::rma::WindowId,
     rdma::registry::{Access, Pinned, Registry},
+    secret,
     shm::{
         fork::Origin,
         gate::Gate,
@@ -131,7 +125,8 @@ impl Exposer {
         heap_offset: Option<u64>,
         owned: Option<Block>,
     ) -> io::Result<Exposure> {
-        static OPENED: AtomicU64 = AtomicU64::new(0);
+        // Nobody can guess it, so only a peer that has been given the key can reach the window.
+        let id = NonZeroU64::MIN.saturating_add(u64::from_ne_bytes(secret::random()?) >> 1);
         let (origin, table, heap) =
             (Origin::here()?, Arc::clone(&self.table), Arc::clone(&self.heap));
         let allows = |mover| self.movers.contains(mover) && matches!(backing, Backing::Host(_));
@@ -139,8 +134,7 @@ impl Exposer {
         let (address, len) = (memory.bytes().expose_provenance(), memory.bytes().len());
         let (pinned, rails) = allows(Mover::Rdma).then(|| self.pin(address, len)).flatten().unzip();
         let layout = Layout {
-            // Relaxed: the number guards nothing.
-            id: NonZeroU64::MIN.saturating_add(OPENED.fetch_add(1, Relaxed)),
+            id,
             len: len as u64,
             address: address as u64,
             gate: site,

@@ -24,10 +24,7 @@ use crate::{
         rma::{Access, Action, Buffers, Bypass, WindowId},
     },
     rdma::registry::{self, Keys, Pinned},
-    transport::{
-        RemoteLanes,
-        network::{Direction, Transfer, TransferError, TransferId},
-    },
+    transport::network::{Detour, Direction, Transfer, TransferError, TransferId},
 };
 
 /// Up to this length, copying a plain buffer costs less than registering it.
@@ -70,13 +67,24 @@ struct Flight {
     /// The operation that waits for it, and where in its buffer the bytes belong.
     holder: Option<(OpId, usize)>,
     slot: Option<usize>,
+    /// For a get, its own part, which can take the lane if the rails cannot carry it.
+    part: Option<Box<Access<Remote>>>,
+}
+
+impl Hca {
+    pub(super) fn release(&mut self, peer: PeerId) {
+        self.loads.remove(&peer);
+        self.starved.retain(|&other| other != peer);
+    }
 }
 
 impl Transmit<'_> {
     pub(super) fn rail_keys(&self, access: &Access<Remote>) -> Option<RailKeys> {
         let usable = access.action.is_copy()
             && self.movers.contains(Mover::Rdma)
-            && self.transport.rails().is_some_and(|rails| rails.carries(self.ends.peer));
+            && self.transport.rails().is_some_and(|it| {
+                it.carries(self.ends.peer) && it.detour(self.ends.peer) != Detour::Taken
+            });
         access.window.layout.rails.filter(|_| usable)
     }
 
@@ -113,7 +121,9 @@ impl Transmit<'_> {
         let ours = ours.expose_provenance();
         let transfer = Transfer { direction, ours, pinned, theirs, len, rails: u16::MAX };
         let holder = holds.then_some((access.op, access.done));
-        let flight = Flight { peer, direction, len, window: Some(window), holder, slot };
+        let part = (!is_put)
+            .then(|| Box::new(Access { action: Action::Get(access.done + len), ..*access }));
+        let flight = Flight { peer, direction, len, window: Some(window), holder, slot, part };
         // SAFETY: the slot is freed, and the holder ended, only when the transfer has.
         unsafe { self.launch(transfer, flight) };
         self.accessed[Mover::Rdma as usize] += len as u64;
@@ -136,7 +146,8 @@ impl Transmit<'_> {
         for rails in (0..u16::BITS).map(|rail| 1 << rail).filter(|rail| open & rail != 0) {
             let transfer =
                 Transfer { direction, ours, pinned: Arc::clone(&pinned), theirs, len, rails };
-            let flight = Flight { peer, direction, len, window: None, holder: None, slot: None };
+            let flight =
+                Flight { peer, direction, len, window: None, holder: None, slot: None, part: None };
             // SAFETY: the flush word lives as long as the engine, and its bytes mean nothing.
             unsafe { self.launch(transfer, flight) };
         }
@@ -206,7 +217,7 @@ impl Rma {
     ) {
         let hca = &mut self.hca;
         let Some(flight) = hca.flights.remove(&id) else { return };
-        let Flight { peer, direction, len, window, holder, slot } = flight;
+        let Flight { peer, direction, len, window, holder, slot, part } = flight;
         let load = hca.loads.entry(peer).or_default();
         load.transfers -= 1;
         load.bytes -= len;
@@ -229,6 +240,15 @@ impl Rma {
             staging.free.push(slot);
             hca.starved.drain(..).for_each(|starved| base.protocol.schedule(starved));
         }
+        if let Some(part) = part.filter(|_| {
+            result == Err(TransferError::Unreachable)
+                && !base.transport.roster().has_ended(peer)
+                && base.transport.remote().is_over_tcp(peer)
+        }) {
+            self.exchange(peer).origin.repeat(*part);
+            return base.protocol.schedule(peer);
+        }
+        let ends = &mut Ends { requests: &mut base.requests, peer };
         let (holder, was_put) = (holder.map(|(op, _)| op), direction == Direction::Write);
         self.exchange(peer).origin.on_transfer(holder, was_put, outcome, ends);
         if was_put && outcome == Err(WindowError::Interrupted) {

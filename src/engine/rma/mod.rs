@@ -32,7 +32,7 @@ use super::{
     requests::{RequestId, Role},
 };
 use crate::{
-    config::{Config, Lanes},
+    config::Config,
     error::Loss,
     mover::{ByMover, Mover, Movers},
     protocol::{
@@ -76,11 +76,12 @@ struct Link {
 
 /// Those that may reach windows.
 fn movers(config: &Config) -> Movers {
-    match config.lanes {
-        Lanes::Rdma => config.movers.without(Mover::Mapped).without(Mover::Cma),
-        Lanes::Shm => config.movers.without(Mover::Rdma),
-        Lanes::Both => config.movers,
-    }
+    let local = if config.lanes.shm {
+        config.movers
+    } else {
+        config.movers.without(Mover::Mapped).without(Mover::Cma)
+    };
+    if config.lanes.rdma { local } else { local.without(Mover::Rdma) }
 }
 
 impl Rma {
@@ -119,6 +120,20 @@ impl Rma {
     pub(super) fn awaits(&self, peer: PeerId) -> bool {
         let exchange = self.links.get(peer.index()).and_then(|link| link.exchange.as_ref());
         exchange.is_some_and(|exchange| !exchange.origin.is_settled())
+    }
+
+    /// The same, but a failure that no flush has reported does not count.
+    pub(super) fn is_moving(&self, peer: PeerId) -> bool {
+        let exchange = self.links.get(peer.index()).and_then(|link| link.exchange.as_ref());
+        exchange.is_some_and(|exchange| exchange.origin.is_moving())
+    }
+
+    pub(super) fn release(&mut self, peer: PeerId) {
+        if self.has_link(peer) {
+            self.links[peer.index()] = Link { movers: self.movers, ..Link::default() };
+        }
+        self.asked.iter_mut().for_each(|asked| asked.retain(|&other| other != peer));
+        self.hca.release(peer);
     }
 
     pub(super) fn has_link(&self, peer: PeerId) -> bool {
@@ -181,13 +196,15 @@ impl Rma {
     /// Starts to wait for every access to `peer`. `None` if they have all taken effect already.
     #[inline]
     pub(super) fn flush(&mut self, base: &mut Base, peer: PeerId) -> Option<RequestId> {
-        self.links.get_mut(peer.index()).into_iter().for_each(|link| link.unflushed = false);
+        if let Some(link) = self.links.get_mut(peer.index()).filter(|_| base.peers.knows(peer)) {
+            link.unflushed = false;
+        }
         (!self.settle_direct(base, peer)).then(|| self.queue_flush(base, peer))
     }
 
     /// The peers that have been accessed since their last flush, or whose last flush is still under way.
-    pub(super) fn unflushed(&self) -> Vec<PeerId> {
-        let links = (0..).map(PeerId).zip(&self.links);
+    pub(super) fn unflushed(&self, base: &Base) -> Vec<PeerId> {
+        let links = self.links.iter().enumerate().map(|(at, link)| (base.peers.at(at), link));
         links
             .filter(|&(peer, link)| link.unflushed || self.awaits(peer))
             .map(|(peer, _)| peer)
@@ -304,7 +321,11 @@ impl Rma {
     /// Fails a new operation on a lost peer, once the earlier puts can no longer land.
     #[cold]
     fn fail(&mut self, base: &mut Base, peer: PeerId, id: RequestId) -> RequestId {
-        self.exchange(peer).origin.fail(id.op(), &mut Ends { requests: &mut base.requests, peer });
+        let mut ends = Ends { requests: &mut base.requests, peer };
+        match base.peers.knows(peer) {
+            true => self.exchange(peer).origin.fail(id.op(), &mut ends),
+            false => ends.end(id.op(), Ending::Lost),
+        }
         id
     }
 

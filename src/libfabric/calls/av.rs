@@ -6,11 +6,8 @@ use std::{
 };
 
 use super::{object::*, queues::copy_text};
-use crate::libfabric::{
-    abi::*,
-    av::{Name, address_of, name_of},
-    domain::Domain,
-};
+use crate::Address;
+use crate::libfabric::{abi::*, av::Name, domain::Domain};
 
 pub(super) const OPS: *mut fi_ops_av = ops! {
     fi_ops_av { straddr: straddr }
@@ -29,7 +26,7 @@ pub(super) const OPS: *mut fi_ops_av = ops! {
         Object::of(av).control(|Domain { common, .. }, av| {
             let mut valid = 0;
             for at in 0..count {
-                let index = address_of(&*names.cast::<Name>().add(at))
+                let index = Address::from_name(&*names.cast::<Name>().add(at))
                     .map(|address| common.avs[av].insert(address))
                     .map_err(|error| common.completions.report(&error));
                 if !out.is_null() {
@@ -57,7 +54,7 @@ pub(super) const OPS: *mut fi_ops_av = ops! {
         })
     }
     fn lookup(av: *mut fid_av, address: fi_addr_t, name: Raw, len: *mut usize) {
-        let found = Object::of(av).control(|it, at| it.common.avs[at].get(address).map(name_of));
+        let found = Object::of(av).control(|it, at| it.common.avs[at].get(address).map(Address::to_name));
         match copy_out(&found?, name, len) {
             // Here a name that is cut short is no error.
             Err(Errno::TOO_SMALL) => Ok(()),
@@ -74,7 +71,10 @@ unsafe extern "C" fn straddr(
 ) -> *const c_char {
     // SAFETY: by contract.
     unsafe {
-        let address = address_of(&*name.cast()).map(|it| it.to_string()).unwrap_or_default();
+        // Hosts log it, so it has no secret.
+        let address = Address::from_name(&*name.cast())
+            .map(|it| format!("{:016x}", it.worker))
+            .unwrap_or_default();
         let whole = format!("nearwire://{address}");
         copy_text(whole.as_bytes(), text, len.replace(whole.len() + 1));
     }

@@ -5,7 +5,6 @@ use std::ffi::c_int;
 use super::{atomics, messages, object::*, rma};
 use crate::libfabric::{
     abi::*,
-    av::name_of,
     info::{RECEIVE_FLAGS, SEND_FLAGS},
 };
 
@@ -72,6 +71,6 @@ const CM_OPS: *mut fi_ops_cm = ops! {
     fi_ops_cm {}
     absent { setname, getpeer, connect, listen, accept, reject, shutdown, join }
     fn getname(fid: *mut fid, name: Raw, len: *mut usize) {
-        Object::of(fid).control_ep(|ep| copy_out(&name_of(&ep.worker.address()), name, len))
+        Object::of(fid).control_ep(|ep| copy_out(&ep.worker.address().to_name(), name, len))
     }
 };

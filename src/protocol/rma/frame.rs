@@ -11,7 +11,7 @@ use crate::protocol::wire::{
     Head, LONG_HEAD, ONE_SIDED, SHORT_HEAD, SHORT_PAYLOAD, Violation, to_bytes, to_words,
 };
 
-/// Names a window to its worker. Numbers are never reused.
+/// Names a window to its worker. Numbers are random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WindowId(pub(crate) u64);
 

@@ -110,6 +110,10 @@ impl<W: Copy> Origin<W> {
         self.is_clear() && self.is_served() && transferred && self.deferred.is_none()
     }
 
+    pub(crate) fn is_moving(&self) -> bool {
+        !(self.steps.is_empty() && self.is_served() && self.transfers == 0)
+    }
+
     pub(crate) fn awaits_reply(&self) -> bool {
         !self.asked.is_empty()
     }
@@ -172,6 +176,13 @@ impl<W: Copy> Origin<W> {
             self.end_part(op, outcome.map_or_else(Ending::Failed, |()| Ending::Done(0)), buffers);
         }
         self.end_failing(buffers);
+    }
+
+    /// Takes back a transfer that has moved nothing that matters, and does `rest` in its place, before all else.
+    pub(crate) fn repeat(&mut self, rest: Access<W>) {
+        self.transfers -= 1;
+        self.steps.push_front(Step::Access(rest));
+        self.declined = false;
     }
 
     /// Fails an operation on a peer that is lost, once no transfer is left.

@@ -15,10 +15,12 @@ pub const FRAME: usize = 64;
 pub const BUDGET: usize = 2048;
 /// The charge for a message besides its bytes. Both ends must agree, so it is pinned here.
 pub const OVERHEAD: usize = 64;
-pub const TERMS: Terms = Terms { frame_payload: FRAME, eager_budget: BUDGET, loans: false };
+pub const TERMS: Terms =
+    Terms { frame_payload: FRAME, eager_budget: BUDGET, loans: false, is_trusted: true };
 pub const LENDING: Terms = Terms { loans: true, ..TERMS };
 /// Terms under which the floor and the ceiling matter.
-pub const WIDE: Terms = Terms { frame_payload: 16 << 10, eager_budget: 2 << 20, loans: true };
+pub const WIDE: Terms =
+    Terms { frame_payload: 16 << 10, eager_budget: 2 << 20, loans: true, is_trusted: true };
 
 pub const LIMIT: usize = 200;
 /// Lengths that take one frame, three frames, and an offer.

@@ -34,6 +34,10 @@ impl Knocks {
     pub(super) fn open(&mut self, peer: PeerId) {
         self.peers.push((peer, None));
     }
+
+    pub(super) fn close(&mut self, peer: PeerId) {
+        self.peers.retain(|(other, _)| *other != peer);
+    }
 }
 
 impl Local {
@@ -60,7 +64,7 @@ impl Local {
             if now >= waiting.due {
                 // If it fails, there is another.
                 _ = listener::dial(
-                    &self.addresses[peer.index()],
+                    self.roster.address(*peer),
                     self.machine.config.socket_dir.as_deref(),
                 );
                 waiting.patience = LONGEST_PATIENCE.min(4 * waiting.patience);

@@ -22,18 +22,16 @@ use listener::Listener;
 use pace::Pace;
 use rings::{Connection, Rings};
 use rustc_hash::{FxHashMap, FxHashSet};
-use rustix::{
-    process::{PidfdFlags, getpid, pidfd_open},
-    rand::{GetRandomFlags, getrandom},
-};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use super::{Event, Idleness, Lanes, Next, Node, Reactor};
+use super::{Event, Idleness, Lanes, Next, Node, Reactor, Roster};
 use crate::{
     address::Address,
-    config::{self, Config},
+    config::Config,
     error::{Error, Result},
     numa::{Place, Placer, Topology},
     protocol::{PeerId, Terms, wire::Head},
+    secret::{Secret, random},
     shm::{
         doorbell::Doorbell,
         fence::Fences,
@@ -50,7 +48,7 @@ pub(crate) const RING_BYTES: usize = 1 << 20;
 /// The budget covers a full ring, another that was stored to get at a frame behind it, and a batch of
 /// credit. With less, a stream that once ran out would keep doing so.
 pub(crate) const TERMS: Terms =
-    Terms { frame_payload: 16 << 10, eager_budget: 3 << 20, loans: true };
+    Terms { frame_payload: 16 << 10, eager_budget: 3 << 20, loans: true, is_trusted: true };
 /// The longest sleep when a wake-up cannot be counted on.
 const NAP: Duration = Duration::from_millis(1);
 
@@ -70,9 +68,9 @@ impl Machine {
     pub(crate) fn open(config: Config) -> Result<Self> {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let halves = [&boot[..boot.len() / 2], &boot[boot.len() / 2..]].map(crc32fast::hash);
-        let host = match config.lanes {
-            config::Lanes::Rdma => Address::NO_HOST,
-            _ => u64::from(halves[0]) << 32 | u64::from(halves[1]) | 1,
+        let host = match config.lanes.shm {
+            false => Address::NO_HOST,
+            true => u64::from(halves[0]) << 32 | u64::from(halves[1] | 1) << 16,
         };
         let topology = Arc::new(Topology::discover()?);
         let placer = Arc::new(Placer::new(Arc::clone(&topology), config.placement, config.log)?);
@@ -94,9 +92,7 @@ pub(crate) struct Local {
     pub(super) rings: Rings,
     pace: Pace,
     knocks: Knocks,
-    /// By peer number. A worker has one number, whichever side spoke first.
-    addresses: Vec<Address>,
-    by_worker: FxHashMap<u64, PeerId>,
+    roster: Roster,
     place: Place,
     /// See [`Guard`](crate::shm::cma::Guard).
     guard: Box<u64>,
@@ -112,14 +108,15 @@ pub(crate) struct Local {
     /// The peers whose handshake has succeeded or failed. There is never a second one.
     settled: FxHashSet<PeerId>,
     alarms: Vec<Watched>,
-    /// Why a peer on another machine is out of reach.
-    pub(crate) lack_of_rails: String,
+    /// The peers that have been reported lost, but that another lane may reach.
+    elsewhere: FxHashSet<PeerId>,
     events: VecDeque<Event>,
     machine: Arc<Machine>,
     /// Whether the last `prepare_sleep` made sure of a wake-up.
     armed: bool,
     /// The last tick found so many descriptors ready that it may have left some.
     behind: bool,
+    is_signalled: bool,
 }
 
 impl Local {
@@ -129,17 +126,19 @@ impl Local {
             Ok((Doorbell::attach(file.as_fd())?, file))
         };
         let (doorbell, file) = make_doorbell().map_err(Error::system("make a doorbell"))?;
-        let own = Address::new(random()?, machine.host);
+        let unlucky = Error::system("get random bytes");
+        let secret = Secret(random().map_err(&unlucky)?);
+        let own =
+            Address { secret: Some(secret), ..Address::new(secret.worker_id(), machine.host) };
         let poller = Poller::new(service).map_err(Error::system("make an epoll descriptor"))?;
         let listeners = connect::listen(&own, &machine.config, &poller)?;
         Ok(Self {
             rings: Rings::new(doorbell, machine.fences),
             pace: Pace::new(),
             knocks: Knocks::default(),
-            by_worker: FxHashMap::from_iter([(own.worker, PeerId::OWN)]),
-            addresses: vec![own],
+            roster: Roster::new(own),
             place: machine.topology.here(),
-            guard: Box::new(random()?),
+            guard: Box::new(u64::from_ne_bytes(random().map_err(unlucky)?)),
             pidfd: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
             spare: Some(file.try_clone().map_err(Error::system("reserve a descriptor"))?),
             machine,
@@ -151,10 +150,11 @@ impl Local {
             handshakes: FxHashMap::default(),
             settled: FxHashSet::from_iter([PeerId::OWN]),
             alarms: Vec::new(),
-            lack_of_rails: String::new(),
+            elsewhere: FxHashSet::default(),
             events: VecDeque::new(),
             armed: false,
             behind: false,
+            is_signalled: false,
         })
     }
 
@@ -173,16 +173,24 @@ impl Local {
 }
 
 impl Node for Local {
-    fn address(&self) -> Address {
-        self.addresses[PeerId::OWN.index()].clone()
+    fn roster(&self) -> &Roster {
+        &self.roster
     }
 
-    fn resolve(&mut self, address: &Address) -> PeerId {
-        crate::usage::note();
-        *self.by_worker.entry(address.worker).or_insert_with(|| {
-            self.addresses.push(address.clone());
-            PeerId(self.addresses.len() as u32 - 1)
-        })
+    fn roster_mut(&mut self) -> &mut Roster {
+        &mut self.roster
+    }
+
+    fn is_elsewhere(&mut self, peer: PeerId) -> bool {
+        self.elsewhere.remove(&peer)
+    }
+
+    fn release(&mut self, peer: PeerId) -> bool {
+        self.rings.forget(peer);
+        self.settled.remove(&peer);
+        self.elsewhere.remove(&peer);
+        self.knocks.close(peer);
+        true
     }
 
     fn leave_callers(&mut self, reason: CloseReason) {
@@ -256,7 +264,7 @@ impl Reactor for Local {
         if self.pace.review_due() {
             self.rings.stop_polling_idle();
         }
-        let ready = self.poller.wait(Duration::ZERO);
+        let ready = self.poller.wait(Duration::ZERO).unwrap_or_default();
         self.behind = ready.len() > poller::BATCH / 2;
         self.handle(ready);
     }
@@ -268,9 +276,14 @@ impl Reactor for Local {
 
     fn sleep(&mut self, timeout: Duration, timer: Duration) {
         let longest = self.longest_sleep(timeout.min(timer));
-        let mut ready = Vec::new();
+        let mut ready = Some(Vec::new());
         self.rings.sleep(|| ready = self.poller.wait(longest));
-        self.handle(ready);
+        self.is_signalled = ready.is_none();
+        self.handle(ready.unwrap_or_default());
+    }
+
+    fn take_signal(&mut self) -> bool {
+        std::mem::take(&mut self.is_signalled)
     }
 
     fn arm(&mut self, longest: Duration) -> Option<Duration> {
@@ -290,10 +303,4 @@ impl Reactor for Local {
     fn poller(&self) -> Option<&Poller> {
         Some(&self.poller)
     }
-}
-
-fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(Error::system("get random bytes"))?;
-    Ok(u64::from_ne_bytes(bytes))
 }

@@ -37,6 +37,7 @@ enum Attention {
 
 #[derive(Debug)]
 pub(crate) struct Connection {
+    peer: PeerId,
     link: Link,
     attention: Attention,
     /// How often it has rung, and in which period.
@@ -199,6 +200,7 @@ impl Rings {
         link.lane.outbound.set_lap(LIGHT_LAP);
         self.connections.resize_with(self.connections.len().max(peer.index() + 1), || None);
         self.connections[peer.index()] = Some(Box::new(Connection {
+            peer,
             link,
             // It may have rung before we knew it.
             attention: Attention::Rung,
@@ -209,6 +211,8 @@ impl Rings {
             left: false,
             silent: false,
         }));
+        // The last peer in its place may still be listed.
+        self.ready.retain(|other| other.index() != peer.index());
         self.ready.push(peer);
     }
 
@@ -374,7 +378,7 @@ impl Rings {
                 };
                 if connection.attention == Attention::Quiet {
                     connection.attention = Attention::Rung;
-                    ready.push(PeerId(number as u32));
+                    ready.push(connection.peer);
                 }
                 let (rings, counted_in) = connection.rings;
                 connection.rings =

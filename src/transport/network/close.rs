@@ -5,7 +5,10 @@ use super::{
     datagram::{Body, Datagram},
     peer::PeerStatus,
 };
-use crate::{error::Loss, protocol::PeerId, rdma::rail, shm::lane::CloseReason, transport::Event};
+use crate::{
+    address::Address, error::Loss, protocol::PeerId, rdma::rail, secret::Purpose,
+    shm::lane::CloseReason, transport::Event,
+};
 
 impl Network {
     /// Reports a remote peer as lost. For a local peer only HCA loopback is lost, and the next
@@ -26,6 +29,23 @@ impl Network {
         }
     }
 
+    /// The same on another lane's word. The frames that the peer sent before are still delivered.
+    pub(crate) fn lose_now(&mut self, peer: PeerId, loss: Loss) {
+        self.poll_all();
+        self.lose(peer, loss);
+    }
+
+    /// Frees all that is kept of a peer that has been left. False if a queue pair or a transfer still needs it.
+    pub(crate) fn release(&mut self, peer: PeerId) -> bool {
+        let is_free = !(self.pairs.serves(peer) || self.transfers.involve(peer));
+        if is_free {
+            self.peers.remove(peer);
+            self.ready.retain(|&other| other != peer);
+            self.backlog.retain(|&other| other != peer);
+        }
+        is_free
+    }
+
     /// Tells the peer on every rail that we will not talk to it.
     pub(super) fn reject(&mut self, peer: PeerId, reason: CloseReason, why: &str) {
         self.send_control(peer, Body::Reject(reason, why.into()));
@@ -41,23 +61,27 @@ impl Network {
     }
 
     pub(super) fn datagram_to(&self, peer: PeerId, body: Body) -> Vec<u8> {
-        Datagram { from: self.own.clone(), to: self.peers[peer].address.worker, body }.encode()
+        let state = &self.peers[peer];
+        let from = Address { ips: Vec::new(), ..self.own.public() };
+        let (to, callee, has_lane) = (state.address.worker, state.their_number, state.remote);
+        let mut bytes = Datagram {
+            from,
+            to,
+            number: peer,
+            callee,
+            has_lane,
+            has_detoured: state.fallback.was_taken,
+            body,
+        }
+        .encode();
+        bytes.extend(
+            state.key.map(|key| key.prove(Purpose::Datagram, &[&bytes])).unwrap_or_default(),
+        );
+        bytes
     }
 
     pub(super) fn take_all_down(&mut self, peer: PeerId) {
         (0..self.peers[peer].links.len()).for_each(|link| self.take_down(peer, link));
         self.fail_transfers(peer);
-    }
-}
-
-pub(crate) fn loss_of(reason: CloseReason, why: &str) -> Loss {
-    match reason {
-        CloseReason::Closed => Loss::Closed,
-        CloseReason::Panicked => Loss::Died,
-        CloseReason::Overrun => Loss::overrun(),
-        CloseReason::Failed if why.is_empty() => {
-            Loss::Refused("it has given this worker up".into())
-        }
-        CloseReason::Failed => Loss::Refused(format!("on its side, {why}").into()),
     }
 }

@@ -10,8 +10,7 @@ use std::{io, time::Duration};
 
 use super::{
     Network, TERMS,
-    close::loss_of,
-    datagram::{Body, Connect, Datagram},
+    datagram::{Body, Connect},
     peer::{Link, PeerStatus, Phase},
 };
 use crate::{
@@ -23,7 +22,7 @@ use crate::{
         rail::{self, RailAddress},
     },
     shm::lane::CloseReason,
-    transport::{Event, RemoteLanes},
+    transport::{Event, loss_of},
 };
 
 /// The wait for an answer doubles from the first to the longest.
@@ -47,6 +46,12 @@ impl Network {
     pub(super) fn timeout_for(&self, peer: PeerId) -> Duration {
         match &self.peers[peer] {
             state if !state.remote => LOOPBACK_TIMEOUT,
+            // Shared memory has not found it, so it has most likely gone.
+            state
+                if state.status == PeerStatus::Connecting && self.own.is_beside(&state.address) =>
+            {
+                LOOPBACK_TIMEOUT
+            }
             state if state.status == PeerStatus::Connecting => self.first_timeout,
             _ => self.timeout,
         }
@@ -69,25 +74,18 @@ impl Network {
             state.links = paths.map(link).collect();
             if state.links.is_empty() {
                 let loss = mismatch(&self.own.rails, &state.address.rails);
-                return self.lose(peer, loss);
+                self.strand(peer, loss, true);
             }
         }
         self.peers[peer].deadline = Some(self.last_tick + self.timeout_for(peer));
         self.wake_at(self.last_tick);
     }
 
-    pub(super) fn on_datagram(&mut self, peer: PeerId, rail: u8, datagram: Datagram) {
-        let Datagram { from, body, .. } = datagram;
-        self.introduce(peer, &from);
-        self.finish_resolve(peer, &from);
+    pub(super) fn on_datagram(&mut self, peer: PeerId, rail: u8, body: Body) {
         match (body, self.peers[peer].status) {
             (Body::AddressRequest, _) => self.send_control(peer, Body::AddressReply),
             (Body::AddressReply, _) => {}
-            (Body::Reject(reason, why), _) => {
-                // The frames that it sent before may be waiting on another rail.
-                self.poll_all();
-                self.lose(peer, loss_of(reason, &why));
-            }
+            (Body::Reject(reason, why), _) => self.lose_now(peer, loss_of(reason, &why)),
             (Body::Halt(ours), _) => self.on_halt(peer, ours),
             (Body::Halted(theirs), _) => self.on_halted(peer, theirs),
             (Body::Connect(_), PeerStatus::Left(reason)) => self.reject(peer, reason, ""),
@@ -186,6 +184,7 @@ impl Network {
         if first && state.remote {
             self.report(Event::Opened(peer, TERMS, Site::Remote));
         }
+        self.end_detour(peer);
         if !self.peers[peer].wants_all {
             for other in 0..self.peers[peer].links.len() {
                 if let Phase::Connecting(_) = self.peers[peer].links[other].phase {
@@ -204,16 +203,18 @@ impl Network {
             let state = &mut self.peers[peer];
             let name = &state.links[at].counters.name;
             let why = format!("cannot make a queue pair on {name}: {}", explain(&error));
+            let link = &mut state.links[at];
+            (link.last_fault, link.next_attempt) =
+                (Some(why.clone()), self.last_tick + LONGEST_WAIT);
             // Waiting does not cure a lack of memory, and the peer would wait long.
             if error.kind() == io::ErrorKind::OutOfMemory
                 && state.status == PeerStatus::Connecting
                 && state.links.iter().all(|link| link.phase == Phase::Down)
             {
-                self.reject(peer, CloseReason::Failed, &why);
-                self.lose(peer, Loss::Refused(why.into()));
-            } else {
-                let link = &mut state.links[at];
-                (link.last_fault, link.next_attempt) = (Some(why), self.last_tick + LONGEST_WAIT);
+                if !state.fallback.is_possible {
+                    self.reject(peer, CloseReason::Failed, &why);
+                }
+                self.strand(peer, Loss::Refused(why.into()), true);
             }
         }
         self.peers[peer].links[at].pair()
@@ -265,9 +266,6 @@ impl Network {
 pub(super) fn mismatch(ours: &[RailAddress], theirs: &[RailAddress]) -> Loss {
     let list =
         |rails: &[RailAddress]| Vec::from_iter(rails.iter().map(RailAddress::to_string)).join(", ");
-    if theirs.is_empty() {
-        return Loss::Unreachable("it has no RDMA rail; run `nearwire info` on its machine".into());
-    }
     let why = format!(
         "none of our rails ({}) is of the same kind and address family as one of its ({}); \
          choose matching ports with NEARWIRE_DEVICES",

@@ -1,8 +1,11 @@
-//! The control messages, sent over UD, that connect and halt RC queue pairs.
+//! The control messages, sent over UD, that connect and halt RC queue pairs. A proof follows each.
 
-use crate::{address::Address, codec::take, shm::lane::CloseReason};
+use crate::{
+    address::Address, codec::take, protocol::PeerId, rdma::nic::LONGEST_DATAGRAM, secret::Proof,
+    shm::lane::CloseReason,
+};
 
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 const ADDRESS_REQUEST: u8 = 0x80;
 const ADDRESS_REPLY: u8 = 0x81;
 const HALT: u8 = 0x82;
@@ -13,6 +16,13 @@ const LONGEST_REASON: usize = 250;
 pub(crate) struct Datagram {
     pub(crate) from: Address,
     pub(crate) to: u64,
+    /// The sender's number for us, and ours for it if it knows that.
+    pub(crate) number: PeerId,
+    pub(crate) callee: Option<PeerId>,
+    /// The links are to carry the lane, and not only loopback.
+    pub(crate) has_lane: bool,
+    /// Some of the sender's frames have gone over TCP, so later ones may overtake them.
+    pub(crate) has_detoured: bool,
     pub(crate) body: Body,
 }
 
@@ -60,6 +70,10 @@ impl Datagram {
         let from = self.from.to_bytes();
         let mut bytes = vec![VERSION];
         bytes.extend(self.to.to_le_bytes());
+        bytes.extend(
+            [self.number, self.callee.unwrap_or(PeerId::OWN)].map(|it| it.0.to_le_bytes()).concat(),
+        );
+        bytes.extend([self.has_lane, self.has_detoured].map(u8::from));
         bytes.extend((from.len() as u16).to_le_bytes());
         bytes.extend(from);
         match &self.body {
@@ -77,7 +91,8 @@ impl Datagram {
             }
             Body::Reject(reason, why) => {
                 bytes.push(*reason as u8);
-                bytes.extend(why.bytes().take(LONGEST_REASON));
+                let room = LONGEST_DATAGRAM - size_of::<Proof>() - bytes.len();
+                bytes.extend(why.bytes().take(LONGEST_REASON.min(room)));
             }
         }
         bytes
@@ -86,8 +101,17 @@ impl Datagram {
     pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
         let bytes = &mut bytes;
         (take(bytes)? == [VERSION]).then_some(())?;
-        let (to, len) = (u64::from_le_bytes(take(bytes)?), u16::from_le_bytes(take(bytes)?));
-        let from = Address::from_bytes(bytes.split_off(..len.into())?).ok()?;
+        let to = u64::from_le_bytes(take(bytes)?);
+        let mut peer = || {
+            take(bytes)
+                .map(|it| Some(PeerId(u32::from_le_bytes(it))).filter(|&it| it != PeerId::OWN))
+        };
+        let (number, callee) = (peer()??, peer()?);
+        let ([has_lane, has_detoured], len) =
+            (take(bytes)?.map(|flag| flag != 0), u16::from_le_bytes(take(bytes)?));
+        let from = Address::from_bytes(bytes.split_off(..len.into())?)
+            .ok()
+            .filter(|it| it.secret.is_none())?;
         let body = match take(bytes)? {
             [0] => {
                 let [open, all] = take(bytes)?.map(|flag| flag != 0);
@@ -109,7 +133,7 @@ impl Datagram {
                 String::from_utf8_lossy(bytes).replace(char::is_control, " "),
             ),
         };
-        Some(Self { from, to, body })
+        Some(Self { from, to, number, callee, has_lane, has_detoured, body })
     }
 }
 
@@ -117,7 +141,7 @@ impl Datagram {
 mod tests {
     use super::*;
     use crate::rdma::{
-        nic::{LONGEST_DATAGRAM, MOST_RAILS},
+        nic::MOST_RAILS,
         rail::{Gid, RailAddress, most_gids},
     };
 
@@ -134,11 +158,19 @@ mod tests {
                 farness: 5,
                 global: true,
             };
-            let from = Address { worker: 1, host: 2, rails: vec![rail; rails] };
-            let body = Body::Reject(CloseReason::Panicked, "x".repeat(LONGEST_REASON));
-            let datagram = Datagram { from, to: 3, body };
+            let from = Address { rails: vec![rail; rails], ..Address::new(1, 2) };
+            let body = Body::Reject(CloseReason::Panicked, "x".repeat(200));
+            let datagram = Datagram {
+                from,
+                to: 3,
+                number: PeerId(4),
+                callee: None,
+                has_lane: true,
+                has_detoured: false,
+                body,
+            };
             let bytes = datagram.encode();
-            assert!(bytes.len() <= LONGEST_DATAGRAM);
+            assert!(bytes.len() + size_of::<Proof>() <= LONGEST_DATAGRAM);
             assert_eq!(Datagram::decode(&bytes), Some(datagram));
         }
     }

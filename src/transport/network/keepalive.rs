@@ -27,7 +27,9 @@ const FAN_OUT: Duration = Duration::from_millis(250);
 const LONGEST_GAP: Duration = Duration::from_secs(2);
 /// A link that stays open this long has its earlier failures forgotten.
 const STABLE_AFTER: Duration = RETRY_SPAN.saturating_mul(3);
-/// While another link works, one that keeps failing backs off up to this long.
+/// A link that fails this often in a row with work to do opens, but carries nothing.
+const FUTILE: u32 = 3;
+/// While another way works, one that keeps failing backs off up to this long.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(64);
 
 impl Network {
@@ -60,10 +62,13 @@ impl Network {
 
     pub(super) fn run_peer_timers(&mut self, peer: PeerId) {
         let now = self.last_tick;
+        let reached = self.peers[peer].first_open().is_some();
+        if !reached {
+            self.consider_detour(peer);
+        }
         let state = &self.peers[peer];
-        let reached = state.first_open().is_some();
         match state.deadline.filter(|_| !reached && state.is_active()) {
-            Some(deadline) if now >= deadline => return self.give_up(peer),
+            Some(deadline) if now >= deadline => self.give_up(peer),
             Some(deadline) => self.wake_at(deadline),
             None => {}
         }
@@ -148,7 +153,7 @@ impl Network {
     /// A frame that others have overtaken is in a completion queue, and so turns up at the next poll.
     /// If a device has lost it, that is an error and not a hang.
     fn check_gap(&mut self, peer: PeerId) {
-        if self.peers[peer].inbound.is_stuck() {
+        if self.peers[peer].inbound.is_stuck() && !self.peers[peer].fallback.peer_has_taken {
             self.lose(peer, Loss::Refused("a device lost a frame that it had acknowledged".into()));
         }
     }
@@ -166,13 +171,16 @@ impl Network {
         self.take_down(peer, at);
 
         let state = &mut self.peers[peer];
-        let has_another = state.first_open().is_some();
+        let (has_another, is_detoured) = (
+            state.first_open().is_some(),
+            state.fallback.has_session && state.links[at].failure_streak >= FUTILE,
+        );
         let link = &mut state.links[at];
         link.failure_streak = if was_stable { 1 } else { link.failure_streak + 1 };
-        let backoff =
-            Duration::from_millis(10) * ((1 << (2 * (link.failure_streak - 1)).min(16)) - 1);
-        link.next_attempt =
-            now + backoff.min(if has_another { LONGEST_BACKOFF } else { timeout / 8 });
+        let streak = link.failure_streak;
+        let backoff = Duration::from_millis(10) * ((1 << (2 * (streak - 1)).min(16)) - 1);
+        link.next_attempt = now
+            + backoff.min(if has_another || is_detoured { LONGEST_BACKOFF } else { timeout / 8 });
         link.last_fault = Some(why.into());
         if was_open {
             link.counters.failures += 1;
@@ -185,7 +193,9 @@ impl Network {
         let left = timeout.saturating_sub(now.saturating_sub(state.last_heard)).max(timeout / 2);
         if now >= *state.deadline.get_or_insert(now + left) && was_working {
             // Links open but carry nothing, as when long packets are dropped.
-            return self.give_up(peer);
+            self.give_up(peer);
+        } else if state.fallback.has_session && was_working && !has_another && streak >= FUTILE {
+            self.want_detour(peer);
         }
         self.wake_at(now);
         self.due = true;
@@ -205,27 +215,32 @@ impl Network {
         self.wake_at(end.unwrap_or(Duration::MAX));
     }
 
-    #[cold]
-    fn give_up(&mut self, peer: PeerId) {
+    /// Both addresses and the last fault of each link.
+    pub(super) fn describe_links(&self, peer: PeerId) -> String {
         let describe = |link: &Link| {
             let (from, to) = (link.path.from.to_canonical(), link.path.to.to_canonical());
             let fault = link.last_fault.as_deref().unwrap_or("no answer");
             format!("{} from {from} to {to} ({fault})", link.counters.name)
         };
         let state = &self.peers[peer];
-        let causes = if state.status == PeerStatus::Connecting {
+        let contacts = state.address.rails.iter().filter(|_| state.links.is_empty());
+        let tried =
+            state.links.iter().map(describe).chain(contacts.map(|it| format!("{it} (no answer)")));
+        Vec::from_iter(tried).join(", ")
+    }
+
+    #[cold]
+    fn give_up(&mut self, peer: PeerId) {
+        let causes = if self.peers[peer].status == PeerStatus::Connecting {
             "Its worker has gone or made no call, or the network is down"
         } else {
             "Its process has died, or the network is down"
         };
-        let contacts = state.address.rails.iter().filter(|_| state.links.is_empty());
-        let tried =
-            state.links.iter().map(describe).chain(contacts.map(|it| format!("{it} (no answer)")));
         let why = format!(
             "no rail has reached it for {}: {}. {causes}; NEARWIRE_RDMA_TIMEOUT sets how long to wait",
             humantime::format_duration(self.timeout_for(peer)),
-            Vec::from_iter(tried).join(", "),
+            self.describe_links(peer),
         );
-        self.lose(peer, Loss::Unreachable(why.into()));
+        self.strand(peer, Loss::Unreachable(why.into()), false);
     }
 }

@@ -13,7 +13,6 @@ use std::{
 
 use super::{
     Network,
-    close::loss_of,
     pairs::{GOODBYE_LEN, Posted},
     peer::{Peer, PeerStatus, Phase},
     pool::Slot,
@@ -23,15 +22,23 @@ use crate::{
     protocol::{PeerId, wire::Head},
     rdma::nic::{Arrived, QueuePair, Work},
     shm::{lane::CloseReason, ring::Corrupt},
-    transport::{Event, Lanes},
+    transport::{Event, Lanes, loss_of},
 };
 
 /// What may be unacknowledged at once. The rest of the send queue is for transfers.
 const MOST_FRAMES: usize = 96;
 const MOST_BYTES: usize = 1 << 20;
 const MOST_SOFTWARE_BYTES: usize = 128 << 10;
-/// No receive queues hold this many frames, so none can be overtaken by more.
-const FURTHEST_AHEAD: i32 = 1 << 16;
+/// Neither receive queues nor a detour hold this many frames, so none can be overtaken by more.
+const FURTHEST_AHEAD: i32 = 1 << 24;
+
+/// When a frame that has come by a detour is to be read.
+pub(crate) enum Turn {
+    /// It has come by a rail too.
+    Past,
+    Now,
+    Later,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Outbound {
@@ -58,6 +65,11 @@ impl Outbound {
         self.kept.len() > usize::from(self.ended)
     }
 
+    /// So many frames have gone another way. None is kept.
+    pub(super) fn skip(&mut self, frames: usize) {
+        self.first = self.first.wrapping_add(frames as u32);
+    }
+
     /// If the frames were posted on `link`, marks them all for resending.
     pub(super) fn lose_link(&mut self, link: usize) {
         if self.link == Some(link) {
@@ -79,6 +91,8 @@ pub(super) struct Inbound {
     early: BTreeMap<u64, Arrived>,
     /// The index of the frame that those were waiting for at the last probe.
     last_gap: Option<u64>,
+    /// The detour's first frame has been counted, and goes before all in `frames`.
+    is_claimed: bool,
     /// The engine knows the peer, and has not left it.
     announced: bool,
     /// It is in `Network::ready`.
@@ -105,10 +119,7 @@ impl Lanes for Network {
     /// Once this returns, the peer can reach none of our memory. Our transfers with it end as their
     /// chunks are flushed, and writes once they can no longer land.
     fn leave(&mut self, peer: PeerId, reason: CloseReason) {
-        let Some(state) = self.peers.get(peer) else {
-            self.left_unknown.insert(peer);
-            return;
-        };
+        let Some(state) = self.peers.get(peer) else { return };
         let has_said_goodbye = state.outbound.ended && state.outbound.is_empty();
         if state.remote && state.is_active() && !has_said_goodbye {
             self.reject(peer, reason, "");
@@ -183,6 +194,43 @@ impl Lanes for Network {
 }
 
 impl Network {
+    /// Whether the lane is open to the engine.
+    pub(crate) fn is_announced(&self, peer: PeerId) -> bool {
+        self.peers[peer].inbound.announced
+    }
+
+    /// Asks when the detour's first frame, which has this `number`, is due. It stays due until its claim is ended.
+    pub(crate) fn claim(&mut self, peer: PeerId, number: u32) -> Turn {
+        let inbound = &mut self.peers[peer].inbound;
+        match number.wrapping_sub(inbound.count as u32) as i32 {
+            _ if inbound.is_claimed => Turn::Now,
+            ..0 => Turn::Past,
+            0 if inbound.frames.is_empty() => {
+                (inbound.is_claimed, inbound.count) = (true, inbound.count + 1);
+                self.deliver_early(peer);
+                Turn::Now
+            }
+            _ => Turn::Later,
+        }
+    }
+
+    /// Says whether there was one.
+    #[inline]
+    pub(crate) fn end_claim(&mut self, peer: PeerId) -> bool {
+        std::mem::take(&mut self.peers[peer].inbound.is_claimed)
+    }
+
+    /// Takes the kept frames from a peer whose queue pairs have been halted, with the number of the first.
+    pub(super) fn take_unacknowledged(&mut self, peer: PeerId) -> (u32, Vec<Vec<u8>>) {
+        let outbound = &mut self.peers[peer].outbound;
+        (outbound.bytes, outbound.ended) = (0, false);
+        let frames = outbound.kept.drain(..).map(|(slot, len)| {
+            self.pool.give(slot);
+            self.pool.frame_mut(slot, len as usize).to_vec()
+        });
+        (outbound.first, frames.collect())
+    }
+
     #[inline]
     fn return_lent(&mut self) {
         if let Some(frame) = self.lent.take() {
@@ -308,13 +356,9 @@ impl Network {
         let inbound = &mut self.peers[peer].inbound;
         let ahead = number.wrapping_sub(inbound.count as u32) as i32;
         if ahead == 0 {
-            let mut next = Some(frame);
-            while let Some(frame) = next {
-                self.deliver(peer, frame);
-                let inbound = &mut self.peers[peer].inbound;
-                inbound.count += 1;
-                next = inbound.early.remove(&inbound.count);
-            }
+            inbound.count += 1;
+            self.deliver(peer, frame);
+            self.deliver_early(peer);
         } else if !(1..FURTHEST_AHEAD).contains(&ahead) {
             self.pairs.nic.release(frame);
             if ahead.unsigned_abs() >= FURTHEST_AHEAD as u32 {
@@ -322,6 +366,17 @@ impl Network {
             }
         } else if let Some(duplicate) = inbound.early.insert(inbound.count + ahead as u64, frame) {
             self.pairs.nic.release(duplicate);
+        }
+    }
+
+    /// Delivers the frames that were waiting for the last.
+    #[inline]
+    fn deliver_early(&mut self, peer: PeerId) {
+        while let inbound = &mut self.peers[peer].inbound
+            && let Some(frame) = inbound.early.remove(&inbound.count)
+        {
+            inbound.count += 1;
+            self.deliver(peer, frame);
         }
     }
 
@@ -334,7 +389,11 @@ impl Network {
             let garbled = Loss::Corrupt("a goodbye is garbled");
             self.lose(peer, reason.map_or(garbled, |it| loss_of(it, "")));
         }
-        if self.closing.is_some() || !self.peers[peer].is_active() {
+        // A peer that is lost may still have frames that waited for those of its detour.
+        if frame.len == GOODBYE_LEN
+            || self.closing.is_some()
+            || matches!(self.peers[peer].status, PeerStatus::Left(_))
+        {
             return self.pairs.nic.release(frame);
         }
         self.peers[peer].inbound.frames.push_back(frame);

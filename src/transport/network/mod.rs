@@ -4,9 +4,11 @@
 //! whenever it fails. `connect` and `keepalive` keep links up, `lane` carries frames over any one
 //! of them, and `transfer` spreads bytes over them all. All I/O is behind [`Nic`].
 
+mod admit;
 mod close;
 mod connect;
 pub(crate) mod datagram;
+mod detour;
 mod in_doubt;
 mod keepalive;
 mod lane;
@@ -20,10 +22,8 @@ mod transfer;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use rustc_hash::FxHashSet;
-
-pub(super) use close::loss_of;
-use datagram::Datagram;
+pub(crate) use detour::Detour;
+pub(crate) use lane::Turn;
 use pairs::{Pairs, Posted};
 pub use peer::RailStats;
 use peer::{Peer, PeerStatus, Peers};
@@ -31,7 +31,7 @@ use pool::Pool;
 use transfer::{Chunk, Transfers};
 pub(crate) use transfer::{Direction, Transfer, TransferError, TransferId};
 
-use super::{Event, Lanes, RemoteLanes};
+use super::{Event, Lanes, Roster};
 use crate::{
     address::Address,
     config::Config,
@@ -46,7 +46,7 @@ use crate::{
 
 /// A frame holds the longest message that is always eager.
 pub(crate) const TERMS: Terms =
-    Terms { frame_payload: 8 << 10, eager_budget: 3 << 20, loans: true };
+    Terms { frame_payload: 8 << 10, eager_budget: 3 << 20, loans: true, is_trusted: true };
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Only the peer's software can answer a first `Connect`, so until then busy looks the same as
 /// dead.
@@ -64,8 +64,8 @@ pub(crate) struct Network {
     expiring: Vec<(Duration, Chunk)>,
     own: Address,
     peers: Peers,
-    /// The peers that we have left without ever knowing their rails.
-    left_unknown: FxHashSet<PeerId>,
+    /// The peers whose detour has changed.
+    changed: Vec<PeerId>,
     /// The lanes that may hold frames.
     ready: Vec<PeerId>,
     /// The frame that `take` last lent.
@@ -88,37 +88,48 @@ pub(crate) struct Network {
     log: Log,
 }
 
-impl RemoteLanes for Network {
-    fn advertise(&self, address: &mut Address) {
-        address.rails.clone_from(&self.own.rails);
-    }
-
-    fn introduce(&mut self, peer: PeerId, address: &Address) {
-        if peer != PeerId::OWN && !self.knows(peer) {
-            let mut state = Peer::new(address.clone(), !self.own.is_beside(address));
-            if self.left_unknown.remove(&peer) {
+impl Network {
+    /// Notes what is known of a peer, which `has_lane` here or only wants loopback. It opens nothing.
+    pub(crate) fn introduce(
+        &mut self,
+        peer: PeerId,
+        address: &Address,
+        has_lane: bool,
+        roster: &Roster,
+    ) {
+        if !self.knows(peer) {
+            let mut state = Peer::new(peer, address.clone(), has_lane);
+            // One that has called us has our secret.
+            state.key = state.key.or(self.own.secret);
+            state.fallback.is_possible = has_lane && self.own.port != 0 && address.port != 0;
+            if roster.has_ended(peer) {
                 state.status = PeerStatus::Left(CloseReason::Failed);
             }
             self.peers.insert(peer, state);
         }
+        self.peers[peer].their_number = roster.their_number(peer);
+        self.finish_resolve(peer, address);
     }
 
-    fn carries(&self, peer: PeerId) -> bool {
+    /// Whether the peer's lane is here.
+    #[inline]
+    pub(crate) fn carries(&self, peer: PeerId) -> bool {
         self.peers.get(peer).is_some_and(|peer| peer.remote)
     }
 
-    fn is_due(&self) -> bool {
+    /// Whether there is work for a tick, which otherwise comes every few milliseconds.
+    #[inline]
+    pub(crate) fn is_due(&self) -> bool {
         self.due
     }
 
-    fn tick(&mut self, resolve: &mut dyn FnMut(&Address) -> PeerId) {
+    /// Answers connection requests, and runs timers.
+    pub(crate) fn tick(&mut self, roster: &mut Roster) {
         self.poll_all();
         self.note_time();
         for (rail, bytes) in std::mem::take(&mut self.datagrams) {
-            // Queue pair numbers are reused, so it may be meant for a worker that has gone.
-            let is_ours = |it: &Datagram| it.to == self.own.worker && it.from.worker != it.to;
-            if let Some(datagram) = Datagram::decode(&bytes).filter(is_ours) {
-                self.on_datagram(resolve(&datagram.from), rail, datagram);
+            if let Some((peer, datagram)) = self.admit(&bytes, roster) {
+                self.on_datagram(peer, rail, datagram.body);
             }
         }
         if self.last_tick >= self.timer {
@@ -127,25 +138,31 @@ impl RemoteLanes for Network {
         self.due = !self.datagrams.is_empty();
     }
 
-    fn longest_sleep(&self) -> Duration {
+    pub(crate) fn longest_sleep(&self) -> Duration {
         if self.due { Duration::ZERO } else { self.timer.saturating_sub(self.pairs.nic.now()) }
     }
 
-    fn close(&mut self, reason: CloseReason) {
+    /// Stops reading, and ends each lane. The caller ticks for as long as it `is_closing`.
+    pub(crate) fn close(&mut self, reason: CloseReason) {
         self.note_time();
         if self.closing.replace(self.last_tick).is_some() {
             return;
         }
         for peer in self.peers.active() {
             self.stop_reading(peer);
-            if self.peers[peer].remote && self.peers[peer].status == PeerStatus::Open {
+            let state = &self.peers[peer];
+            if state.remote
+                && state.status == PeerStatus::Open
+                && state.fallback.detour != Detour::Taken
+            {
                 self.say_goodbye(peer, reason);
             }
         }
         self.wake_at(self.last_tick);
     }
 
-    fn is_closing(&mut self) -> bool {
+    /// Whether some peer has yet to get what was sent to it, and is still worth waiting for.
+    pub(crate) fn is_closing(&mut self) -> bool {
         let waited = self.closing.map_or(Duration::MAX, |start| self.last_tick - start);
         let mut waiting = false;
         for peer in self.peers.active() {
@@ -164,13 +181,11 @@ impl RemoteLanes for Network {
         }
         waiting
     }
-}
 
-impl Network {
-    /// `nearest_first` lists the rails by their distance from the worker at `own`.
+    /// Adds the rails to the worker's `own` address. `nearest_first` lists them by their distance from it.
     pub(crate) fn new(
         nic: Box<dyn Nic>,
-        mut own: Address,
+        own: &mut Address,
         nearest_first: &[usize],
         config: &Config,
     ) -> Self {
@@ -184,9 +199,9 @@ impl Network {
             pool: Pool::default(),
             transfers: Transfers::default(),
             expiring: Vec::new(),
-            own,
+            own: own.clone(),
             peers: Peers::default(),
-            left_unknown: FxHashSet::default(),
+            changed: Vec::new(),
             ready: Vec::new(),
             lent: None,
             backlog: Vec::new(),
@@ -213,6 +228,15 @@ impl Network {
     /// Whether either side has called the other.
     pub(crate) fn is_in_touch(&self, peer: PeerId) -> bool {
         self.peers.get(peer).is_some_and(Peer::is_active)
+    }
+
+    pub(crate) fn is_connecting(&self, peer: PeerId) -> bool {
+        self.peers.get(peer).is_some_and(|peer| peer.status == PeerStatus::Connecting)
+    }
+
+    /// Whether the peer's card has every frame.
+    pub(crate) fn is_delivered(&self, peer: PeerId) -> bool {
+        self.peers.get(peer).is_none_or(|peer| peer.outbound.is_empty())
     }
 
     /// What each link with the peer has done, nearest first.

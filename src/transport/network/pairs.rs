@@ -100,6 +100,10 @@ impl Pairs {
         Ok(pair)
     }
 
+    pub(super) fn serves(&self, peer: PeerId) -> bool {
+        self.pairs.values().any(|pair| pair.peer == peer)
+    }
+
     /// Its peer and link, and whether it has yet to be halted.
     #[inline]
     pub(super) fn owner(&self, pair: QueuePair) -> Option<(PeerId, usize, bool)> {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{
+    detour::Fallback,
     in_doubt::InDoubtWrites,
     lane::{Inbound, Outbound},
     throughput::Throughput,
@@ -19,6 +20,7 @@ use crate::{
         nic::{QueuePair, Rail},
         rail::Path,
     },
+    secret::Secret,
     shm::lane::CloseReason,
 };
 
@@ -36,6 +38,11 @@ pub(super) enum PeerStatus {
 
 #[derive(Debug)]
 pub(super) struct Peer {
+    id: PeerId,
+    /// Proves our datagrams to it.
+    pub(super) key: Option<Secret>,
+    pub(super) their_number: Option<PeerId>,
+    pub(super) fallback: Fallback,
     pub(super) address: Address,
     /// Its lane is here. Otherwise its links are only for HCA loopback.
     pub(super) remote: bool,
@@ -57,8 +64,12 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(address: Address, remote: bool) -> Self {
+    pub(super) fn new(id: PeerId, address: Address, remote: bool) -> Self {
         Self {
+            id,
+            key: address.secret,
+            their_number: None,
+            fallback: Fallback::default(),
             address,
             remote,
             status: PeerStatus::Known,
@@ -183,12 +194,15 @@ impl Peers {
 
     #[inline]
     pub(super) fn get(&self, id: PeerId) -> Option<&Peer> {
-        self.0.get(id.index())?.as_deref()
+        self.0.get(id.index())?.as_deref().filter(|peer| peer.id == id)
+    }
+
+    pub(super) fn remove(&mut self, id: PeerId) {
+        self.0.get_mut(id.index()).and_then(Option::take);
     }
 
     pub(super) fn active(&self) -> Vec<PeerId> {
-        let all = (0..self.0.len() as u32).map(PeerId);
-        all.filter(|&id| self.get(id).is_some_and(Peer::is_active)).collect()
+        self.0.iter().flatten().filter(|peer| peer.is_active()).map(|peer| peer.id).collect()
     }
 }
 

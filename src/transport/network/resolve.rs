@@ -5,6 +5,8 @@
 
 use std::{slice, time::Duration};
 
+use itertools::Itertools;
+
 use super::{
     Network,
     connect::{FIRST_WAIT, LONGEST_WAIT, mismatch},
@@ -14,7 +16,7 @@ use super::{
 use crate::{address::Address, protocol::PeerId, rdma::rail};
 
 impl Network {
-    /// Asks from each of our rails, since any may be the one that is wired to the peer's first.
+    /// Asks from each of our rails at each that the address has, since any two may be wired together.
     pub(super) fn request_address(&mut self, peer: PeerId) {
         let (now, state) = (self.last_tick, &mut self.peers[peer]);
         if state.status != PeerStatus::Connecting {
@@ -25,11 +27,15 @@ impl Network {
             state.next_probe = now + (now - state.last_heard).clamp(FIRST_WAIT, LONGEST_WAIT);
             let bytes = self.datagram_to(peer, Body::AddressRequest);
             let contact = &self.peers[peer].address.rails;
-            let paths = (0..).zip(&self.own.rails).filter_map(|(rail, ours)| {
-                Some(rail::Path { rail, ..rail::pair(slice::from_ref(ours), contact, true).pop()? })
-            });
+            let paths = (0..).zip(&self.own.rails).cartesian_product(contact).filter_map(
+                |((rail, ours), theirs)| {
+                    let path =
+                        rail::pair(slice::from_ref(ours), slice::from_ref(theirs), true).pop()?;
+                    Some(rail::Path { rail, ..path })
+                },
+            );
             if paths.map(|path| self.pairs.nic.send_datagram(&path, &bytes)).count() == 0 {
-                return self.lose(peer, mismatch(&self.own.rails, contact));
+                return self.strand(peer, mismatch(&self.own.rails, contact), true);
             }
         }
         self.wake_at(self.peers[peer].next_probe);

@@ -10,7 +10,7 @@ use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Network,
+    Detour, Network,
     pairs::Posted,
     peer::{Link, Peer, PeerStatus},
     sentinel::Sentinel,
@@ -96,6 +96,10 @@ pub(super) struct Transfers {
 }
 
 impl Transfers {
+    pub(super) fn involve(&self, peer: PeerId) -> bool {
+        self.running.values().any(|running| running.peer == peer)
+    }
+
     pub(super) fn settle(&mut self, chunk: Chunk, result: Result<(), TransferError>) {
         let Some(running) = self.running.get_mut(&chunk.transfer) else { return };
         running.error = running.error.or(result.err());
@@ -124,6 +128,10 @@ impl Network {
             return id;
         }
         let (state, timeout) = (&self.peers[peer], self.timeout_for(peer));
+        if state.fallback.detour == Detour::Taken {
+            self.transfers.settle(chunk, Err(TransferError::Unreachable));
+            return id;
+        }
         let unreached = state.first_open().is_none();
         if unreached && state.deadline.is_none() {
             self.note_time();

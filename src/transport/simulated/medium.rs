@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     FrameSummary,
+    ethernet::Ethernet,
     fiber::{self, Cue, Owner, Pause},
     rails::{Cards, Change, Limits},
 };
@@ -42,6 +43,8 @@ pub(crate) enum Act {
     Knock(usize),
     /// It changes its host's link on this rail.
     Rail(u8, Change),
+    /// The same for its host's Ethernet.
+    Cable(Change),
     Note(String),
 }
 
@@ -78,12 +81,18 @@ pub(crate) struct World {
     pub(crate) ranks: Vec<RankState>,
     pub(crate) acts: Vec<Act>,
     pub(crate) cards: Cards,
+    pub(crate) ethernet: Ethernet,
     /// A rank whose worker was used from somewhere else.
     pub(crate) stray: Option<usize>,
     lanes: FxHashMap<(usize, usize), RingState>,
 }
 
 impl World {
+    /// Whether the rank has used its cards or sockets since this was last asked.
+    pub(super) fn was_active(&mut self, rank: usize) -> bool {
+        self.cards.was_active(rank) | self.ethernet.was_active()
+    }
+
     pub(super) fn lane(&mut self, from: usize, to: usize) -> &mut RingState {
         self.lanes.entry((from, to)).or_insert_with(|| RingState {
             used: 0,
@@ -97,7 +106,7 @@ impl World {
 
 #[derive(Debug)]
 pub(crate) struct Medium {
-    pub(crate) addresses: Vec<Address>,
+    pub(crate) addresses: Vec<Arc<Address>>,
     pub(crate) rails: usize,
     pub(super) ring_bytes: usize,
     pub(super) terms: Terms,
@@ -112,11 +121,14 @@ impl Medium {
         rails: usize,
         limits: Limits,
     ) -> Arc<Self> {
-        let (places, addresses): (Vec<_>, Vec<_>) = ranks.unzip();
+        let (places, addresses): (Vec<_>, Vec<_>) =
+            ranks.map(|(place, it)| (place, Arc::new(it))).unzip();
         let states = places.into_iter().map(|place| RankState { place, ..RankState::default() });
         let state = Mutex::new(World {
             ranks: states.collect(),
             cards: Cards::new(addresses.len(), rails, limits),
+            // A message of the handshake must fit.
+            ethernet: Ethernet::new(addresses.len(), (ring_bytes / 4).max(2048)),
             ..World::default()
         });
         Arc::new(Self { addresses, rails, ring_bytes, terms, state })

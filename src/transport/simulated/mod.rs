@@ -7,6 +7,7 @@
 //! it is stopped.
 
 mod bulk;
+pub(crate) mod ethernet;
 mod fiber;
 mod medium;
 pub(crate) mod rails;
@@ -22,7 +23,7 @@ use medium::Claims;
 pub(crate) use medium::{Act, Medium, Parcel, Port, World, peer_of, rank_of};
 pub(crate) use summary::FrameSummary;
 
-use super::{Event, Idleness, Lanes, Next, Node, Reactor, network::loss_of};
+use super::{Event, Idleness, Lanes, Next, Node, Reactor, Roster, loss_of};
 use crate::{
     address::Address,
     error::Loss,
@@ -56,8 +57,8 @@ pub(crate) struct Simulated {
     heap: Arc<Heap>,
     /// The heap as a peer would map it.
     heap_view: Option<HeapView>,
-    /// The peers that are no rank, numbered after those that are.
-    strangers: Vec<Option<Address>>,
+    /// The peers that are no rank are numbered after those that are.
+    roster: Roster,
     links: FxHashMap<PeerId, LaneEnd>,
     /// By rank: we have left it.
     left: Vec<bool>,
@@ -76,11 +77,15 @@ impl Simulated {
     pub(crate) fn new(port: Port, heap: Arc<Heap>) -> Self {
         Self {
             left: vec![false; port.medium.addresses.len()],
+            roster: Roster::of(
+                (0..port.medium.addresses.len() as u32).map(|peer| {
+                    Arc::clone(&port.medium.addresses[rank_of(port.rank, PeerId(peer))])
+                }),
+            ),
             next_tick: TICK,
             port,
             heap,
             heap_view: None,
-            strangers: Vec::new(),
             links: FxHashMap::default(),
             ready: Vec::new(),
             led: None,
@@ -161,20 +166,12 @@ fn count(flow: &mut Flow, summary: FrameSummary) {
 }
 
 impl Node for Simulated {
-    fn address(&self) -> Address {
-        self.port.medium.addresses[self.port.rank].clone()
+    fn roster(&self) -> &Roster {
+        &self.roster
     }
 
-    fn resolve(&mut self, address: &Address) -> PeerId {
-        if self.port.medium.addresses.get(address.worker as usize) == Some(address) {
-            return peer_of(self.port.rank, address.worker as usize);
-        }
-        let known = self.strangers.iter().position(|known| known.as_ref() == Some(address));
-        let at = known.unwrap_or_else(|| {
-            self.strangers.push(Some(address.clone()));
-            self.strangers.len() - 1
-        });
-        PeerId((self.left.len() + at) as u32)
+    fn roster_mut(&mut self) -> &mut Roster {
+        &mut self.roster
     }
 }
 
@@ -282,13 +279,13 @@ impl Reactor for Simulated {
     }
 
     fn tick_due(&mut self) -> bool {
-        let has_rails = self.port.medium.rails != 0;
-        if has_rails && self.port.medium.lock().cards.was_active(self.port.rank) {
+        let has_remotes = self.port.medium.rails != 0 || !self.roster.own().ips.is_empty();
+        if has_remotes && self.port.medium.lock().was_active(self.port.rank) {
             self.idle_calls = 0;
         }
         self.idle_calls = self.idle_calls.saturating_add(1);
         self.step(self.idle_calls.checked_sub(CALLS_BEFORE_SPIN).map_or(Pause::Call, Pause::Spin));
-        self.stopped || !self.events.is_empty() || (has_rails && self.now() >= self.next_tick)
+        self.stopped || !self.events.is_empty() || (has_remotes && self.now() >= self.next_tick)
     }
 
     fn tick(&mut self) {
@@ -337,8 +334,8 @@ impl Reactor for Simulated {
     fn stop(&mut self, unfinished: Snapshot) {
         self.port.leave_word(|| unfinished);
         self.port.unwind();
-        self.strangers.push(None);
-        let peers = self.left.len() + self.strangers.len();
+        self.roster.add(Address::new(0, Address::NO_HOST).into());
+        let peers = self.roster.places();
         let first = if self.left.contains(&false) { 1 } else { peers - 1 };
         self.events.extend((first..peers).map(|peer| Event::Lost(PeerId(peer as u32), Loss::Died)));
         self.left.fill(true);

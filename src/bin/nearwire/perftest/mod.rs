@@ -30,7 +30,7 @@ mod threads;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
-use nearwire::{Context, numa};
+use nearwire::{Config, Context, numa};
 
 pub use self::{
     agenda::params,
@@ -106,7 +106,8 @@ pub fn main(args: &Args) -> Result<()> {
     if !args.cpus.is_empty() {
         numa::pin(&args.cpus)?;
     }
-    let context = Context::new()?;
+    let config = Config::from_env()?;
+    let context = Context::with_config(if args.loopback { config.one_host() } else { config })?;
     let worker = context.worker()?;
     let ours = worker.address();
 

@@ -7,12 +7,13 @@ use rustix::io::Errno;
 use super::{Handshake, OUT_OF_TURN, Token};
 use crate::{
     address::Address,
+    protocol::PeerId,
     shm::{
         handshake::Message,
         link::Link,
         socket::{Received, Socket},
     },
-    transport::{Node, local::Local},
+    transport::local::Local,
 };
 
 impl Local {
@@ -38,10 +39,11 @@ impl Local {
 
     pub(super) fn receive_hello(&mut self, number: u32) {
         let Some(socket) = self.unidentified.remove(&number) else { return };
-        let own = self.address();
-        // Checked first, so that another user learns nothing and holds nothing of ours.
-        if let Err(error) = socket.peer_pid() {
-            return drop(self.refuse(&socket, &error));
+        let own = Address::new(self.roster.own().worker, self.roster.own().host);
+        // Checked first, so that another user learns nothing and holds nothing of ours. It sees as much, and goes on
+        // to the next lane.
+        if socket.peer_pid().is_err() {
+            return;
         }
         let (greeting, files) = match socket.receive() {
             Received::Nothing => return drop(self.unidentified.insert(number, socket)),
@@ -59,7 +61,16 @@ impl Local {
             Received::Garbage(why) => return drop(self.refuse(&socket, &io::Error::other(why))),
         };
 
-        let peer = self.resolve(&Address::new(greeting.from, own.host));
+        let number = PeerId(greeting.number);
+        let is_client = |&peer: &PeerId| {
+            self.roster.their_number(peer) == Some(number)
+                && self.roster.address(peer).worker == greeting.from
+        };
+        let peer = match PeerId(greeting.callee) {
+            PeerId::OWN => self.roster.answer(&Address::new(greeting.from, own.host), number),
+            callee => Some(callee).filter(is_client),
+        };
+        let Some(peer) = peer else { return };
         // If both sides connect at once, the connection from the lower worker id wins.
         let ours_goes_ahead = match self.handshakes.get(&peer) {
             Some(Handshake::Dialled { .. }) => own.worker < greeting.from,

@@ -104,17 +104,15 @@ impl Local {
         }
     }
 
-    fn connect(&self, peer: PeerId) -> Result<Handshake, Loss> {
-        let address = &self.addresses[peer.index()];
+    fn connect(&mut self, peer: PeerId) -> Result<Handshake, Loss> {
+        let address = self.roster.address(peer);
         let local = |error: io::Error| Loss::Refused(explain(&error).into());
-        let remote = || {
-            let why = &self.lack_of_rails;
-            Loss::Unreachable(
-                format!("it is remote, and this worker has no RDMA rail: {why}").into(),
-            )
+        let mut elsewhere = |why: &str| {
+            self.elsewhere.insert(peer);
+            Err(Loss::Unreachable(why.into()))
         };
-        if address.host == Address::NO_HOST {
-            return Err(remote());
+        if address.host == Address::NO_HOST || self.machine.host == Address::NO_HOST {
+            return elsewhere("it is remote");
         }
         let socket = match listener::dial(address, self.machine.config.socket_dir.as_deref()) {
             Ok(Some(socket)) => {
@@ -124,13 +122,16 @@ impl Local {
             Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
                 return Err(local(error));
             }
-            Err(_) if address.host != self.machine.host => return Err(remote()),
+            Err(_) if address.host != self.machine.host => return elsewhere("it is remote"),
             Err(_) => {
                 let cure = "its worker has gone, or is in another network namespace; \
                             for containers, set NEARWIRE_SOCKET_DIR to a directory that they share";
-                return Err(Loss::Unreachable(cure.into()));
+                return elsewhere(cure);
             }
         };
+        if let Err(error) = socket.peer_pid() {
+            return elsewhere(&error.to_string());
+        }
         let hello = || -> io::Result<_> {
             let process = match Pid::from_raw(socket.peer_pid()?)
                 .map(|pid| pidfd_open(pid, PidfdFlags::empty()))
@@ -187,10 +188,14 @@ impl Local {
         ring: &OwnedFd,
     ) -> io::Result<bool> {
         let exposed = self.machine.config.movers.contains(Mover::Xpmem).then(xpmem::expose);
+        let to = self.roster.address(peer).worker;
+        let callee = self.roster.their_number(peer).filter(|_| self.roster.find(to) != Some(peer));
         let greeting = Greeting {
-            from: self.addresses[PeerId::OWN.index()].worker,
-            to: self.addresses[peer.index()].worker,
-            lane: peer.0,
+            from: self.roster.own().worker,
+            to,
+            number: peer.0,
+            lane: peer.index() as u32,
+            callee: callee.unwrap_or(PeerId::OWN).0,
             // A failure is reported when a message first needs the mover.
             xpmem: exposed.and_then(Result::ok).unwrap_or(0),
             guard: Guard {

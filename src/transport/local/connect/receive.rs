@@ -54,8 +54,9 @@ impl Local {
         let (link, place) = match (self.handshakes.remove(&peer), message) {
             (Some(Handshake::Accepted { link, place, .. }), Message::Ready) => (link, place),
             (Some(Handshake::Dialled { socket, inbound, .. }), Message::Welcome(greeting))
-                if greeting.from == self.addresses[peer.index()].worker =>
+                if greeting.from == self.roster.address(peer).worker =>
             {
+                self.roster.note_number(peer, PeerId(greeting.number));
                 if self.machine.placer.policy == Placement::Sender {
                     self.place_ring(inbound.segment().mapping(), greeting.place);
                 }

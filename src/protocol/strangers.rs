@@ -1,0 +1,28 @@
+//! What an untrusted peer may make a worker hold, besides the bytes that its credit covers.
+
+use super::{Protocol, credit::OVERHEAD, message::PeerId};
+
+/// Of its offers that no receive has matched, and of our answers that it has yet to take.
+const MOST_WAITING: usize = 16 << 10;
+/// About what a stored offer takes.
+const OFFER_BYTES: usize = 4 * OVERHEAD;
+
+impl Protocol {
+    pub(crate) fn is_trusted(&self, peer: PeerId) -> bool {
+        let state = &self.peers[peer.index()];
+        state.outbox.is_open() && !state.inbox.is_stranger
+    }
+
+    #[inline]
+    pub(crate) fn is_flooding(&self, peer: PeerId) -> bool {
+        let state = &self.peers[peer.index()];
+        state.inbox.is_stranger && state.inbox.offers + state.outbox.control.len() > MOST_WAITING
+    }
+
+    /// About how many bytes its stored messages take. Zero for a trusted peer.
+    pub(crate) fn untrusted_burden(&self, peer: PeerId) -> u64 {
+        let state =
+            Some(&self.peers[peer.index()]).filter(|it| it.id == peer && it.inbox.is_stranger);
+        state.map_or(0, |it| (it.inbox.offers * OFFER_BYTES + it.inbox.ledger.held()) as u64)
+    }
+}

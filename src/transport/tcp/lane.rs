@@ -1,0 +1,366 @@
+//! Frames in and out of the sessions.
+
+use std::{io, ops::Range};
+
+use super::{
+    News, Role, Tcp,
+    record::Kind,
+    session::{ACK_EVERY, Connection, Ending},
+    sockets::Socket,
+};
+use crate::{
+    error::Loss,
+    protocol::{OpId, PeerId, wire::Head},
+    transport::loss_of,
+};
+
+/// What may be unacknowledged at once. It covers 10 Gb/s over 6 ms.
+const WINDOW: usize = 8 << 20;
+/// A shorter payload is copied, which costs less than holding its send.
+pub(crate) const LEAST_LENT: usize = 16 << 10;
+
+/// More rounds than this between two ticks are a spin. Only then may a round skip the system call.
+const SPIN: u32 = 256;
+/// A peer that has had all the traffic for this many rounds is read without asking epoll first.
+const ALONE: u32 = 64;
+/// With no traffic for this many rounds, the worker is busy with shared memory, or with nothing.
+const QUIET: u32 = 1 << 14;
+
+/// Which system call a round makes, if any.
+#[derive(Debug, Default)]
+pub(super) struct Attention {
+    pub(super) round: u32,
+    at_last_tick: u32,
+    is_spinning: bool,
+    /// The last peer to have had traffic, the round of that, and the round since which no other has.
+    hot: Option<PeerId>,
+    last_traffic: u32,
+    since: u32,
+}
+
+enum Look {
+    AtAll,
+    At(PeerId),
+    Away,
+}
+
+impl Attention {
+    pub(super) fn note_tick(&mut self) {
+        self.is_spinning =
+            self.round.wrapping_sub(std::mem::replace(&mut self.at_last_tick, self.round)) > SPIN;
+    }
+
+    #[inline]
+    fn note_traffic(&mut self, peer: PeerId) {
+        self.last_traffic = self.round;
+        if self.hot.replace(peer) != Some(peer) {
+            self.since = self.round;
+        }
+    }
+
+    #[inline]
+    fn next_round(&mut self) -> Look {
+        self.round = self.round.wrapping_add(1);
+        self.hot.take_if(|_| self.round.wrapping_sub(self.last_traffic) > QUIET);
+        match self.hot {
+            _ if !self.is_spinning => Look::AtAll,
+            None if !self.round.is_multiple_of(64) => Look::Away,
+            Some(peer)
+                if self.round.wrapping_sub(self.since) > ALONE
+                    && !self.round.is_multiple_of(16) =>
+            {
+                Look::At(peer)
+            }
+            _ => Look::AtAll,
+        }
+    }
+}
+
+impl Tcp {
+    /// Opens the lane to the engine.
+    pub(crate) fn announce(&mut self, peer: PeerId) {
+        if let Some(session) = self.sessions.get_mut(peer) {
+            session.is_announced = true;
+            self.list(peer);
+        }
+    }
+
+    /// Until [`uncork`](Self::uncork), frames are only gathered. They must all be for one peer.
+    pub(crate) fn cork(&mut self) {
+        self.cork = Some(false);
+    }
+
+    pub(crate) fn uncork(&mut self, peer: PeerId) {
+        if self.cork.take() == Some(true) {
+            self.write(peer);
+        }
+    }
+
+    /// Writes a frame, with `write` making its payload in place. False if the lane is full.
+    #[inline]
+    pub(crate) fn send_with(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        len: usize,
+        write: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        // A send that is over must not wait behind lent bytes, which an exit would abandon.
+        if self.sessions.get(peer).is_some_and(|session| session.outbox.has_unwritten_loan()) {
+            self.sessions[peer].write(&mut *self.sockets);
+        }
+        if !self.has_room(peer) {
+            return false;
+        }
+        let (session, head) = (&mut self.sessions[peer], head.bytes());
+        let header = session.header(Kind::Frame, head.len() + len, self.attention.round);
+        session.outbox.push(header, |body| {
+            let (start, payload) = body.split_at_mut(head.len());
+            write(payload);
+            start.copy_from_slice(head);
+        });
+        self.commit(peer);
+        true
+    }
+
+    /// The same with no copy.
+    ///
+    /// # Safety
+    /// The payload stays valid and unchanged until its send has been [held](Self::hold) and returned, or the
+    /// peer has been left.
+    pub(crate) unsafe fn lend(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
+        if !self.has_room(peer) {
+            return false;
+        }
+        let (session, head) = (&mut self.sessions[peer], head.bytes());
+        let header = session.header(Kind::Frame, head.len() + payload.len(), self.attention.round);
+        // SAFETY: the caller's promise. Leaving drops the outbox.
+        unsafe { session.outbox.lend(header, head, payload) };
+        self.commit(peer);
+        true
+    }
+
+    /// Says which number the next frame has in the RDMA lane.
+    pub(crate) fn renumber(&mut self, peer: PeerId, number: u32) {
+        self.sessions[peer].add_control(Kind::Renumber, number, self.attention.round);
+    }
+
+    /// Adds a frame that another lane has accepted, however full this one is. [`flush`](Self::flush) follows.
+    pub(crate) fn adopt(&mut self, peer: PeerId, frame: &[u8]) {
+        let session = &mut self.sessions[peer];
+        let header = session.header(Kind::Frame, frame.len(), self.attention.round);
+        session.outbox.push(header, |body| body.copy_from_slice(frame));
+        session.note_added(Kind::Frame);
+    }
+
+    /// Writes what is waiting, and an acknowledgement. That also tells a peer that we use the lane.
+    pub(crate) fn flush(&mut self, peer: PeerId) {
+        self.sessions[peer].add_control(Kind::Ack, 0, self.attention.round);
+        self.write(peer);
+    }
+
+    /// Keeps a send whose last frame has been written, if the lane may still need its bytes.
+    pub(crate) fn hold(&mut self, peer: PeerId, op: OpId) -> bool {
+        let is_held = self.sessions.get_mut(peer).is_some_and(|session| session.outbox.hold(op));
+        if is_held && !self.lenders.contains(&peer) {
+            self.lenders.push(peer);
+        }
+        is_held
+    }
+
+    /// A send that was held, and whether its bytes are safe with the lane or the peer.
+    pub(crate) fn next_returned(&mut self) -> Option<(PeerId, OpId, bool)> {
+        let mut at = 0;
+        while let Some(&peer) = self.lenders.get(at) {
+            let Some(outbox) =
+                self.sessions.get_mut(peer).map(|it| &mut it.outbox).filter(|it| it.has_lenders())
+            else {
+                self.lenders.swap_remove(at);
+                continue;
+            };
+            let returned = outbox.next_returned().or_else(|| {
+                // No acknowledgement is due for so few bytes.
+                (outbox.is_written() && outbox.unacknowledged() <= ACK_EVERY)
+                    .then(|| outbox.copy_loans())?;
+                outbox.next_returned()
+            });
+            if let Some(op) = returned {
+                return Some((peer, op, true));
+            }
+            at += 1;
+        }
+        self.returned.pop()
+    }
+
+    /// Starts a round, and lists the lanes that may hold frames.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> &[PeerId] {
+        self.departed.clear();
+        for peer in self.coalescing.drain(..) {
+            let socket = self.sessions.get(peer).and_then(|session| session.socket());
+            socket.into_iter().for_each(|socket| self.sockets.coalesce(socket, false));
+        }
+        match self.attention.next_round() {
+            Look::AtAll => self.look_at_all(),
+            Look::At(peer) => self.serve(peer),
+            Look::Away => {}
+        }
+        self.ready.retain(|&peer| {
+            self.sessions.get_mut(peer).is_some_and(|session| {
+                session.is_listed = session.front.is_some();
+                session.is_listed
+            })
+        });
+        if self.ready.len() > 1 {
+            self.ready.rotate_left(1);
+        }
+        &self.ready
+    }
+
+    pub(crate) fn look_at_all(&mut self) {
+        self.due |= !self.serve_streams().is_empty();
+    }
+
+    /// The oldest frame, and its number if it is part of an RDMA lane.
+    #[inline]
+    pub(crate) fn peek(&self, peer: PeerId) -> Option<(&[u8], u32)> {
+        let session = self.sessions.get(peer).filter(|session| session.is_announced)?;
+        Some((session.inbox.get(session.front.as_ref()?.1.clone()), session.number))
+    }
+
+    /// Removes that frame. Its bytes in `range` stay valid until the next poll or tick.
+    #[inline]
+    pub(crate) fn take(&mut self, peer: PeerId, range: Range<usize>) -> &[u8] {
+        let Some((header, body)) = self.sessions.get_mut(peer).and_then(|it| it.front.take())
+        else {
+            return &[];
+        };
+        let session = &mut self.sessions[peer];
+        session.inbox.pop(header);
+        session.number = session.number.wrapping_add(1);
+        self.find_front(peer);
+        &self.sessions[peer].inbox.get(body)[range]
+    }
+
+    /// Reads all that the kernel holds, for a peer that another lane has found to be gone.
+    pub(crate) fn read_rest(&mut self, peer: PeerId) {
+        let Some(session) = self.sessions.get_mut(peer) else { return };
+        let (socket, most) = (session.socket(), session.inbox.received + WINDOW as u64);
+        while session.inbox.received < most
+            && socket.is_some_and(|socket| {
+                matches!(session.read(&mut *self.sockets, socket), Ok(Some(_)))
+            })
+        {}
+        if session.front.is_none() {
+            self.find_front(peer);
+        }
+    }
+
+    /// Serves the connections that are ready, and returns the other sockets that are.
+    pub(super) fn serve_streams(&mut self) -> Vec<(Socket, Role)> {
+        let ((ready, has_more), mut others) = (self.sockets.ready(), Vec::new());
+        self.due |= has_more;
+        for socket in ready {
+            match self.roles.get(&socket) {
+                Some(&Role::Stream(peer)) => self.serve(peer),
+                other => others.extend(other.map(|&role| (socket, role))),
+            }
+        }
+        others
+    }
+
+    /// Writes what has been waiting, and reads until there is a frame.
+    #[inline]
+    fn serve(&mut self, peer: PeerId) {
+        let Some(session) = self.sessions.get_mut(peer) else { return };
+        if session.is_blocked {
+            session.write(&mut *self.sockets);
+        }
+        let (before, mut has_more) = (session.inbox.received, true);
+        // A peer that sends no frame must not keep us here.
+        while let session = &mut self.sessions[peer]
+            && let (Some(socket), None, true) = (session.socket(), &session.front, has_more)
+            && session.inbox.received < before + ACK_EVERY as u64
+        {
+            match session.read(&mut *self.sockets, socket) {
+                Ok(None) => break,
+                Ok(Some(is_full)) => has_more = is_full,
+                Err(error) => return self.on_break(peer, &error),
+            }
+            self.attention.note_traffic(peer);
+            self.note_use(peer);
+            self.find_front(peer);
+        }
+        let session = &self.sessions[peer];
+        if session.inbox.received != before {
+            if session.is_ack_due() {
+                self.flush(peer);
+            }
+            if !self.sessions[peer].is_announced {
+                self.report(News::Stirred(peer));
+            }
+        }
+    }
+
+    #[inline]
+    fn find_front(&mut self, peer: PeerId) {
+        match self.sessions[peer].find_front(&mut *self.sockets) {
+            Ok(()) => self.list(peer),
+            Err(Ending::Goodbye(reason)) => self.lose(peer, loss_of(reason, "")),
+            Err(Ending::Corrupt) => {
+                self.lose(peer, Loss::Corrupt("a record on its TCP connection is garbled"))
+            }
+        }
+    }
+
+    #[inline]
+    fn list(&mut self, peer: PeerId) {
+        let session = &mut self.sessions[peer];
+        if session.front.is_some()
+            && session.is_announced
+            && !std::mem::replace(&mut session.is_listed, true)
+        {
+            self.ready.push(peer);
+        }
+    }
+
+    #[inline]
+    fn has_room(&self, peer: PeerId) -> bool {
+        self.sessions.get(peer).is_some_and(|it| {
+            matches!(it.connection, Connection::Up(_))
+                && !it.is_blocked
+                && it.outbox.unacknowledged() < WINDOW
+        })
+    }
+
+    #[inline]
+    fn commit(&mut self, peer: PeerId) {
+        self.sessions[peer].note_added(Kind::Frame);
+        match &mut self.cork {
+            Some(has_frames) => *has_frames = true,
+            None => self.write(peer),
+        }
+    }
+
+    fn write(&mut self, peer: PeerId) {
+        let session = &mut self.sessions[peer];
+        session.write(&mut *self.sockets);
+        if let Some(socket) = session.socket().filter(|_| session.begins_burst()) {
+            self.sockets.coalesce(socket, true);
+            self.coalescing.push(peer);
+        }
+        self.attention.note_traffic(peer);
+        self.note_use(peer);
+    }
+
+    #[cold]
+    fn on_break(&mut self, peer: PeerId, error: &io::Error) {
+        self.log.info(format_args!("the TCP connection with peer {} has ended: {error}", peer.0));
+        let was_reset = matches!(
+            error.kind(),
+            io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted
+        );
+        self.hang_up(peer, true);
+        self.start_dial(peer, Some(was_reset));
+    }
+}
