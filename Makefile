@@ -4,6 +4,9 @@ FUZZ_SECONDS ?= 60
 PREFIX ?= /usr/local
 PROFILE ?= release
 
+# Nothing that is run from here opens a port beyond loopback, unless it has network namespaces of its own.
+export NEARWIRE_INTERFACES ?= lo
+
 BUILT = $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 # Only bash expands the tilde in `make install PREFIX=~/.local`.
 ROOT = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
@@ -108,6 +111,8 @@ lint-fuzz: ## Lint the fuzz targets, and their part of the library
 
 mutants: ## Mutate src/protocol, and see its tests object
 	scripts/mutants
+
+bench bench-instructions bench-guest: FEATURES += --features tokio
 
 bench: library ## Compare with UCX, Open MPI and the machine's limits; BENCH_ARGS=--help lists the options
 	@scripts/prerequisites bench

@@ -12,7 +12,8 @@ use anyhow::{Context as _, Result};
 use bytesize::ByteSize;
 
 use crate::{
-    process::{Process, command},
+    hosts::{self, Hosts},
+    process::Process,
     tools::Settings,
     workloads,
 };
@@ -82,9 +83,14 @@ pub struct Contender {
     /// Whether the comparison goes on without it, if it fails.
     pub optional: bool,
     program: Program,
+    hosts: Hosts,
 }
 
 impl Contender {
+    fn new(name: &str, program: Program) -> Self {
+        Self { name: name.into(), optional: false, program, hosts: Hosts::default() }
+    }
+
     pub fn nearwire(
         name: &str,
         traffic: Traffic,
@@ -109,11 +115,7 @@ impl Contender {
 
     fn ours(name: &str, flags: String, settings: Settings) -> Self {
         let words = vec![env!("CARGO_BIN_EXE_nearwire").into(), "perftest".into()];
-        Self {
-            name: name.into(),
-            optional: false,
-            program: Program::Perftest { words, settings, flags },
-        }
+        Self::new(name, Program::Perftest { words, settings, flags })
     }
 
     pub fn ucx(name: &str, path: &Path, traffic: Traffic, settings: Settings) -> Self {
@@ -127,18 +129,22 @@ impl Contender {
 
     pub fn ucx_with(name: &str, path: &Path, flags: &str, settings: Settings) -> Self {
         let program = Program::Perftest { words: vec![path.into()], settings, flags: flags.into() };
-        Self { name: name.into(), optional: false, program }
+        Self::new(name, program)
     }
 
     /// UCX's own program, on our library.
     pub fn under_exec(name: &str, path: &Path, flags: &str) -> Self {
         let words = vec![env!("CARGO_BIN_EXE_nearwire").into(), "exec".into(), path.into()];
         let program = Program::Perftest { words, settings: &[], flags: flags.into() };
-        Self { name: name.into(), optional: false, program }
+        Self::new(name, program)
     }
 
     pub fn timed_by(name: &str, time: impl Fn(u64) -> Result<f64> + 'static) -> Self {
-        Self { name: name.into(), optional: false, program: Program::Running(Box::new(time)) }
+        Self::new(name, Program::Running(Box::new(time)))
+    }
+
+    pub fn on(self, hosts: &Hosts) -> Self {
+        Self { hosts: hosts.clone(), ..self }
     }
 
     pub fn optional(self) -> Self {
@@ -153,22 +159,18 @@ impl Contender {
     /// A program that takes two CPUs, `args` and an iteration count, and prints the answer.
     pub fn timer(name: &str, path: &Path, args: &str, settings: Settings) -> Self {
         let program = Program::Timer { words: vec![path.into()], settings, args: args.into() };
-        Self { name: name.into(), optional: false, program }
+        Self::new(name, program)
     }
 
     /// One of this program's own [`workloads`].
     pub fn workload(args: &str) -> Result<Self> {
         let words = vec![env::current_exe()?, workloads::COMMAND.into()];
-        Ok(Self {
-            name: args.into(),
-            optional: false,
-            program: Program::Timer { words, settings: &[], args: args.into() },
-        })
+        Ok(Self::new(args, Program::Timer { words, settings: &[], args: args.into() }))
     }
 
     pub fn run(&self, [first, second]: [usize; 2], iterations: u64) -> Result<f64> {
-        let start = |words: &[PathBuf], settings: Settings, args: String| {
-            let mut command = command(&words[0]);
+        let start = |host, words: &[PathBuf], settings: Settings, args: String| {
+            let mut command = self.hosts.command(host, &words[0]);
             Process::start(
                 command.args(&words[1..]).args(args.split(' ')).envs(settings.iter().copied()),
             )
@@ -177,18 +179,19 @@ impl Contender {
             Program::Running(time) => time(iterations),
             Program::Timer { words, settings, args } => {
                 let timer =
-                    start(words, settings, format!("{first} {second} {args} {iterations}"))?;
+                    start(0, words, settings, format!("{first} {second} {args} {iterations}"))?;
                 Ok(timer.finish()?.trim().parse()?)
             }
             Program::Perftest { words, settings, flags } => {
                 let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-                let server = start(words, settings, format!("-p {port} -c {first}"))?;
-                let args = format!("127.0.0.1 -p {port} -c {second} -f -v -n {iterations} {flags}");
-                let client = || start(words, settings, args.clone())?.finish();
+                let server = start(0, words, settings, format!("-p {port} -c {first}"))?;
+                let ip = if self.hosts.are_two() { hosts::FIRST_IP } else { "127.0.0.1" };
+                let args = format!("{ip} -p {port} -c {second} -f -v -n {iterations} {flags}");
+                let client = || start(1, words, settings, args.clone())?.finish();
                 // UCX can take 0.4 s to load. Loading both sides at once saves that, and leaves no
                 // CPU idle for the hypervisor to move. Its client does not retry, so we do.
-                let csv = match (listens_within(HEAD_START, port)?, client()) {
-                    (false, Err(_)) if listens_within(START_LIMIT, port)? => client()?,
+                let csv = match (listens_within(HEAD_START, &server, port)?, client()) {
+                    (false, Err(_)) if listens_within(START_LIMIT, &server, port)? => client()?,
                     (_, result) => result?,
                 };
                 server.finish()?;
@@ -199,11 +202,11 @@ impl Contender {
 }
 
 /// Asks the kernel, because UCX's server buffers its output and accepts only one call.
-fn listens_within(time: Duration, port: u16) -> Result<bool> {
+fn listens_within(time: Duration, server: &Process, port: u16) -> Result<bool> {
     let listening = format!(":{port:04X} 00000000:0000 0A");
     let start = Instant::now();
     while start.elapsed() < time {
-        if fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
+        if fs::read_to_string(format!("/proc/{}/net/tcp", server.id()))?.contains(&listening) {
             return Ok(true);
         }
         thread::sleep(Duration::from_millis(2));

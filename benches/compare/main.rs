@@ -4,6 +4,7 @@
 
 mod chart;
 mod contender;
+mod hosts;
 mod placement;
 mod process;
 mod sampler;

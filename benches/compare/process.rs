@@ -13,7 +13,7 @@ use wait_timeout::ChildExt;
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
-/// A command that inherits no setting of any library.
+/// A command that inherits no setting of any library, and opens no port beyond loopback.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
@@ -24,6 +24,7 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
             command.env_remove(name);
         }
     }
+    command.env("NEARWIRE_INTERFACES", "lo").env_remove("HOSTS");
     command
 }
 
@@ -41,6 +42,10 @@ impl Process {
         let mut child = spawned.with_context(|| format!("cannot run {name}"))?;
         let stdout = BufReader::new(child.stdout.take().context("no pipe")?);
         Ok(Self { child, stdout, name })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn read_line(&mut self) -> Result<String> {

@@ -3,7 +3,8 @@
 use std::{
     env,
     hint::black_box,
-    io::{self, Read},
+    io::{self, Read, Write},
+    net::{TcpListener, TcpStream},
     thread,
     time::{Duration, Instant},
 };
@@ -13,10 +14,14 @@ use clap::Parser;
 use nearwire::{Address, Context, Endpoint, Worker, numa};
 use rustix::{
     event::{PollFd, PollFlags, poll},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
     time::{ClockId, clock_gettime},
 };
 
-use crate::process::{Process, command};
+use crate::{
+    hosts::{self, Hosts},
+    process::Process,
+};
 
 /// The first argument, which tells the benchmark to be a workload.
 pub const COMMAND: &str = "workload";
@@ -60,6 +65,25 @@ enum Kind {
         read: bool,
         iterations: u64,
     },
+    /// A one-way stream through a bare TCP socket between two hosts
+    Socket {
+        /// Without blocking
+        #[arg(long)]
+        spin: bool,
+        size: usize,
+        iterations: u64,
+    },
+    /// An 8-byte ping-pong of futures
+    #[cfg(feature = "tokio")]
+    Tokio {
+        /// In a task, and not in `block_on`
+        #[arg(long)]
+        spawned: bool,
+        /// On the multi-thread runtime
+        #[arg(long)]
+        threaded: bool,
+        iterations: u64,
+    },
     /// Waits for a message, and prints the share of a core that this took
     Asleep {
         /// On the worker's descriptor, and not in `recv`
@@ -72,7 +96,16 @@ enum Kind {
 impl Workload {
     /// Prints the seconds that a message takes.
     pub fn run(&self) -> Result<()> {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let seconds = match self.kind {
+            Kind::Socket { spin, size, iterations } => {
+                socket(self.pair()?, spin, size, iterations)?
+            }
+            #[cfg(feature = "tokio")]
+            Kind::Tokio { spawned, threaded, iterations } => {
+                on_tokio(self.pair()?, spawned, threaded, iterations)?
+            }
             Kind::Crowd { peers, ref hosts } => return crowd(peers, hosts),
             Kind::Asleep { armed, millis } => asleep(self.pair()?, armed, millis)?,
             Kind::Idle { peers, iterations } => idle(self.pair()?, peers, iterations)?,
@@ -94,7 +127,10 @@ impl Workload {
         // Started before this process is pinned, so that it inherits every CPU.
         let again = || {
             Process::start(
-                command(env::current_exe()?).args(env::args().skip(1)).env(FOLLOWER, "1"),
+                Hosts::inherited()
+                    .command(1, env::current_exe()?)
+                    .args(env::args().skip(1))
+                    .env(FOLLOWER, "1"),
             )
         };
         let mut follower = leads.then(again).transpose()?;
@@ -151,7 +187,10 @@ fn idle(mut side: Side, peers: usize, iterations: u64) -> Result<f64> {
     let mut crowd = None;
     if let Some((_, follower)) = &side.follower {
         let args = format!("{COMMAND} 0 0 crowd {peers} {} {follower}", side.worker.address());
-        crowd = Some(Process::start(command(env::current_exe()?).args(args.split(' ')))?);
+        let hosts = Hosts::inherited();
+        let mut command = hosts.command(0, env::current_exe()?);
+        command.args(args.split(' ')).envs(hosts.are_two().then_some(("NEARWIRE_LANES", "tcp")));
+        crowd = Some(Process::start(&mut command)?);
     }
     for _ in 0..peers {
         let visitor = side.worker.recv(HELLO, &mut [0; 8])?.source;
@@ -243,6 +282,60 @@ fn stream(side: Side, in_place: bool, read: bool, iterations: u64) -> Result<f64
         }
         Ok(())
     })
+}
+
+fn socket(mut side: Side, spin: bool, size: usize, iterations: u64) -> Result<f64> {
+    let receives = side.follower.is_some();
+    let mut stream = if receives {
+        let listener = TcpListener::bind((hosts::FIRST_IP, 0))?;
+        side.worker.send(side.peer, HELLO, &listener.local_addr()?.port().to_le_bytes())?;
+        listener.accept()?.0
+    } else {
+        let mut port = [0; 2];
+        side.worker.recv(HELLO, &mut port)?;
+        TcpStream::connect((hosts::FIRST_IP, u16::from_le_bytes(port)))?
+    };
+    stream.set_nodelay(true)?;
+    stream.set_nonblocking(spin)?;
+    let mut buffer = vec![1; size];
+    side.time(iterations, |_, _| {
+        let mut rest = &mut buffer[..];
+        while !rest.is_empty() {
+            match if receives { stream.read(rest) } else { stream.write(rest) } {
+                Ok(0) => anyhow::bail!("the other side has gone"),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                moved => rest = &mut rest[moved?..],
+            }
+        }
+        Ok(())
+    })
+}
+
+#[cfg(feature = "tokio")]
+fn on_tokio(mut side: Side, spawned: bool, threaded: bool, iterations: u64) -> Result<f64> {
+    use tokio::runtime::Builder;
+
+    side.barrier()?;
+    let Side { worker, peer, follower } = side;
+    let mut builder =
+        if threaded { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    let (runtime, worker) = (builder.enable_all().build()?, worker.into_shared()?);
+    runtime.spawn(worker.drive_on_tokio());
+    let (leads, start) = (follower.is_some(), Instant::now());
+    let play = async move {
+        let mut ball = vec![0; 8];
+        for turn in 0..2 * iterations {
+            let sends = turn.is_multiple_of(2) == leads;
+            let pending =
+                if sends { worker.send(peer, DATA, ball) } else { worker.recv((peer, DATA), ball) };
+            ball = pending.await.map_err(|failure| failure.error)?.1;
+        }
+        anyhow::Ok(start.elapsed().as_secs_f64() / 2.0 / iterations as f64)
+    };
+    let seconds =
+        if spawned { runtime.block_on(runtime.spawn(play))? } else { runtime.block_on(play) };
+    follower.map(|(follower, _)| follower.finish()).transpose()?;
+    seconds
 }
 
 fn asleep(mut side: Side, armed: bool, millis: u64) -> Result<f64> {

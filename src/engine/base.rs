@@ -92,13 +92,14 @@ impl Base {
         let Some(bytes) = memory.contiguous() else {
             return self.inject_with(to, label, memory.len(), |room| memory.read(0, room));
         };
-        self.protocol.inject(
-            to,
-            label,
-            bytes.len(),
-            #[inline(always)]
-            |header| self.transport.send(to, &header.encode(), bytes.bytes()),
-        )
+        !self.transport.would_batch(to, bytes.len())
+            && self.protocol.inject(
+                to,
+                label,
+                bytes.len(),
+                #[inline(always)]
+                |header| self.transport.send(to, &header.encode(), bytes.bytes()),
+            )
     }
 
     /// The same, for a message that fits in the first line of a frame, and a ring that has that free.
@@ -126,13 +127,14 @@ impl Base {
         write: impl FnMut(&mut [u8]),
     ) -> bool {
         self.transport.warm(to);
-        self.protocol.inject(
-            to,
-            label,
-            len,
-            #[inline(always)]
-            |header| self.transport.send_with(to, &header.encode(), len, write),
-        )
+        !self.transport.would_batch(to, len)
+            && self.protocol.inject(
+                to,
+                label,
+                len,
+                #[inline(always)]
+                |header| self.transport.send_with(to, &header.encode(), len, write),
+            )
     }
 
     /// Gives a send its request, and queues it for the next flush.

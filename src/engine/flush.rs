@@ -89,7 +89,7 @@ impl Transmit<'_> {
         payload: Option<(OpId, Range<usize>)>,
         may_lend: bool,
     ) -> bool {
-        if self.written >= ROUND_BYTES {
+        if self.written >= self.transport.most_in_round(self.peer, ROUND_BYTES) {
             return false;
         }
         let (head, peer) = (header.encode(), self.peer);

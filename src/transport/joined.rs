@@ -15,7 +15,7 @@ use super::{
     local::Local,
     network::Network,
     remote::Remote,
-    tcp::{Applicant, LEAST_LENT, Tcp},
+    tcp::{Applicant, LEAST_BATCHED, LEAST_LENT, Tcp},
 };
 use crate::{
     address::Address,
@@ -240,13 +240,28 @@ impl Transport {
     #[inline(always)]
     pub(crate) fn hold(&mut self, peer: PeerId, op: OpId, len: usize) -> bool {
         self.has_remotes
-            && len >= LEAST_LENT
+            && len >= LEAST_BATCHED
             && self.tcp_mut().is_some_and(|tcp| tcp.hold(peer, op))
+    }
+
+    /// Whether a message of this length had better be queued than injected, so that it can share a packet.
+    #[inline(always)]
+    pub(crate) fn would_batch(&self, peer: PeerId, len: usize) -> bool {
+        self.has_remotes
+            && len >= LEAST_BATCHED
+            && self.remote.is_over_tcp(peer)
+            && self.remote.tcp.as_ref().is_some_and(|tcp| tcp.is_in_burst(peer))
     }
 
     /// With its peer, and whether it has succeeded.
     pub(crate) fn next_returned(&mut self) -> Option<(PeerId, OpId, bool)> {
         self.tcp_mut()?.next_returned()
+    }
+
+    /// How many bytes to write to the peer in a round. Each write to a socket ends with a short packet.
+    #[inline(always)]
+    pub(crate) fn most_in_round(&self, peer: PeerId, usual: usize) -> usize {
+        if self.has_remotes && self.remote.is_over_tcp(peer) { 4 * usual } else { usual }
     }
 
     /// Lets the frames for one peer gather until [`uncork`](Self::uncork), so that they take one system call.

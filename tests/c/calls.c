@@ -304,6 +304,60 @@ static void sleeping(void) {
     OK(nw_waker_destroy(waker));
 }
 
+static void services(void) {
+    nw_listener *listener;
+    nw_connection_request *asking;
+    nw_endpoint server, client;
+    nw_status status;
+    uint16_t port;
+    const char *from;
+    char place[32], theirs[2048];
+    REFUSED(nw_listen(worker, "localhost", &listener), "a host and a port");
+    OK(nw_listen(worker, "127.0.0.1:0", &listener));
+    HOLDS(nw_incoming(worker, listener, 0, &asking) == NW_ERR_TIMEOUT);
+    OK(nw_listener_port(listener, &port));
+    OK(nw_send(worker, previous, 8, &port, sizeof port, NULL));
+    OK(nw_recv(worker, next, 8, &port, sizeof port, NULL, NULL));
+    snprintf(place, sizeof place, " 127.0.0.1:%u\n", port);
+
+    OK(nw_connect_to(worker, place, &server));
+    OK(nw_incoming(worker, listener, NW_FOREVER, &asking));
+    OK(nw_connection_request_peer(asking, &from));
+    HOLDS(strstr(from, "127.0.0.1:"));
+    OK(nw_reject(asking));
+    FAILS(nw_recv(worker, server, 0, NULL, 0, NULL, NULL), NW_ERR_PEER, "rejected");
+    OK(nw_abort(worker, server));
+
+    OK(nw_connect_to(worker, place, &server));
+    OK(nw_incoming(worker, listener, NW_FOREVER, &asking));
+    OK(nw_accept(worker, asking, false, &client));
+    OK(nw_listener_destroy(listener));
+    nw_window *window;
+    nw_remote *remote;
+    const void *key;
+    size_t len;
+    OK(nw_window_expose(worker, place, sizeof place, &window));
+    OK(nw_window_client_key(window, &key, &len));
+    OK(nw_send(worker, client, 9, key, len, NULL));
+    OK(nw_recv(worker, server, 9, theirs, sizeof theirs, NULL, &status));
+    OK(nw_remote_create_at(worker, server, theirs, status.len, &remote));
+    OK(nw_get(worker, remote, 1, theirs, 3));
+    HOLDS(!memcmp(theirs, "127", 3));
+    OK(nw_remote_destroy(remote));
+    OK(nw_close(worker, server));
+    FAILS(nw_send(worker, server, 0, "", 0, NULL), NW_ERR_PEER, "closed by this worker");
+    FAILS(nw_recv(worker, client, 0, NULL, 0, NULL, NULL), NW_ERR_PEER, "has closed");
+    OK(nw_window_destroy(window));
+
+    nw_waker *waker;
+    OK(nw_waker_create(worker, &waker));
+    OK(nw_set_interruptible(worker, true));
+    OK(nw_wake(waker));
+    HOLDS(nw_recv(worker, next, 10, NULL, 0, NULL, NULL) == NW_ERR_WOKEN);
+    OK(nw_set_interruptible(worker, false));
+    OK(nw_waker_destroy(waker));
+}
+
 static void collectives(void) {
     const size_t lens[RANKS] = {1, 0, 2}, own[RANKS] = {lens[rank], lens[rank], lens[rank]};
     const char *unequal[RANKS] = {"a", "", "bc"};
@@ -398,6 +452,7 @@ int main(void) {
     active_messages();
     windows();
     sleeping();
+    services();
     collectives();
     reductions();
 

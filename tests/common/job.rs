@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Rank, board, machine, system};
+use super::{Rank, board, hosts::Hosts, machine, system};
 
 /// Holds `JOB/INDEX` in a child.
 const ROLE: &str = "TEST_ROLE";
@@ -35,6 +35,7 @@ pub struct Job<'a> {
     /// Variables, each for one process or for all.
     environment: Vec<(Option<usize>, OsString, OsString)>,
     wrapper: &'a [&'a str],
+    is_across_hosts: bool,
     deadline: Duration,
     case: String,
 }
@@ -47,7 +48,14 @@ impl<'a> Job<'a> {
     /// One of a test's several jobs. A failure names the `case`.
     pub fn case(case: impl std::fmt::Debug) -> Self {
         let (case, deadline) = (format!("{case:?}"), Duration::from_secs(30));
-        Self { roles: Vec::new(), environment: Vec::new(), wrapper: &[], deadline, case }
+        Self {
+            roles: Vec::new(),
+            environment: Vec::new(),
+            wrapper: &[],
+            is_across_hosts: false,
+            deadline,
+            case,
+        }
     }
 
     /// Adds a process with a worker. Ranks are numbered from 0, in the order of these calls.
@@ -83,6 +91,11 @@ impl<'a> Job<'a> {
         Self { wrapper, ..self }
     }
 
+    /// Puts the even processes on one of two [`Hosts`], and the odd ones on the other.
+    pub fn across_hosts(self) -> Self {
+        Self { is_across_hosts: true, ..self }
+    }
+
     /// How long the job may take before it counts as hung. The guest gets longer.
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
@@ -112,7 +125,10 @@ impl<'a> Job<'a> {
     pub fn run_then(mut self, check: impl FnOnce(&str)) {
         let job = JOBS.replace(JOBS.get() + 1);
         match env::var(ROLE) {
-            Err(_) => check(&self.supervise(job)),
+            Err(_) => match self.is_across_hosts.then(Hosts::new) {
+                Some(None) => {}
+                hosts => check(&self.supervise(job, hosts.flatten().as_ref())),
+            },
             Ok(role) => {
                 if let Some(index) = role.strip_prefix(&format!("{job}/")) {
                     system::prepare_child();
@@ -125,11 +141,12 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn supervise(&self, job: usize) -> String {
+    fn supervise(&self, job: usize, hosts: Option<&Hosts>) -> String {
         let directory = tempfile::tempdir().unwrap();
         let (directory, start) = (directory.path(), Instant::now());
-        let mut running: Vec<_> =
-            (0..self.roles.len()).map(|index| (index, self.spawn(job, index, directory))).collect();
+        let mut running: Vec<_> = (0..self.roles.len())
+            .map(|index| (index, self.spawn(job, index, directory, hosts)))
+            .collect();
         let (mut faults, deadline) = (Vec::new(), machine::stretch(self.deadline));
         // Each wake-up costs the emulator dearly.
         let pause = board::POLL * if machine::is_guest() { 20 } else { 1 };
@@ -154,17 +171,18 @@ impl<'a> Job<'a> {
         stderr
     }
 
-    fn spawn(&self, job: usize, index: usize, directory: &Path) -> Child {
+    fn spawn(&self, job: usize, index: usize, directory: &Path, hosts: Option<&Hosts>) -> Child {
         let program = env::current_exe().unwrap();
         let mut words = self.wrapper.iter().map(OsStr::new).chain([program.as_os_str()]);
-        let mut command = Command::new(words.next().unwrap());
+        let mut command =
+            hosts.map_or_else(|| Command::new(words.next().unwrap()), |it| it.command(index % 2));
         command.args(words).args([&test_name(), "--exact", "--include-ignored", "--nocapture"]);
         for (name, _) in env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"NEARWIRE_") {
                 command.env_remove(name);
             }
         }
-        command.env("NEARWIRE_INTERFACES", "lo");
+        command.envs(hosts.is_none().then_some(("NEARWIRE_INTERFACES", "lo")));
         let stderr = File::options().create(true).append(true).open(directory.join("stderr"));
         let variables = self.environment.iter().filter(|(of, ..)| of.is_none_or(|of| of == index));
         command.envs(variables.map(|(_, name, value)| (name, value)));

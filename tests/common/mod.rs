@@ -4,6 +4,7 @@
 pub mod board;
 pub mod busy;
 mod event_loop;
+pub mod hosts;
 mod job;
 pub mod machine;
 pub mod pattern;

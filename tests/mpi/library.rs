@@ -44,7 +44,7 @@ pub enum Way {
 
 pub struct Mpi {
     pub tree: Tree,
-    launcher: PathBuf,
+    pub launcher: PathBuf,
     /// How `nearwire info` spells the launcher.
     word: &'static str,
     is_open_mpi_4: bool,
@@ -108,7 +108,7 @@ impl Mpi {
     }
 
     /// Every part passes, and nearwire's own counters show that it carried them.
-    pub fn passes(&self, way: Way, ranks: usize) {
+    pub fn passes(&self, way: Way, ranks: usize) -> Ended {
         // `pt2pt` refuses threads.
         let is_pt2pt = self.is_open_mpi_4 && way == Way::Provider;
         let parts = Vec::from_iter(PARTS.into_iter().filter(|&it| !is_pt2pt || it != "threads"));
@@ -119,9 +119,11 @@ impl Mpi {
         // Each rank gets 4 MB in the flood alone, and writes and reads a window of 1 MiB.
         assert!(counted(&ended, "received:") > ranks * 7_000_000, "{ended:#?}");
         if is_pt2pt {
-            return skip("threads, and windows that use RMA, need Open MPI 5; the rest has run");
+            skip("threads, and windows that use RMA, need Open MPI 5; the rest has run");
+            return ended;
         }
         assert!(counted(&ended, "accessed its windows:") > ranks * (2 << 20), "{ended:#?}");
+        ended
     }
 }
 

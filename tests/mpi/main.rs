@@ -11,6 +11,7 @@ mod common;
 mod launch;
 
 mod exec;
+mod hosts;
 mod library;
 mod provider;
 mod tree;

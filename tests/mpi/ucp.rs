@@ -29,7 +29,7 @@ const PORTABLE: [&str; 11] = [
 ];
 
 /// Where UCX is installed.
-fn ucx() -> Option<PathBuf> {
+pub fn ucx() -> Option<PathBuf> {
     let prefix = installed("MPIRUN")?.with_file_name("..");
     let is_recent = prefix.join("include/ucp/api/device").exists();
     if !is_recent {
@@ -94,16 +94,23 @@ fn endpoints_fail_and_close_cleanly() {
 }
 
 #[test]
-fn what_is_refused_is_said_once() {
+fn what_is_not_ours_is_refused_with_the_cure() {
     let (Some(calls), tree) = (calls(), Tree::new()) else { return };
-    let ended = passes(tree.exec().arg(calls), &["foreign", "listener"]);
-    ended.assert(0, "nearwire exec");
-    // Once for each of the two processes.
-    assert_eq!(
-        ended.stderr.matches("ucp_listener_create is not supported").count(),
-        2,
-        "{ended:#?}"
-    );
+    passes(tree.exec().arg(calls), &["foreign"]).assert(0, "nearwire exec");
+}
+
+#[test]
+fn listeners_do_as_they_do_on_ucx_itself() {
+    let (Some(calls), tree) = (calls(), Tree::new()) else { return };
+    passes(bare(calls).env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo"), &["listeners"]);
+    passes(tree.exec().arg(calls), &["listeners"]);
+}
+
+#[test]
+fn ucp_calls_keep_their_promises_over_tcp() {
+    let (Some(calls), tree) = (calls(), Tree::new()) else { return };
+    let parts = [&PORTABLE[..], &["death", "flushes", "force", "ordering", "listeners"]].concat();
+    passes(tree.exec().arg(calls).env("NEARWIRE_LANES", "tcp"), &parts);
 }
 
 #[test]

@@ -194,6 +194,32 @@ mod on_tokio {
     }
 
     #[test]
+    fn a_lively_exchange_lets_other_tasks_run() {
+        let asker = |rank: &mut Rank| {
+            let (worker, peer) = share(rank);
+            Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+                tokio::spawn(worker.drive_on_tokio());
+                for _ in 0..200 {
+                    let other = tokio::spawn(async {});
+                    let mut trips = 0;
+                    while !other.is_finished() {
+                        worker.send(peer, 1, vec![0]).await.unwrap();
+                        worker.recv(1, vec![0]).await.unwrap();
+                        trips += 1;
+                    }
+                    // No machine makes so many in one turn.
+                    assert!(trips < 2000, "{trips}");
+                }
+            });
+        };
+        let echo = |rank: &mut Rank| {
+            let peer = rank.greet(0);
+            while rank.recv(peer, &mut [0]).is_ok() && rank.send(peer, 1, &[0]).is_ok() {}
+        };
+        Job::new().rank(asker).rank(echo).run();
+    }
+
+    #[test]
     fn an_idle_driver_sleeps_and_still_sees_a_message_and_a_death() {
         let sleeper = |rank: &mut Rank| {
             let (worker, peer) = share(rank);

@@ -6,6 +6,7 @@ mod exec;
 mod mpi;
 mod runtime;
 mod scale;
+mod tcp;
 mod ucx;
 
 use std::path::Path;
@@ -30,6 +31,8 @@ pub enum Section {
     Mpi,
     /// UCX's own perftest under `nearwire exec`, against ours
     Exec,
+    /// TCP between two network namespaces, against UCX and a bare socket; and round trips on tokio
+    Tcp,
 }
 
 impl Section {
@@ -42,6 +45,7 @@ impl Section {
             Self::Collectives => "collectives",
             Self::Mpi => "mpi",
             Self::Exec => "exec",
+            Self::Tcp => "tcp",
         }
     }
 
@@ -54,6 +58,7 @@ impl Section {
             Self::Collectives => collectives::run(sampler, out),
             Self::Mpi => mpi::run(sampler, out),
             Self::Exec => exec::run(sampler, out),
+            Self::Tcp => tcp::run(sampler, out),
         }
     }
 }

@@ -21,7 +21,9 @@ impl SharedWorker {
     /// `poll_readable` is the executor's part: it says `Ready` if the descriptor has become readable
     /// since it last did, and otherwise arranges to wake the task then. A false `Ready` is harmless.
     ///
-    /// Each poll of the task does one round of work. It keeps yielding for 200 µs after the last.
+    /// Each poll of the task does one round of work. It keeps yielding for 200 µs after the last. While there is a
+    /// driver and answers come quickly, a future looks for its own, for up to 20 µs, and so spares a trip through the
+    /// executor. A thread's other tasks get their turn at least every 120 µs.
     pub fn drive<F>(&self, mut poll_readable: F) -> impl Future<Output = Result<()>> + use<F>
     where
         F: FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
@@ -68,6 +70,8 @@ impl SharedWorker {
 struct Driver {
     shared: Weak<Inner>,
     backoff: Backoff,
+    /// The count of events as of its last round. Futures make progress too.
+    news: u64,
 }
 
 impl Driver {
@@ -77,7 +81,7 @@ impl Driver {
         if shared.0.driven.swap(true, Relaxed) {
             return Err(Error::Misuse("the worker has a driver already; run only one"));
         }
-        Ok(Self { shared: Arc::downgrade(&shared.0), backoff: Backoff::default() })
+        Ok(Self { shared: Arc::downgrade(&shared.0), backoff: Backoff::default(), news: 0 })
     }
 
     async fn run(
@@ -108,14 +112,15 @@ impl Driver {
             readiness => Ok(readiness.is_ready()),
         };
 
-        let Some(busy) =
-            shared.lock_last().held_by(context.waker()).worker.get().map(Worker::progress)
-        else {
+        let mut locked = shared.lock_last().held_by(context.waker());
+        let (busy, news) = (locked.worker.get().map(Worker::progress), locked.news);
+        drop(locked);
+        let Some(busy) = busy else {
             // The worker was only lent, and has been taken back.
             self.shared = Weak::new();
             return Ok(false);
         };
-        if busy {
+        if std::mem::replace(&mut self.news, news) != news || busy {
             self.backoff.reset();
         }
         if self.backoff.may_poll() {

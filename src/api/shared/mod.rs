@@ -2,6 +2,7 @@
 
 mod blocked;
 mod driver;
+mod linger;
 mod lock;
 mod parker;
 mod pending;

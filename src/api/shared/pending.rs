@@ -3,10 +3,12 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::atomic::Ordering::Relaxed,
     task::{Context, Poll},
+    time::Instant,
 };
 
-use super::SharedWorker;
+use super::{SharedWorker, linger};
 use crate::{
     api::{Failed, Request, Worker},
     engine::RequestId,
@@ -39,6 +41,7 @@ struct Handle {
     shared: SharedWorker,
     /// Its request is a receive that has yet to give up its message.
     may_return: bool,
+    has_yielded: bool,
 }
 
 impl Drop for Handle {
@@ -58,13 +61,19 @@ impl<B> Pending<B> {
         Self(if worker.is_done(&request) {
             Stage::Ended(worker.wait(request))
         } else {
-            Stage::Started(request, Handle { shared: shared.clone(), may_return: false })
+            Stage::Started(
+                request,
+                Handle { shared: shared.clone(), may_return: false, has_yielded: false },
+            )
         })
     }
 
     /// The message stays with the worker until this is polled, even if it has arrived already.
     pub(super) fn of_receive(shared: &SharedWorker, request: Request<B>) -> Self {
-        Self(Stage::Started(request, Handle { shared: shared.clone(), may_return: true }))
+        Self(Stage::Started(
+            request,
+            Handle { shared: shared.clone(), may_return: true, has_yielded: false },
+        ))
     }
 
     /// Blocks this thread until the operation is over, and makes progress meanwhile.
@@ -103,13 +112,29 @@ impl<B> Future for Pending<B> {
         };
         let waker = context.waker().clone();
         let mut locked = handle.shared.lock();
+        // Relaxed: the flag guards nothing.
+        if !handle.has_yielded
+            && !locked.worker.is_done(&request)
+            && handle.shared.0.driven.load(Relaxed)
+            && let Some(end) = linger::begin()
+        {
+            while !locked.worker.progress() && Instant::now() < end {
+                drop(locked);
+                locked = handle.shared.lock_last();
+            }
+            linger::end(locked.worker.is_done(&request));
+        }
         if locked.worker.is_done(&request) {
+            if handle.has_yielded {
+                linger::note_wakeup();
+            }
             handle.may_return = false;
             return Poll::Ready(locked.worker.wait(request));
         }
         let id = request.id_in(&locked.worker).unwrap_or(RequestId::NONE);
         locked.worker.core.lock().requests().set_waker(id, waker);
         drop(locked);
+        handle.has_yielded = true;
         self.0 = Stage::Started(request, handle);
         Poll::Pending
     }

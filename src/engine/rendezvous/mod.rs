@@ -37,7 +37,7 @@ pub(super) struct Rendezvous {
     reads: Reads,
     /// The sends that we have been invited to help with.
     jobs: VecDeque<Job>,
-    /// How many sends are over but for the bytes that they have lent to their lanes.
+    /// How many sends their lanes hold.
     held: usize,
     peers: FxHashMap<PeerId, Peer>,
     /// Whether a local peer may read our buffers through an HCA.

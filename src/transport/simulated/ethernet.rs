@@ -260,7 +260,7 @@ impl Sockets for Stack {
         Some(self.address_of(self.port.rank))
     }
 
-    fn establish(&mut self, _: Socket) {}
+    fn establish(&mut self, _: Socket, _: &dyn Fn(IpAddr) -> bool) {}
 
     fn close(&mut self, socket: Socket, reset: bool) {
         if let Some(mut state) = self.port.enter() {

@@ -73,9 +73,14 @@ impl Interfaces {
         let rank = |&ip: &IpAddr| match self.is_own(ip) {
             true if is_beside => 0,
             true => 3,
-            false => 2 - u8::from(self.subnets.iter().any(|subnet| subnet.contains(ip))),
+            false => 2 - u8::from(self.is_neighbour(ip)),
         };
         theirs.iter().copied().sorted_by_key(rank).collect()
+    }
+
+    /// Whether it is on a subnet of ours.
+    pub(super) fn is_neighbour(&self, ip: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| subnet.contains(ip))
     }
 
     pub(super) fn is_own(&self, ip: IpAddr) -> bool {

@@ -4,6 +4,7 @@ use std::{io, ops::Range};
 
 use super::{
     News, Role, Tcp,
+    attention::Look,
     record::Kind,
     session::{ACK_EVERY, Connection, Ending},
     sockets::Socket,
@@ -19,80 +20,12 @@ const WINDOW: usize = 8 << 20;
 /// A shorter payload is copied, which costs less than holding its send.
 pub(crate) const LEAST_LENT: usize = 16 << 10;
 
-/// More rounds than this between two ticks are a spin. Only then may a round skip the system call.
-const SPIN: u32 = 256;
-/// A peer that has had all the traffic for this many rounds is read without asking epoll first.
-const ALONE: u32 = 64;
-/// With no traffic for this many rounds, the worker is busy with shared memory, or with nothing.
-const QUIET: u32 = 1 << 14;
-
-/// Which system call a round makes, if any.
-#[derive(Debug, Default)]
-pub(super) struct Attention {
-    pub(super) round: u32,
-    at_last_tick: u32,
-    is_spinning: bool,
-    /// The last peer to have had traffic, the round of that, and the round since which no other has.
-    hot: Option<PeerId>,
-    last_traffic: u32,
-    since: u32,
-}
-
-enum Look {
-    AtAll,
-    At(PeerId),
-    Away,
-}
-
-impl Attention {
-    pub(super) fn note_tick(&mut self) {
-        self.is_spinning =
-            self.round.wrapping_sub(std::mem::replace(&mut self.at_last_tick, self.round)) > SPIN;
-    }
-
-    #[inline]
-    fn note_traffic(&mut self, peer: PeerId) {
-        self.last_traffic = self.round;
-        if self.hot.replace(peer) != Some(peer) {
-            self.since = self.round;
-        }
-    }
-
-    #[inline]
-    fn next_round(&mut self) -> Look {
-        self.round = self.round.wrapping_add(1);
-        self.hot.take_if(|_| self.round.wrapping_sub(self.last_traffic) > QUIET);
-        match self.hot {
-            _ if !self.is_spinning => Look::AtAll,
-            None if !self.round.is_multiple_of(64) => Look::Away,
-            Some(peer)
-                if self.round.wrapping_sub(self.since) > ALONE
-                    && !self.round.is_multiple_of(16) =>
-            {
-                Look::At(peer)
-            }
-            _ => Look::AtAll,
-        }
-    }
-}
-
 impl Tcp {
     /// Opens the lane to the engine.
     pub(crate) fn announce(&mut self, peer: PeerId) {
         if let Some(session) = self.sessions.get_mut(peer) {
             session.is_announced = true;
             self.list(peer);
-        }
-    }
-
-    /// Until [`uncork`](Self::uncork), frames are only gathered. They must all be for one peer.
-    pub(crate) fn cork(&mut self) {
-        self.cork = Some(false);
-    }
-
-    pub(crate) fn uncork(&mut self, peer: PeerId) {
-        if self.cork.take() == Some(true) {
-            self.write(peer);
         }
     }
 
@@ -159,15 +92,6 @@ impl Tcp {
         self.write(peer);
     }
 
-    /// Keeps a send whose last frame has been written, if the lane may still need its bytes.
-    pub(crate) fn hold(&mut self, peer: PeerId, op: OpId) -> bool {
-        let is_held = self.sessions.get_mut(peer).is_some_and(|session| session.outbox.hold(op));
-        if is_held && !self.lenders.contains(&peer) {
-            self.lenders.push(peer);
-        }
-        is_held
-    }
-
     /// A send that was held, and whether its bytes are safe with the lane or the peer.
     pub(crate) fn next_returned(&mut self) -> Option<(PeerId, OpId, bool)> {
         let mut at = 0;
@@ -180,7 +104,7 @@ impl Tcp {
             };
             let returned = outbox.next_returned().or_else(|| {
                 // No acknowledgement is due for so few bytes.
-                (outbox.is_written() && outbox.unacknowledged() <= ACK_EVERY)
+                (outbox.has_loans() && outbox.is_written() && outbox.unacknowledged() <= ACK_EVERY)
                     .then(|| outbox.copy_loans())?;
                 outbox.next_returned()
             });
@@ -196,10 +120,7 @@ impl Tcp {
     #[inline]
     pub(crate) fn poll(&mut self) -> &[PeerId] {
         self.departed.clear();
-        for peer in self.coalescing.drain(..) {
-            let socket = self.sessions.get(peer).and_then(|session| session.socket());
-            socket.into_iter().for_each(|socket| self.sockets.coalesce(socket, false));
-        }
+        self.end_bursts();
         match self.attention.next_round() {
             Look::AtAll => self.look_at_all(),
             Look::At(peer) => self.serve(peer),
@@ -331,26 +252,6 @@ impl Tcp {
                 && !it.is_blocked
                 && it.outbox.unacknowledged() < WINDOW
         })
-    }
-
-    #[inline]
-    fn commit(&mut self, peer: PeerId) {
-        self.sessions[peer].note_added(Kind::Frame);
-        match &mut self.cork {
-            Some(has_frames) => *has_frames = true,
-            None => self.write(peer),
-        }
-    }
-
-    fn write(&mut self, peer: PeerId) {
-        let session = &mut self.sessions[peer];
-        session.write(&mut *self.sockets);
-        if let Some(socket) = session.socket().filter(|_| session.begins_burst()) {
-            self.sockets.coalesce(socket, true);
-            self.coalescing.push(peer);
-        }
-        self.attention.note_traffic(peer);
-        self.note_use(peer);
     }
 
     #[cold]

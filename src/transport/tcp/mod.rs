@@ -4,6 +4,8 @@
 //! moves frames through a `session`'s `outbox` and `inbox`. All I/O is behind [`Sockets`].
 
 mod answer;
+mod attention;
+mod burst;
 mod close;
 mod descriptor;
 mod dial;
@@ -25,9 +27,11 @@ use std::{
 };
 
 use answer::Port;
+use attention::Attention;
+use burst::Cork;
+pub(crate) use burst::LEAST_BATCHED;
 use handshake::{Nonce, Party, Ticket};
 pub(crate) use interfaces::Interfaces;
-use lane::Attention;
 pub(crate) use lane::LEAST_LENT;
 pub(crate) use listen::{Applicant, ListenerId};
 use rustc_hash::FxHashMap;
@@ -91,8 +95,8 @@ pub(crate) struct Tcp {
     busy: Vec<PeerId>,
     /// Those that may be without a connection.
     dialling: Vec<PeerId>,
-    /// Those whose kernel is packing a burst.
-    coalescing: Vec<PeerId>,
+    /// Those of which we or the kernel may be holding frames back.
+    bursting: Vec<PeerId>,
     /// Those that may hold sends.
     lenders: Vec<PeerId>,
     /// The sends of the sessions that have gone, and whether their bytes were acknowledged.
@@ -100,8 +104,7 @@ pub(crate) struct Tcp {
     /// Sessions that have gone since the last poll. A handler may be reading a frame of one.
     #[allow(clippy::vec_box, reason = "they are boxed already")]
     departed: Vec<Box<Session>>,
-    /// While frames for a peer are only gathered: whether there have been any.
-    cork: Option<bool>,
+    cork: Option<Cork>,
     attention: Attention,
     news: VecDeque<News>,
     /// There is work for a tick.
@@ -143,7 +146,7 @@ impl Tcp {
             ready: Vec::new(),
             busy: Vec::new(),
             dialling: Vec::new(),
-            coalescing: Vec::new(),
+            bursting: Vec::new(),
             lenders: Vec::new(),
             returned: Vec::new(),
             departed: Vec::new(),
@@ -221,6 +224,7 @@ impl Tcp {
     pub(crate) fn tick(&mut self, roster: &mut Roster) {
         self.attention.note_tick();
         self.due = false;
+        self.end_bursts();
         for (socket, role) in self.serve_streams() {
             // An earlier one may have closed it.
             match (self.roles.contains_key(&socket), role) {
@@ -277,13 +281,14 @@ impl Tcp {
         self.roles.remove(&socket);
         self.hang_up(peer, true);
         self.roles.insert(socket, Role::Stream(peer));
-        self.sockets.establish(socket);
+        self.sockets.establish(socket, &|ip| self.interfaces.is_neighbour(ip));
         let session = &mut self.sessions[peer];
         if session.epoch != 0 {
             self.log.info(format_args!("TCP reaches peer {} again", peer.0));
         }
         session.epoch = session.epoch.max(theirs.epoch).saturating_add(1);
-        (session.connection, session.is_blocked) = (Connection::Up(socket), false);
+        (session.connection, session.is_blocked, session.is_coalescing) =
+            (Connection::Up(socket), false, false);
         _ = session.outbox.resume(theirs.received);
         session.write(&mut *self.sockets);
     }

@@ -11,7 +11,7 @@ use crate::{protocol::OpId, shm::ring::Corrupt};
 const PIECE: usize = 64 << 10;
 const MOST_SPARE: usize = 4;
 /// In one write.
-pub(super) const MOST_PIECES: usize = 32;
+pub(super) const MOST_PIECES: usize = 40;
 
 #[derive(Debug)]
 enum Piece {
@@ -40,8 +40,8 @@ pub(super) struct Outbox {
     end: u64,
     /// Where the last lent piece ends.
     lent_until: u64,
-    /// The sends that are over once so much has been acknowledged.
-    lenders: VecDeque<(u64, OpId)>,
+    /// The sends that are over once so much has been acknowledged, and so much written.
+    lenders: VecDeque<(u64, u64, OpId)>,
     spare: Vec<Vec<u8>>,
     /// The stream has ended in the middle of a record, so nothing may follow.
     is_cut: bool,
@@ -115,21 +115,29 @@ impl Outbox {
         }
     }
 
-    /// Keeps a send until all that has been lent so far is free. False if it is already.
-    pub(super) fn hold(&mut self, op: OpId) -> bool {
-        let is_lent = self.lent_until > self.acked;
-        self.lenders.extend(is_lent.then_some((self.lent_until, op)));
-        is_lent
+    /// Keeps a send until all so far has been written, and what has been lent is free.
+    pub(super) fn hold(&mut self, op: OpId) {
+        self.lenders.push_back((self.lent_until, self.end, op));
+    }
+
+    pub(super) fn has_loans(&self) -> bool {
+        self.lent_until > self.acked
+    }
+
+    #[inline]
+    pub(super) fn unwritten_len(&self) -> usize {
+        (self.end - self.written) as usize
     }
 
     pub(super) fn has_lenders(&self) -> bool {
         !self.lenders.is_empty()
     }
 
-    /// A send whose bytes are free again.
+    /// A send that is over.
     pub(super) fn next_returned(&mut self) -> Option<OpId> {
-        let &(until, op) = self.lenders.front().filter(|_| !self.is_cut)?;
-        (until <= self.acked || self.lent_until == 0).then(|| self.lenders.pop_front())?;
+        let &(lent, end, op) = self.lenders.front().filter(|_| !self.is_cut)?;
+        ((lent <= self.acked || self.lent_until == 0) && end <= self.furthest)
+            .then(|| self.lenders.pop_front())?;
         Some(op)
     }
 
@@ -144,13 +152,13 @@ impl Outbox {
             }
         }
         self.lent_until = 0;
-        self.lenders.iter_mut().for_each(|(until, _)| *until = 0);
+        self.lenders.iter_mut().for_each(|(lent, ..)| *lent = 0);
     }
 
     /// Lets go of every lent byte. A record that needs one ends the stream, in its middle if it has begun. What has
     /// been written can then no longer be sent again.
     pub(super) fn abandon_loans(&mut self) {
-        if self.lent_until > self.acked {
+        if self.has_loans() {
             self.is_cut = self.has_unwritten_loan();
             let rest = if self.is_cut {
                 Vec::new()
@@ -165,7 +173,7 @@ impl Outbox {
     }
 
     pub(super) fn into_lenders(self) -> impl Iterator<Item = OpId> {
-        self.lenders.into_iter().map(|(_, op)| op)
+        self.lenders.into_iter().map(|(.., op)| op)
     }
 
     /// What is next to be written, in order.
@@ -279,7 +287,7 @@ mod tests {
                     1 if sent < lens.len() && lens[sent] != 0 => {
                         // SAFETY: the body is changed only once it has been returned.
                         unsafe { outbox.lend(header(lens[sent]), &[], &bodies[sent]) };
-                        assert!(outbox.hold(OpId(sent as u32)));
+                        outbox.hold(OpId(sent as u32));
                         sent += 1;
                     }
                     2 | 3 => {

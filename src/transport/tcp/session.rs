@@ -22,8 +22,7 @@ use crate::{
 
 /// A receiver acknowledges with each record that it sends, and by itself once this much is unacknowledged.
 pub(super) const ACK_EVERY: usize = 256 << 10;
-/// After so many writes with no poll between them, Nagle's algorithm packs the next ones. The kernel holds
-/// them, so they leave whatever becomes of this process.
+/// So many writes with no poll between them begin a burst, whose frames share packets.
 const BURST: u8 = 3;
 
 #[derive(Debug)]
@@ -93,6 +92,10 @@ pub(super) struct Session {
     pub(super) is_blocked: bool,
     /// The writes since this round of polling.
     burst: (u8, u32),
+    /// Nagle's algorithm is on.
+    pub(super) is_coalescing: bool,
+    /// It is in `Tcp::bursting`.
+    pub(super) is_bursting: bool,
 }
 
 /// What has come to the front, other than a frame.
@@ -137,6 +140,8 @@ impl Session {
             frames_end: 0,
             is_blocked: false,
             burst: (0, 0),
+            is_coalescing: false,
+            is_bursting: false,
         }
     }
 
@@ -190,12 +195,18 @@ impl Session {
         self.note_added(kind);
     }
 
-    /// Counts a write, and says whether a burst begins with it.
     #[inline]
-    pub(super) fn begins_burst(&mut self) -> bool {
-        let count = self.burst.0;
-        self.burst.0 = BURST.min(count + 1);
-        count + 1 == BURST
+    pub(super) fn count_write(&mut self) {
+        self.burst.0 = BURST.min(self.burst.0 + 1);
+    }
+
+    pub(super) fn end_burst(&mut self) {
+        (self.burst.0, self.is_bursting) = (0, false);
+    }
+
+    #[inline]
+    pub(super) fn is_in_burst(&self, round: u32) -> bool {
+        self.burst == (BURST, round)
     }
 
     /// Gives the kernel all that it will take.

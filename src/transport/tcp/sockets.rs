@@ -3,7 +3,7 @@
 use std::{
     fmt::Debug,
     io::{self, IoSlice},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -37,7 +37,7 @@ pub(crate) trait Sockets: Debug + Send {
     fn is_connected(&self, socket: Socket) -> bool;
     fn near_end(&self, socket: Socket) -> Option<SocketAddr>;
     /// The handshake is over, so from now on the socket calls the service only when it is [armed](Self::arm).
-    fn establish(&mut self, socket: Socket);
+    fn establish(&mut self, socket: Socket, is_neighbour: &dyn Fn(IpAddr) -> bool);
     /// With `reset`, unsent bytes are dropped, and neither end lingers in `TIME_WAIT`.
     fn close(&mut self, socket: Socket, reset: bool);
 

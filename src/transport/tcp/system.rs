@@ -191,8 +191,19 @@ impl Sockets for System {
         net::getsockname(self.get(socket)).and_then(SocketAddr::try_from).ok().map(canonical)
     }
 
-    fn establish(&mut self, socket: Socket) {
-        self.get(socket).end_urgency();
+    fn establish(&mut self, socket: Socket, is_neighbour: &dyn Fn(IpAddr) -> bool) {
+        let socket = self.get(socket);
+        socket.end_urgency();
+        // BBR is made for long paths. Within a subnet, the timer that paces its packets halves the bandwidth.
+        if sockopt::tcp_congestion(socket).is_ok_and(|name| name.starts_with("bbr"))
+            && let Ok(Some(Ok(far))) =
+                net::getpeername(socket).map(|it| it.map(SocketAddr::try_from))
+            && is_neighbour(far.ip().to_canonical())
+        {
+            // Every user is allowed the second.
+            _ = sockopt::set_tcp_congestion(socket, "cubic")
+                .or_else(|_| sockopt::set_tcp_congestion(socket, "reno"));
+        }
     }
 
     fn close(&mut self, socket: Socket, reset: bool) {

@@ -112,5 +112,5 @@ void flush(ucp_ep_h ep);
 
 /* The parts. */
 void tags(void), requests(void), datatypes(void), active(void), streams(void), rma(void), atomics(void), wakeup(void);
-void threads(void), closing(void), realm(void), death(void), force(void), ordering(void), listener(void);
+void threads(void), closing(void), realm(void), death(void), force(void), ordering(void), listeners(void);
 void flushes(void), foreign(void), gpu(void), gpu_faults(void);

@@ -18,7 +18,7 @@ static const struct part {
     int is_portable;
 } parts[] = {PORTABLE(tags),  PORTABLE(requests), PORTABLE(datatypes), PORTABLE(active),  PORTABLE(streams),
              PORTABLE(rma),   PORTABLE(atomics),  PORTABLE(wakeup),    PORTABLE(threads), PORTABLE(closing),
-             PORTABLE(realm), NAMED(death),       NAMED(force),        NAMED(ordering),   NAMED(listener),
+             PORTABLE(realm), NAMED(death),       NAMED(force),        NAMED(ordering),   NAMED(listeners),
              NAMED(flushes),  NAMED(foreign),     NAMED(gpu),          {"gpu-faults", gpu_faults, 0}};
 
 int side = -1, other, channel;
