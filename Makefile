@@ -156,6 +156,7 @@ lint: ## Check the format, lints, documentation, scripts and C
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps --all-features --lib
 	scripts/check-api
 	shellcheck .ci/run scripts/*
+	pyflakes3 tests/c
 	$(if $(C_SOURCES),cppcheck --quiet --error-exitcode=1 --inline-suppr \
 		--enable=warning --enable=performance --enable=portability $(C_SOURCES))
 

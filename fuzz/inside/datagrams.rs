@@ -28,9 +28,9 @@ pub fn datagrams(bytes: &[u8]) {
         path.mtu
     ))));
 
-    let from = Address { worker: 1, host: 2, rails }.to_bytes();
+    let from = Address { rails, ..Address::new(1, 2) }.to_bytes();
     let len = (from.len() as u16).to_le_bytes();
-    decode(&[&[2][..], &[0; 8], &len, &from, rest].concat());
+    decode(&[&[4][..], &[1; 18], &len, &from, rest].concat());
 }
 
 fn decode(bytes: &[u8]) {

@@ -8,6 +8,7 @@ mod input;
 mod one_sided;
 mod protocol;
 mod ring;
+mod tcp;
 
 pub use datagrams::datagrams;
 pub use frames::frames;
@@ -16,3 +17,4 @@ pub use input::Input;
 pub use one_sided::one_sided;
 pub use protocol::protocol;
 pub use ring::ring;
+pub use tcp::tcp;

@@ -13,7 +13,7 @@ pub mod system;
 
 pub use event_loop::Host;
 pub use job::{Job, skip};
-pub use rank::{Memory, Rank};
+pub use rank::{Memory, Rank, SECRET};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -12,6 +12,9 @@ use super::{board, pattern};
 /// The tag of [`Rank::greet`], which no test uses.
 const GREETING: u64 = u64::MAX;
 
+/// Where an address has its secret.
+pub const SECRET: std::ops::Range<usize> = 23..39;
+
 /// The two kinds of memory that a message can lie in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -46,6 +49,15 @@ impl Rank {
 
     pub fn address_of(index: usize) -> Address {
         board::read(&format!("address-{index}"))
+    }
+
+    /// The same with a wrong secret.
+    pub fn forged_address_of(index: usize) -> Address {
+        let mut bytes = Self::address_of(index).to_bytes();
+        bytes[SECRET.start] ^= 1;
+        let (body, checksum) = bytes.split_last_chunk_mut::<4>().unwrap();
+        *checksum = crc32fast::hash(body).to_le_bytes();
+        Address::from_bytes(&bytes).unwrap()
     }
 
     /// The endpoint of rank `index`. No handshake starts yet.

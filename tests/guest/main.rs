@@ -7,6 +7,7 @@ mod common;
 #[cfg(feature = "rdma")]
 mod busy;
 #[cfg(all(feature = "placement", feature = "rdma"))]
+mod detours;
 mod experiments;
 #[cfg(feature = "rdma")]
 mod faults;

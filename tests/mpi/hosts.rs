@@ -12,7 +12,9 @@ use crate::{
 
 fn open_mpi_runs(way: Way) {
     let (Some(mut mpi), Some(hosts)) = (Mpi::open_mpi(), Hosts::new()) else { return };
-    let (agent, launcher) = (mpi.tree.path("agent"), mpi.tree.path("launcher"));
+    // Open MPI splits the path of its agent at spaces, and the tree's has some.
+    let folder = tempfile::tempdir().unwrap();
+    let [agent, launcher] = ["agent", "launcher"].map(|name| folder.path().join(name));
     let enter = format!("HOSTS={} exec '{}'", hosts.number, hosts::SCRIPT);
     let options = format!(
         "--host host0:2,{}:2 --mca plm_rsh_agent '{}' --mca oob_tcp_if_include eth0 --bind-to none",

@@ -109,7 +109,9 @@ fn listeners_do_as_they_do_on_ucx_itself() {
 #[test]
 fn ucp_calls_keep_their_promises_over_tcp() {
     let (Some(calls), tree) = (calls(), Tree::new()) else { return };
-    let parts = [&PORTABLE[..], &["death", "flushes", "force", "ordering", "listeners"]].concat();
+    let mut parts =
+        [&PORTABLE[..], &["death", "flushes", "force", "ordering", "listeners"]].concat();
+    parts.sort_unstable();
     passes(tree.exec().arg(calls).env("NEARWIRE_LANES", "tcp"), &parts);
 }
 

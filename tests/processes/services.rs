@@ -4,7 +4,7 @@ use std::{fs, net::SocketAddr, time::Duration};
 
 use nearwire::{Context, Endpoint, Error, Filter, Lane, Listener, Loss, WindowKey};
 
-use crate::common::{Job, KIB, MIB, Rank, board, hosts, pattern, system};
+use crate::common::{Job, KIB, MIB, Rank, SECRET, board, hosts, pattern, system};
 
 fn listen(rank: &mut Rank, host: &str) -> Listener {
     let listener = rank.listen(format!("{host}:0")).unwrap();
@@ -122,7 +122,7 @@ fn an_untrusted_client_reaches_only_the_window_whose_key_it_is_given() {
             window
         });
         let key = open.client_key().to_bytes();
-        let secret = &rank.address().to_bytes()[23..39];
+        let secret = &rank.address().to_bytes()[SECRET];
         assert!(!key.windows(16).any(|it| it == secret));
         rank.send(client, 1, &key).unwrap();
         assert_eq!(loss(rank, client), Loss::Closed);

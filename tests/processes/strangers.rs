@@ -6,24 +6,13 @@ use std::{
     time::Duration,
 };
 
-use nearwire::{Address, Error};
+use nearwire::Error;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketType, eth};
 
-use crate::common::{Job, KIB, MIB, Rank, board, hosts, system};
-
-/// Where an address has its secret.
-const SECRET: std::ops::Range<usize> = 23..39;
+use crate::common::{Job, KIB, MIB, Rank, SECRET, board, hosts, system};
 
 fn over_tcp<'a>() -> Job<'a> {
     Job::new().env("NEARWIRE_LANES", "tcp")
-}
-
-fn with_wrong_secret(address: &Address) -> Address {
-    let mut bytes = address.to_bytes();
-    bytes[SECRET.start] ^= 1;
-    let (body, checksum) = bytes.split_last_chunk_mut::<4>().unwrap();
-    *checksum = crc32fast::hash(body).to_le_bytes();
-    Address::from_bytes(&bytes).unwrap()
 }
 
 #[test]
@@ -34,7 +23,7 @@ fn a_caller_with_a_wrong_secret_is_refused_and_leaves_no_trace() {
         assert_eq!(hosts::connections(), []);
     };
     let caller = |rank: &mut Rank| {
-        let peer = rank.connect(&with_wrong_secret(&Rank::address_of(0))).unwrap();
+        let peer = rank.connect(&Rank::forged_address_of(0)).unwrap();
         let error = rank.send(peer, 1, b"in").and_then(|()| rank.recv(peer, &mut [])).unwrap_err();
         assert!(error.to_string().contains("secret"), "{error}");
     };

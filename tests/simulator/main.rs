@@ -1,6 +1,7 @@
 //! The simulator itself: its faults, reports, replays, and how it treats the ranks' code.
 
 mod busy;
+mod ethernet;
 mod faults;
 mod flow;
 mod loopback;

@@ -1,6 +1,6 @@
 //! Sixteen processes talk, each with every other, while some are killed, stopped and restarted.
 //!
-//! It lasts `SOAK_SECONDS`, or five. In the guest every lane is a queue pair, and rails flap.
+//! It lasts `SOAK_SECONDS`, or five. Some ranks have only TCP. In the guest every lane is a queue pair, and rails flap.
 //! `SOAK_SEED` chooses the blows, but not how they fall among the messages.
 #![allow(unsafe_code)]
 

@@ -35,11 +35,15 @@ impl Life {
         roster::register(directory, number);
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", "soak", "--nocapture"]).env(LIFE, number.to_string());
+        command.env("NEARWIRE_INTERFACES", "lo");
         if machine::is_guest() {
             command.env("NEARWIRE_DEVICES", machine::devices_of(number % 2, 2));
-            command.env("NEARWIRE_LANES", "rdma").env("NEARWIRE_RDMA_TIMEOUT", "60s");
+            let lanes = if number.is_multiple_of(3) { "rdma" } else { "rdma,tcp" };
+            command.env("NEARWIRE_LANES", lanes).env("NEARWIRE_RDMA_TIMEOUT", "60s");
         } else if number % 5 == 3 {
             command.env("NEARWIRE_MOVERS", "ring");
+        } else if number % 5 == 1 {
+            command.env("NEARWIRE_LANES", "tcp");
         }
         Self {
             number,
