@@ -483,6 +483,9 @@ enum nw_error nw_connect_to(struct nw_worker *worker,
 enum nw_error nw_close(struct nw_worker *worker,
                        nw_endpoint peer);
 
+// Starts to close the endpoint. A handler may do this.
+enum nw_error nw_start_close(struct nw_worker *worker, nw_endpoint peer, nw_request *request);
+
 // Closes the endpoint at once. Its unfinished operations fail, and what is on its way may be lost.
 enum nw_error nw_abort(struct nw_worker *worker, nw_endpoint peer);
 

@@ -181,10 +181,6 @@ impl Config {
         let (mut config, unknown) = Self::from_variables(std::env::vars_os())?;
         let launched = || launcher::local_ranks(|name| std::env::var(name).ok());
         config.local_ranks = config.local_ranks.or_else(launched);
-        if config.interfaces.is_empty() && launcher::shows_one_host(|name| std::env::var(name).ok())
-        {
-            config = config.one_host();
-        }
         for name in unknown {
             config.log.warn(format_args!("ignoring a variable: {}", no_such_setting(&name)));
         }
@@ -269,6 +265,13 @@ impl Config {
     #[must_use]
     pub fn one_host(self) -> Self {
         Self { interfaces: vec!["lo".into()], ..self }
+    }
+
+    /// The same if the launcher shows one host, and no interface has been named.
+    pub(crate) fn for_launcher(self) -> Self {
+        let is_alone =
+            self.interfaces.is_empty() && launcher::shows_one_host(|name| std::env::var(name).ok());
+        if is_alone { self.one_host() } else { self }
     }
 
     /// Describes every setting, for a program's `--help`.

@@ -131,3 +131,7 @@ struct Embedding;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/collectives.md")]
 struct Collectives;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/services.md")]
+struct Services;

@@ -22,6 +22,14 @@ impl Hosts {
         Ok(Self { number: Some(holder.read_line()?), _holder: Some(holder.into()) })
     }
 
+    /// Of all new connections on both.
+    pub fn set_congestion_control(&self, name: &str) -> Result<()> {
+        let script = format!("echo {name} >/proc/sys/net/ipv4/tcp_congestion_control");
+        (0..2).try_for_each(|host| {
+            Process::start(self.command(host, "sh").args(["-c", &script]))?.finish().map(drop)
+        })
+    }
+
     /// Those that this process was started on.
     pub fn inherited() -> Self {
         Self { number: env::var("HOSTS").ok(), _holder: None }

@@ -1,7 +1,7 @@
 //! Calls that return when their operation is over.
 #![allow(unsafe_code)]
 
-use super::{Buffer, Envelope, Filter, Worker, envelope::claimed};
+use super::{Buffer, Envelope, Filter, Worker, envelope::claimed, listen::MOST_FOR_STRANGERS};
 use crate::{
     engine::{Found, Memory, Refusal},
     error::{Error, Result},
@@ -91,7 +91,7 @@ impl Worker {
     /// Like [`recv`](Self::recv), but lends the message to `read`, and so needs no buffer.
     /// An eager message of up to 16 KiB is read where it arrived, with no copy.
     ///
-    /// A message of more than 1 GiB gives [`Error::Truncated`](crate::Error::Truncated) with its status, and
+    /// A message of more than 1 GiB, or 16 MiB from an untrusted client, gives [`Error::Truncated`](crate::Error::Truncated) with its status, and
     /// is left for a `recv` with the same [`Filter`].
     #[inline]
     pub fn recv_with<R>(
@@ -123,7 +123,9 @@ impl Worker {
                     }
                 }
             }
-            if status.len > MOST_STAGED {
+            let is_too_long = status.len > MOST_FOR_STRANGERS
+                && self.core.lock().is_untrusted(found.message().source);
+            if is_too_long || status.len > MOST_STAGED {
                 return Err(Error::Truncated { status, capacity: 0 });
             }
             let mut room = self.take_staging(status.len)?;

@@ -41,7 +41,7 @@ impl Context {
         if config.movers.contains(Mover::Cma) {
             yama::open_to_job(config.log);
         }
-        let machine = Arc::new(Machine::open(config)?);
+        let machine = Arc::new(Machine::open(config.for_launcher())?);
         let profile = Arc::new(Profile::of(&machine.config, Some(&machine.topology))?);
         let lanes = Arc::new(RemoteLanes::open(&machine)?);
         let registry = lanes.registry().cloned();

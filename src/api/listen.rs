@@ -50,6 +50,8 @@ impl ConnectionRequest {
     pub fn reject(self) {}
 }
 
+/// The longest message of an untrusted client's for which the library finds room by itself.
+pub(super) const MOST_FOR_STRANGERS: usize = 16 << 20;
 const FOREIGN: Error = Error::Misuse("the listener is another worker's; use that one");
 
 impl Worker {

@@ -8,6 +8,13 @@ use crate::{
 };
 
 impl Config {
+    /// The addresses at which a worker would have its peers call it over TCP, the best first.
+    pub fn tcp_addresses(&self) -> crate::Result<Vec<std::net::IpAddr>> {
+        let find =
+            || crate::transport::tcp::Interfaces::find(&self.interfaces).map(|it| it.offered);
+        if self.lanes.tcp { find() } else { Ok(Vec::new()) }
+    }
+
     /// Why `mover` cannot work between the processes of this machine, and how to get it.
     ///
     /// `None` if nothing is known to stand in its way. A particular peer may still deny it.

@@ -66,8 +66,9 @@ impl Worker {
     /// Has a signal or a [`waker`](Self::waker) end any blocking call, with [`Error::Woken`]. A signal does so if its
     /// handler runs on this thread while that sleeps.
     ///
-    /// A wait for a condition or a message simply returns. An operation is cancelled first, and goes on if it is too
-    /// late for that; a second interruption then [aborts](Self::abort) its endpoint.
+    /// A wait for a message simply returns, and [`wait_until`](Self::wait_until) says false. An operation, or a request
+    /// that is waited for, is cancelled first, and goes on if it is too late for that; a second interruption then
+    /// [aborts](Self::abort) its endpoint. A [`close`](Self::close) becomes an abort at once.
     pub fn set_interruptible(&mut self, is_on: bool) {
         self.core.lock().set_interruptible(is_on);
     }

@@ -5,9 +5,13 @@ use std::ffi::{CStr, CString, c_char};
 use super::{
     arguments::{create, destroy, endpoint, handle, number, nw_endpoint, result},
     error::{Fault, Outcome, guard, nw_error},
+    requests::{nw_request, start},
     worker::{enter, nw_worker},
 };
-use crate::{ConnectionRequest, Listener};
+use crate::{
+    ConnectionRequest, Listener,
+    engine::{Engine, Manner},
+};
 
 /// A port at which clients ask to connect.
 pub struct nw_listener(Listener);
@@ -145,6 +149,20 @@ pub unsafe extern "C" fn nw_connect_to(
 pub unsafe extern "C" fn nw_close(worker: *mut nw_worker, peer: nw_endpoint) -> nw_error {
     // SAFETY: the header's terms.
     guard(|| unsafe { enter(worker) }?.close(endpoint(peer)).map_err(Fault::from))
+}
+
+/// Starts to close the endpoint. A handler may do this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_start_close(
+    worker: *mut nw_worker,
+    peer: nw_endpoint,
+    request: *mut nw_request,
+) -> nw_error {
+    let close = move |engine: &mut Engine| {
+        engine.start_close(engine.peer(endpoint(peer))?, Manner::Graceful)
+    };
+    // SAFETY: the header's terms.
+    unsafe { start(worker, request, || Ok(close)) }
 }
 
 /// Closes the endpoint at once. Its unfinished operations fail, and what is on its way may be lost.

@@ -144,7 +144,8 @@ impl GpuList {
     /// Waits until all that has been put by kernels that have ended has taken effect.
     pub fn flush(&self, worker: &mut Worker) -> Result<()> {
         worker.check(self.endpoint)?;
-        worker.wait_until(None, |_| self.queue.is_drained() || self.queue.failure().is_some());
+        let is_over = || self.queue.is_drained() || self.queue.failure().is_some();
+        worker.wait_with(None, |_, _| is_over().then_some(()))?;
         worker.flush(self.endpoint)?;
         self.queue.failure().map_or(Ok(()), |_| self.check(worker))
     }

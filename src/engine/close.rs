@@ -34,6 +34,7 @@ impl Engine {
         self.take_notices();
         self.rma.lose(&mut self.base, peer);
         self.rendezvous.lose(&mut self.base, peer);
+        self.vigil.strangers.remove(&peer);
         self.bury(peer);
     }
 

@@ -75,8 +75,10 @@ impl Engine {
                 Manner::Graceful => self.base.protocol.awaits(peer) || self.rma.is_moving(peer),
                 _ => self.base.protocol.backlogged().contains(&peer),
             };
-            closing.is_delivering = !is_sending;
+            let was_delivering = std::mem::replace(&mut closing.is_delivering, !is_sending);
             if is_sending || !self.base.transport.is_delivered(peer) {
+                let tcp = self.base.transport.tcp_mut().filter(|_| !is_sending && !was_delivering);
+                tcp.into_iter().for_each(|tcp| tcp.hurry(peer));
                 return false;
             }
         }

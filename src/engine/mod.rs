@@ -47,6 +47,7 @@ pub(crate) mod rma;
 mod service;
 mod stalls;
 mod stand_in;
+mod strangers;
 mod wait;
 mod watch;
 

@@ -9,7 +9,7 @@ use std::{
 use super::{
     active::Active,
     base::Base,
-    records::{Closing, Graveyard},
+    records::{Closing, Graveyard, Vigil},
     refusal::Refusal,
     rendezvous::Rendezvous,
     rma::Rma,
@@ -24,7 +24,7 @@ use crate::{
     route::Planner,
     shm::alarm::{Timer, Wakeup},
     status::{Endpoint, Status},
-    transport::{Event, Transport},
+    transport::{Event, Transport, tcp},
 };
 
 #[derive(Debug)]
@@ -36,6 +36,7 @@ pub(crate) struct Engine {
     pub(super) lending: Lending,
     pub(super) closings: Vec<Closing>,
     pub(super) graveyard: Graveyard,
+    pub(super) vigil: Vigil,
     /// The tasks that wait for a listener's next client.
     pub(super) awaiting_clients: Vec<Waker>,
     pub(super) trusts_clients: bool,
@@ -71,6 +72,8 @@ pub(super) struct Alarms {
     /// A signal or a waker is to end a blocking call, and one has come.
     pub(super) is_interruptible: bool,
     pub(super) is_interrupted: bool,
+    /// The service has ended the owner's sleep. That is no interruption.
+    pub(super) is_nudged: bool,
     /// [`Engine::news`] at the end of the last `arm`.
     pub(super) news: u64,
     /// The last `arm` let the owner sleep.
@@ -99,6 +102,7 @@ impl Engine {
             lending: Lending::new(config.unexpected_limit),
             closings: Vec::new(),
             graveyard: Graveyard::default(),
+            vigil: Vigil::new(tcp::timeout(config)),
             awaiting_clients: Vec::new(),
             trusts_clients: config.trusts_clients,
             found: None,

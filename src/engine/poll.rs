@@ -80,7 +80,7 @@ impl Engine {
         self.base.transport.tick();
         self.lending.trim(&self.base.protocol);
         self.stop_if_asked(None);
-        let busy = self.handle_events() | self.flush();
+        let busy = self.handle_events() | self.look_at_strangers() | self.flush();
         self.reclaim();
         // A wait that never sleeps would not look.
         let busy = busy | (self.alarms.is_interruptible && self.is_woken());
@@ -339,6 +339,9 @@ impl Engine {
                     ));
                     base.protocol.open(peer, terms);
                     base.peers.open(peer, base.planner.route(site));
+                    if !terms.is_trusted {
+                        self.watch_stranger(peer);
+                    }
                 }
                 Event::Lost(peer, loss) => {
                     base.admit(peer);

@@ -1,9 +1,11 @@
-//! What the engine keeps of the endpoints that are closing, and of those that have ended.
+//! What the engine keeps of the endpoints that are closing, of those that have ended, and of untrusted ones.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
+
+use rustc_hash::FxHashMap;
 
 use super::requests::RequestId;
-use crate::protocol::PeerId;
+use crate::protocol::{Mark, PeerId};
 
 /// What a close waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,4 +40,22 @@ pub(super) struct Graveyard {
     /// The untrusted clients that have left messages, oldest first, with their bytes, and the sum of those.
     pub(super) leavers: VecDeque<(PeerId, u64)>,
     pub(super) left: u64,
+}
+
+/// How far a client had come with each kind of transfer at the last look, and for how many looks it has stood there.
+#[derive(Debug, Default)]
+pub(super) struct Stranger(pub(super) [(Option<Mark>, u8); 3]);
+
+#[derive(Debug)]
+pub(super) struct Vigil {
+    pub(super) strangers: FxHashMap<PeerId, Stranger>,
+    pub(super) timeout: Duration,
+    pub(super) next_look: Duration,
+    pub(super) imposed: usize,
+}
+
+impl Vigil {
+    pub(super) fn new(timeout: Duration) -> Self {
+        Self { strangers: FxHashMap::default(), timeout, next_look: Duration::MAX, imposed: 0 }
+    }
 }

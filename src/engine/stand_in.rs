@@ -1,6 +1,6 @@
 //! What is done for a worker while its owner is away, and how a worker asks that of its peers.
 
-use std::{task::Wake, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use super::{biased::Visitor, close::guarded, parts::Engine, poll::NO_INTEREST};
 use crate::shm::lane::CloseReason;
@@ -78,8 +78,12 @@ impl Engine {
         if let Some(wakeup) = self.alarms.wakeup.clone().filter(|_| self.alarms.is_armed) {
             let stood_in = std::mem::take(&mut self.stood_in);
             // An owner that has not answered the last wake-up is not waiting, so nothing is armed or lent for it.
-            if wakeup.is_pending() || is_packing || !self.arm().unwrap_or(false) {
-                wakeup.wake_by_ref();
+            if wakeup.is_pending()
+                || self.alarms.is_nudged
+                || is_packing
+                || !self.arm().unwrap_or(false)
+            {
+                self.alarms.is_nudged = true;
                 wakeup.interrupt();
             }
             (self.alarms.is_armed, self.stood_in) = (true, stood_in);

@@ -220,6 +220,7 @@ impl Engine {
                 self.base.transport.take_signal() && self.alarms.is_interruptible;
             self.stop_if_asked(interest.watch);
             self.handle_events();
+            self.look_at_strangers();
         }
     }
 
@@ -229,14 +230,16 @@ impl Engine {
             || self.closings.iter().any(|it| it.is_delivering);
         self.knock(true)
             .min(if must_watch { NAP } else { Duration::MAX })
+            .min(self.time_to_next_look())
             .min(self.lending.longest_sleep(&self.base.protocol))
     }
 
     /// Whether another thread has asked to end this sleep. That counts as news.
     pub(super) fn is_woken(&mut self) -> bool {
         let woken = self.alarms.wakeup.as_ref().is_some_and(|wakeup| wakeup.take());
-        self.base.events += u64::from(woken);
         self.alarms.is_interrupted |= woken && self.alarms.is_interruptible;
+        let woken = woken | std::mem::take(&mut self.alarms.is_nudged);
+        self.base.events += u64::from(woken);
         woken
     }
 }

@@ -207,7 +207,9 @@ fn number(name: &str) -> Result<usize> {
 }
 
 fn bad_reply(verb: &str, reply: &str) -> Error {
-    Error::Job(format!("the launcher answered PMI's `{verb}` with `{:.200}`", reply.trim()))
+    // A value holds a worker's secret.
+    let shown = reply.split_once("value=").map_or(reply, |(start, _)| start).trim();
+    Error::Job(format!("the launcher answered PMI's `{verb}` with `{shown:.200}`"))
 }
 
 #[cfg(test)]

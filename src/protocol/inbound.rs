@@ -48,7 +48,7 @@ pub(super) struct Assembly {
     pub(super) target: Target,
     pub(super) arrival: Arrival,
     class: Class,
-    filled: usize,
+    pub(super) filled: usize,
     receipt: Option<Ticket>,
 }
 

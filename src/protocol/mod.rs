@@ -43,6 +43,7 @@ use std::{collections::VecDeque, ops::Range};
 pub(crate) use active::{ActiveLabel, INLINE, Nack, Part};
 pub(crate) use channel::Channel;
 pub(crate) use inbound::{Counts, Verdict};
+pub(crate) use strangers::{MOST_WAITING, Mark};
 
 pub(crate) use inspect::{Flow, Snapshot};
 pub(crate) use message::*;

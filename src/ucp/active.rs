@@ -119,6 +119,7 @@ impl Outgoing {
                 }
             }
         }
+        engine.note_imposed();
     }
 
     fn drop_refused(&mut self, engine: &mut Engine) {

@@ -54,6 +54,8 @@ pub(super) struct Entry {
     pub(super) stream: Incoming,
     /// The near and far ends, if it was made by host and port.
     pub(super) ends: Option<[SocketAddr; 2]>,
+    /// The client has made it, and not only a message that names it.
+    is_made: bool,
 }
 
 impl Entry {
@@ -94,12 +96,8 @@ impl Endpoints {
 
 impl Entered<'_> {
     /// A peer's message may name an endpoint before the client has made it.
-    pub(super) fn endpoint(&mut self, mut id: EndpointId) -> &mut Entry {
-        // A client has one, whatever it says.
-        if id.number != 0 && self.worker.core.lock().is_untrusted(id.peer) {
-            id.number = 0;
-        }
-        let worker = self.handle();
+    pub(super) fn endpoint(&mut self, id: EndpointId) -> &mut Entry {
+        let (id, worker) = (self.believed(id), self.handle());
         self.endpoints.all.entry(id).or_insert_with(|| Entry {
             handle: Box::leak(Box::new(Endpoint { worker, id })).into(),
             name: Name::default(),
@@ -109,7 +107,15 @@ impl Entered<'_> {
             failure: None,
             stream: Incoming::default(),
             ends: None,
+            is_made: false,
         })
+    }
+
+    /// An untrusted client has one endpoint, whatever it says.
+    #[inline]
+    pub(super) fn believed(&mut self, id: EndpointId) -> EndpointId {
+        let is_false = id.number != 0 && self.worker.core.lock().is_untrusted(id.peer);
+        if is_false { EndpointId { number: 0, ..id } } else { id }
     }
 
     /// The client's next endpoint to `peer`.
@@ -119,15 +125,16 @@ impl Entered<'_> {
             (&mut state.endpoints, state.worker.core.lock());
         if made.len() > 2 * engine.places() {
             // The client may still hold one that it has made.
-            all.retain(|id, _| {
-                engine.knows(id.peer) || made.get(&id.peer).is_some_and(|&made| id.number < made)
-            });
+            all.retain(|id, entry| engine.knows(id.peer) || entry.is_made);
             let held = FxHashSet::from_iter(all.keys().map(|id| id.peer));
             made.retain(|peer, _| engine.knows(*peer) || held.contains(peer));
         }
         let count = made.entry(peer).or_default();
         *count += 1;
-        EndpointId { peer, number: (*count - 1) % NUMBERS }
+        let id = EndpointId { peer, number: (*count - 1) % NUMBERS };
+        drop(engine);
+        self.endpoint(id).is_made = true;
+        id
     }
 
     fn configure(&mut self, id: EndpointId, params: Fields<ucp_ep_params_t>) {

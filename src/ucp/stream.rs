@@ -97,6 +97,7 @@ impl Entered<'_> {
     /// Takes a piece, which is `landed` or else `in_lane`.
     #[inline(never)]
     pub(super) fn feed_stream(&mut self, id: EndpointId, in_lane: &[u8], landed: Option<Bytes>) {
+        let id = self.believed(id);
         if self.endpoints.was_made(id) && !self.endpoints.all.contains_key(&id) {
             return;
         }

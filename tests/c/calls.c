@@ -347,6 +347,9 @@ static void services(void) {
     OK(nw_close(worker, server));
     FAILS(nw_send(worker, server, 0, "", 0, NULL), NW_ERR_PEER, "closed by this worker");
     FAILS(nw_recv(worker, client, 0, NULL, 0, NULL, NULL), NW_ERR_PEER, "has closed");
+    nw_request request;
+    OK(nw_start_close(worker, client, &request));
+    OK(nw_wait(worker, request, NW_FOREVER, NULL));
     OK(nw_window_destroy(window));
 
     nw_waker *waker;

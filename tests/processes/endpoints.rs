@@ -22,14 +22,14 @@ fn loss<T: std::fmt::Debug>(result: Result<T>) -> Loss {
 
 #[test]
 fn a_close_delivers_all_that_was_sent_and_the_two_may_connect_again() {
-    const LENS: [usize; 4] = [8, 5000, 200 * KIB, 6 * MIB];
+    const LENS: [usize; 5] = [8, 5000, 200 * KIB, 6 * MIB, 100 * KIB];
     let closer = |rank: &mut Rank| {
         for round in 0..3 {
             let peer = rank.peer(1);
             let waiting = rank.start_recv(peer, vec![0; 8]);
-            LENS.into_iter()
-                .for_each(|len| drop(rank.start_send(peer, round, pattern::new(round, len))));
+            let sends = LENS.map(|len| rank.start_send(peer, round, pattern::new(round, len)));
             rank.close(peer).unwrap();
+            sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
             assert_eq!(loss(rank.wait(waiting).map_err(Error::from)), Loss::ClosedHere);
             assert_eq!(loss(rank.send(peer, 1, b"late")), Loss::ClosedHere);
             rank.close(peer).unwrap();
@@ -132,4 +132,27 @@ fn a_waker_ends_the_blocking_calls_of_an_interruptible_worker_and_loses_no_messa
     assert!(matches!(worker.incoming(&listener), Err(Error::Woken)));
     worker.send(own, 1, b"whole").unwrap();
     assert_eq!(worker.recv(1, &mut [0; 8]).unwrap().len, 5);
+}
+
+#[test]
+fn news_that_the_service_brings_interrupts_no_call() {
+    let sleeper = |rank: &mut Rank| {
+        let peer = rank.greet(1);
+        rank.set_interruptible(true);
+        while !rank.arm().unwrap() {}
+        board::announce("armed");
+        // Only the service can take so much.
+        board::wait("sent");
+        (0..2000).for_each(|_| rank.get(peer, 1, 1000));
+        rank.get(peer, 2, 8);
+    };
+    let sender = |rank: &mut Rank| {
+        let peer = rank.greet(0);
+        board::wait("armed");
+        (0..2000).for_each(|_| rank.put(peer, 1, 1000));
+        board::announce("sent");
+        thread::sleep(Duration::from_millis(100));
+        rank.put(peer, 2, 8);
+    };
+    Job::new().rank(sleeper).rank(sender).run();
 }

@@ -165,6 +165,65 @@ fn a_flood_from_an_untrusted_client_is_bounded_and_others_are_served() {
     }
 }
 
+#[test]
+fn untrusted_clients_that_stand_still_hold_little_memory_and_no_call_for_ever() {
+    const CLIENTS: usize = 12;
+    let server = |rank: &mut Rank| {
+        let (listener, before) = (listen(rank, hosts::IPS[0]), system::resident_bytes());
+        let clients = [(); CLIENTS].map(|()| accept(rank, &listener));
+        clients.into_iter().for_each(|client| rank.get(client, 7, 0));
+        board::wait("offered");
+        rank.set_handler(1, |_| panic!("no payload has been sent"));
+        let error = rank.recv_with(clients[0], |_, _| ()).unwrap_err();
+        assert!(matches!(error, Error::Truncated { .. }), "{error}");
+        rank.serve_for(Duration::from_millis(100));
+        assert!(system::resident_bytes() < before + 100 * MIB);
+
+        let send = rank.start_send(clients[1], 1, vec![0; MIB]);
+        let receive = rank.recv(Filter::any(), &mut vec![0; 20 * MIB]);
+        for error in [receive.unwrap_err(), rank.wait(send).unwrap_err().error] {
+            assert!(error.to_string().contains("kept this worker waiting"), "{error}");
+        }
+    };
+    let clients = |rank: &mut Rank| {
+        let (servers, bytes): (_, &[u8]) =
+            ([(); CLIENTS].map(|()| connect(rank)), vec![1; 20 * MIB].leak());
+        servers.into_iter().for_each(|server| rank.put(server, 7, 0));
+        let _offer = rank.start_send(servers[0], 1, bytes);
+        let _offers = Vec::from_iter(
+            servers[2..].iter().map(|&to| rank.start_send_active(to, 1, &[], &bytes[..16 * MIB])),
+        );
+        rank.progress();
+        board::announce("offered");
+        board::wait("finished-0");
+        system::exit();
+    };
+    let job = Job::new().across_hosts().env_of(1, "NEARWIRE_SERVICE", "off");
+    job.env_of(0, "NEARWIRE_TCP_TIMEOUT", "1s").rank(server).rank(clients).run();
+}
+
+#[test]
+#[ignore = "it waits for 5 s"]
+fn a_client_outlasts_an_outage_during_which_the_server_has_no_room_to_send() {
+    let server = |rank: &mut Rank| {
+        let listener = listen(rank, hosts::IPS[0]);
+        let client = accept(rank, &listener);
+        rank.get(client, 1, 8);
+        hosts::partition();
+        let sends =
+            Vec::from_iter((0..40).map(|_| rank.start_send(client, 2, pattern::new(2, 60 * KIB))));
+        rank.serve_for(Duration::from_secs(5));
+        hosts::heal();
+        sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
+    };
+    let client = |rank: &mut Rank| {
+        let server = connect(rank);
+        rank.put(server, 1, 8);
+        (0..40).for_each(|_| rank.get(server, 2, 60 * KIB));
+    };
+    Job::new().across_hosts().env("NEARWIRE_TCP_TIMEOUT", "12s").rank(server).rank(client).run();
+}
+
 /// Of every four clients, one closes, one aborts, one is closed, and one leaves a message that nobody receives.
 fn churn(clients: usize, is_near: bool) {
     let size = || (system::resident_bytes(), fs::read_dir("/proc/self/fd").unwrap().count());
@@ -207,7 +266,10 @@ fn churn(clients: usize, is_near: bool) {
             rank.close(server).unwrap();
         });
     };
-    let job = Job::case(is_near).across_hosts().deadline(Duration::from_secs(600)).rank(server);
+    let job = Job::case(is_near)
+        .across_hosts()
+        .deadline(Duration::from_secs(clients as u64 / 500 + 20))
+        .rank(server);
     if is_near { job.process(|| ()) } else { job }.rank(client).run_then(|sizes| print!("{sizes}"));
 }
 

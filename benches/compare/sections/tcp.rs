@@ -19,14 +19,16 @@ use crate::{
     tools::{self, Settings},
 };
 
-/// The traffic, and the targets against UCX and against a bare socket.
-const ROWS: [(Traffic, Goal, Goal); 6] = [
-    (PingPong(8), Time(1.0), Unset),
-    (Stream(8), Speed(3.0), Unset),
-    (Stream(128), Unset, Unset),
-    (Stream(4096), Unset, Unset),
-    (Stream(64 << 10), Speed(1.1), Speed(0.9)),
-    (Stream(4 << 20), Speed(1.1), Speed(0.9)),
+/// The traffic, the congestion control if not the system's, and the targets against UCX and against a bare socket.
+const ROWS: [(Traffic, Option<&str>, Goal, Goal); 8] = [
+    (PingPong(8), None, Time(1.0), Unset),
+    (Stream(8), None, Speed(3.0), Unset),
+    (Stream(128), None, Unset, Unset),
+    (Stream(4096), None, Unset, Unset),
+    (Stream(64 << 10), None, Speed(1.1), Speed(0.9)),
+    (Stream(4 << 20), None, Speed(1.1), Speed(0.9)),
+    (Stream(64 << 10), Some("reno"), Speed(1.1), Speed(0.9)),
+    (Stream(4 << 20), Some("reno"), Speed(1.1), Speed(0.9)),
 ];
 const UCX: Settings = &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "eth0")];
 const TOKIO_ROUND_TRIP: f64 = 2e-6;
@@ -35,7 +37,9 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
     let baseline = "what the row names after a slash";
     let mut table = Table::new("TCP, and tokio", baseline, &["nearwire", "compared with"]);
     let (ucx, hosts) = (tools::ucx_perftest(out), Hosts::two()?);
-    for (traffic, against_ucx, against_socket) in ROWS {
+    for (traffic, control, against_ucx, against_socket) in ROWS {
+        let hosts = Hosts::two()?;
+        control.map(|name| hosts.set_congestion_control(name)).transpose()?;
         let flags = format!("-t {} -s {}", traffic.test(), traffic.size());
         let mut contenders = vec![Contender::nearwire_with("nearwire", &flags)];
         contenders.extend(ucx.iter().map(|ucx| Contender::ucx("UCX", ucx, traffic, UCX)));
@@ -47,7 +51,12 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
             }
         }
         let contenders = Vec::from_iter(contenders.into_iter().map(|it| it.on(&hosts)));
-        let name = format!("{} {}", traffic.test(), traffic.size_name());
+        let name = format!(
+            "{} {}{}",
+            traffic.test(),
+            traffic.size_name(),
+            control.map_or(String::new(), |it| format!(" on {it}"))
+        );
         let Some(results) = sampler.compare(&name, traffic, &contenders)? else { continue };
         for (rival, goal) in rivals {
             table.add(&format!("{name} / {rival}"), goal, &results, |medians| {

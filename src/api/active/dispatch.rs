@@ -9,6 +9,7 @@ use std::{
 use super::ActiveMessage;
 use crate::{
     api::Worker,
+    api::listen::MOST_FOR_STRANGERS,
     engine::{ActiveEvent, Engine, InLane, Landed, Memory, Room},
     log::abort,
     protocol::{Nack, PeerId},
@@ -21,8 +22,6 @@ pub(crate) type Place =
 
 /// The most messages that are looked at before the first is handled.
 const RUN: usize = 32;
-/// The longest payload of an untrusted client's that gets room without its handler's saying where.
-const MOST_FOR_STRANGERS: usize = 16 << 20;
 
 /// Tells the engine what a handler has done, and whether the caller may unwind next. Says whether to go on.
 trait Answer<T>: FnOnce(&mut Engine, Result<T, Nack>, bool) -> bool {}

@@ -12,7 +12,7 @@ use stable_deref_trait::StableDeref;
 
 use super::{Request, Worker};
 use crate::{
-    engine::{Engine, Memory, Room},
+    engine::{Engine, Memory, Refusal, Room},
     error::Result,
     status::Endpoint,
 };
@@ -147,7 +147,10 @@ impl Worker {
     /// Waits until every reply so far has been sent, or its peer is lost. Dropping the worker gives
     /// them only a second.
     pub fn flush_replies(&mut self) {
-        self.wait_until(None, |worker| !worker.core.read(Engine::owes_replies));
+        let is_over =
+            |worker: &mut Self, _: &mut _| (!worker.core.read(Engine::owes_replies)).then_some(());
+        // It could not report an interruption.
+        while matches!(self.wait_with(None, is_over), Err(Refusal::Woken)) {}
     }
 
     /// See [`ActiveMessage::reply`].

@@ -15,6 +15,10 @@ pub fn main() -> Result<()> {
     let (config, machine) = (Config::from_env()?, Topology::discover()?);
     topology(&machine)?;
     rails(&machine, &config)?;
+    match &Vec::from_iter(config.tcp_addresses()?.iter().map(ToString::to_string))[..] {
+        [] => print("\nTCP\n  not used: NEARWIRE_LANES leaves it out, or no interface is up")?,
+        addresses => print(format_args!("\nTCP\n  {}", addresses.join(", ")))?,
+    }
     print("\nMovers")?;
     for &mover in Mover::ALL {
         let state = match config.obstacle(mover) {

@@ -27,6 +27,8 @@ use queue::{Landing, Queue, Stored};
 
 /// A peer's requests wait while this many bytes of replies to it do.
 const MOST_OWED: usize = 3 << 20;
+/// No long message of an untrusted client begins to land while all theirs have this many bytes landing.
+const MOST_STRANGE: usize = 64 << 20;
 /// After a message that came alone, this many more are assumed to. A look at the next line would delay
 /// the answer to each.
 const SINGLES: u8 = 15;
@@ -86,6 +88,7 @@ struct Backlog {
     /// Our replies that have yet to leave, each with its cost.
     owed: VecDeque<(RequestId, usize)>,
     owed_cost: usize,
+    is_stranger: bool,
 }
 
 #[derive(Default, derive_more::Debug)]
@@ -108,6 +111,7 @@ pub(super) struct Active {
     handled: FxHashSet<u16>,
     /// By id, the messages that wait for their handlers to be set, oldest first.
     kept: FxHashMap<u16, Vec<(PeerId, Stored)>>,
+    strange_bytes: usize,
     /// How many messages have been stored.
     arrivals: u64,
     /// The worker is shutting down, so no handler runs again.
@@ -120,9 +124,9 @@ pub(super) struct Active {
 }
 
 impl Backlog {
-    /// Replies never are, or two peers that owe each other would both stop.
+    /// Replies are not, or two peers that owe each other would both stop. An untrusted client's are: it trusts us.
     fn is_stalled(&self, channel: Channel) -> bool {
-        channel == Channel::Request && self.owed_cost >= MOST_OWED
+        (channel == Channel::Request || self.is_stranger) && self.owed_cost >= MOST_OWED
     }
 
     /// Whether a new message in this channel would be the next to be handled.
@@ -187,7 +191,13 @@ impl Active {
     /// any reply had left.
     pub(super) fn advance(&mut self, base: &mut Base, handlers: bool) -> bool {
         let mut busy = false;
+        self.strange_bytes = 0;
         self.backlogs.retain(|&peer, backlog| {
+            backlog.is_stranger = base.protocol.is_stranger(peer);
+            if backlog.is_stranger {
+                self.strange_bytes +=
+                    backlog.requests.landing_bytes + backlog.replies.landing_bytes;
+            }
             while let Some(&(reply, cost)) = backlog.owed.front()
                 && base.requests.pending(reply).is_none()
             {
@@ -290,7 +300,10 @@ impl Active {
         if let Some(&(peer, channel)) = self.queues.last()
             && let Some(backlog) = self.backlogs.get_mut(&peer)
         {
+            let before = backlog.queue(channel).landing_bytes;
             backlog.queue(channel).land(base, peer, room);
+            self.strange_bytes +=
+                usize::from(backlog.is_stranger) * (backlog.queue(channel).landing_bytes - before);
         }
     }
 
@@ -386,7 +399,9 @@ impl Active {
         loop {
             let queue =
                 self.backlogs.get_mut(&source).filter(|it| !it.is_stalled(channel))?.queue(channel);
-            if let needs_room @ Some(_) = queue.begin_landing(base, source) {
+            let is_crowded =
+                self.strange_bytes >= MOST_STRANGE && base.protocol.is_stranger(source);
+            if let needs_room @ Some(_) = queue.begin_landing(base, source, is_crowded) {
                 return needs_room;
             }
             let Landing {

@@ -49,7 +49,7 @@ pub(super) struct Queue {
     /// when kept messages have come between a header and its body.
     headers: Vec<(u64, Landing)>,
     landing: VecDeque<Landing>,
-    landing_bytes: usize,
+    pub(super) landing_bytes: usize,
 }
 
 impl Queue {
@@ -66,9 +66,15 @@ impl Queue {
     }
 
     /// Begins to land what may, up to the first message that needs room from the front end.
-    pub(super) fn begin_landing(&mut self, base: &mut Base, source: PeerId) -> Option<ActiveEvent> {
+    pub(super) fn begin_landing(
+        &mut self,
+        base: &mut Base,
+        source: PeerId,
+        is_crowded: bool,
+    ) -> Option<ActiveEvent> {
         while self.landing.len() < MOST_LANDING
             && self.landing_bytes < MOST_BYTES
+            && !(is_crowded && self.stored.front()?.len > MOST_BYTES / 4)
             && self.headers.iter_mut().all(|(_, header)| header.is_over(base))
         {
             let next = *self.placing.insert(self.stored.pop_front()?);

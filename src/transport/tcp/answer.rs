@@ -149,7 +149,8 @@ impl Tcp {
     ) {
         let (ticket, (key, nonce)) = (proof.ok(), proof.err().unzip());
         let mut ours = self.party(peer, nonce.unwrap_or_default());
-        if ticket.is_some_and(|ticket| !ticket.is_trusted) {
+        self.sessions[peer].is_stranger |= ticket.is_some_and(|ticket| !ticket.is_trusted);
+        if self.sessions[peer].is_stranger {
             (ours.address.ips, ours.address.rails) = Default::default();
         }
         let is_first = ours.epoch == 0;

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Tcp, record::Kind, session::Connection};
+use super::{
+    Tcp,
+    record::{Header, Kind},
+    session::Connection,
+};
 use crate::{protocol::PeerId, shm::lane::CloseReason};
 
 /// Nothing announces that the peer's kernel has taken the last bytes.
@@ -18,9 +22,19 @@ impl Tcp {
             .is_none_or(|it| it.is_acknowledged() || it.is_delivered(&*self.sockets))
     }
 
+    /// Asks the peer not to let its kernel put the acknowledgement off, which it would for 40 ms.
+    pub(crate) fn hurry(&mut self, peer: PeerId) {
+        if let Some(session) = self.sessions.get_mut(peer).filter(|it| it.is_established()) {
+            let header = session.header(Kind::Ack, 0, self.attention.round);
+            session.outbox.push(Header { hurries: true, ..header }, |_| ());
+            session.write(&mut *self.sockets);
+        }
+    }
+
     /// Ends the session, with a goodbye if there is a `reason` and room for one. No lent byte is read afterwards.
     pub(crate) fn leave(&mut self, peer: PeerId, reason: Option<CloseReason>) {
         let Some(session) = self.sessions.get_mut(peer) else { return };
+        let is_delivered = !session.outbox.is_cut && session.is_delivered(&*self.sockets);
         if let Some(reason) = reason.filter(|_| self.closing.is_none()) {
             session.add_control(Kind::Goodbye, reason as u32, self.attention.round);
             session.write(&mut *self.sockets);
@@ -30,7 +44,7 @@ impl Tcp {
         let mut outbox = std::mem::take(&mut session.outbox);
         self.returned
             .extend(std::iter::from_fn(|| outbox.next_returned()).map(|op| (peer, op, true)));
-        self.returned.extend(outbox.into_lenders().map(|op| (peer, op, false)));
+        self.returned.extend(outbox.into_lenders().map(|op| (peer, op, is_delivered)));
         self.departed.push(session);
     }
 

@@ -214,7 +214,8 @@ impl Tcp {
         }
         let session = &self.sessions[peer];
         if session.inbox.received != before {
-            if session.is_ack_due() {
+            // Acknowledgements too take room, for ever if the peer sends none.
+            if session.is_ack_due() && session.outbox.unacknowledged() < 2 * WINDOW {
                 self.flush(peer);
             }
             if !self.sessions[peer].is_announced {
@@ -249,7 +250,7 @@ impl Tcp {
     fn has_room(&self, peer: PeerId) -> bool {
         self.sessions.get(peer).is_some_and(|it| {
             matches!(it.connection, Connection::Up(_))
-                && !it.is_blocked
+                && !(it.is_blocked || it.outbox.is_cut)
                 && it.outbox.unacknowledged() < WINDOW
         })
     }

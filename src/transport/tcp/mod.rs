@@ -45,7 +45,7 @@ use crate::{
     config::Config,
     error::Loss,
     log::Log,
-    protocol::{OpId, PeerId, Terms},
+    protocol::{Mark, OpId, PeerId, Terms},
 };
 
 pub(crate) const TERMS: Terms = Terms {
@@ -74,7 +74,7 @@ pub(crate) enum News {
 }
 
 /// What a socket is for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
     Port,
     /// It has come to this port, and has no session yet.
@@ -203,6 +203,12 @@ impl Tcp {
         self.sessions.get(peer).is_some_and(|session| session.inbox.received != 0)
     }
 
+    /// How much the peer has taken, if it holds a send of ours or `is_owed` more.
+    pub(crate) fn outbound_mark(&self, peer: PeerId, is_owed: bool) -> Option<Mark> {
+        let outbox = &self.sessions.get(peer)?.outbox;
+        (is_owed || outbox.has_lenders()).then(|| (outbox.acked(), 0))
+    }
+
     pub(crate) fn has_unannounced_frame(&self, peer: PeerId) -> bool {
         self.sessions.get(peer).is_some_and(|it| it.front.is_some() && !it.is_announced)
     }
@@ -226,8 +232,8 @@ impl Tcp {
         self.due = false;
         self.end_bursts();
         for (socket, role) in self.serve_streams() {
-            // An earlier one may have closed it.
-            match (self.roles.contains_key(&socket), role) {
+            // An earlier one may have closed it, and another have taken its number.
+            match (self.roles.get(&socket) == Some(&role), role) {
                 (true, Role::Port) => self.accept_callers(socket),
                 (true, Role::Caller(port)) => self.hear_caller(port, socket, roster),
                 (true, Role::Attempt(peer)) => self.hear_attempt(peer, socket, roster),
@@ -289,6 +295,7 @@ impl Tcp {
         session.epoch = session.epoch.max(theirs.epoch).saturating_add(1);
         (session.connection, session.is_blocked, session.is_coalescing) =
             (Connection::Up(socket), false, false);
+        session.failure = None;
         _ = session.outbox.resume(theirs.received);
         session.write(&mut *self.sockets);
     }

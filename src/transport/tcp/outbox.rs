@@ -44,7 +44,9 @@ pub(super) struct Outbox {
     lenders: VecDeque<(u64, u64, OpId)>,
     spare: Vec<Vec<u8>>,
     /// The stream has ended in the middle of a record, so nothing may follow.
-    is_cut: bool,
+    pub(super) is_cut: bool,
+    /// Bytes that had not been acknowledged have been let go of, and count in `acked`.
+    pub(super) is_abandoned: bool,
 }
 
 impl Piece {
@@ -103,6 +105,9 @@ impl Outbox {
     /// The payload stays valid and unchanged until a send that [`hold`](Self::hold) is given from now on has
     /// been returned, or this is dropped.
     pub(super) unsafe fn lend(&mut self, header: Header, head: &[u8], payload: &[u8]) {
+        if self.is_cut {
+            return;
+        }
         self.append(HEADER + head.len(), |start| {
             start[..HEADER].copy_from_slice(&header.encode());
             start[HEADER..].copy_from_slice(head);
@@ -159,12 +164,11 @@ impl Outbox {
     /// been written can then no longer be sent again.
     pub(super) fn abandon_loans(&mut self) {
         if self.has_loans() {
-            self.is_cut = self.has_unwritten_loan();
-            let rest = if self.is_cut {
-                Vec::new()
-            } else {
-                self.unwritten().flat_map(|it| it.to_vec()).collect()
-            };
+            (self.is_cut, self.is_abandoned) = (self.has_unwritten_loan(), true);
+            let own =
+                self.unwritten_pieces().take_while(|(piece, _)| matches!(piece, Piece::Own(..)));
+            let rest =
+                Vec::from_iter(own.flat_map(|(piece, skip)| &piece.bytes()[skip..]).copied());
             let len = rest.len();
             (self.first, self.acked, self.end) =
                 (self.written, self.written, self.written + len as u64);
@@ -178,15 +182,18 @@ impl Outbox {
 
     /// What is next to be written, in order.
     pub(super) fn unwritten(&self) -> impl Iterator<Item = IoSlice<'_>> {
+        self.unwritten_pieces().map(|(piece, skip)| IoSlice::new(&piece.bytes()[skip..]))
+    }
+
+    /// Each with how much of it has been written.
+    fn unwritten_pieces(&self) -> impl Iterator<Item = (&Piece, usize)> {
         let (mut at, mut start) = (self.pieces.len(), self.end);
         while start > self.written {
             at -= 1;
             start -= self.pieces[at].len() as u64;
         }
         let mut skip = (self.written - start) as usize;
-        self.pieces
-            .range(at..)
-            .map(move |it| IoSlice::new(&it.bytes()[std::mem::take(&mut skip)..]))
+        self.pieces.range(at..).map(move |it| (it, std::mem::take(&mut skip)))
     }
 
     #[inline]
@@ -319,5 +326,23 @@ mod tests {
             }
             assert_eq!(outbox.acknowledge(outbox.end as u32 + 1), Err(Corrupt));
         }
+    }
+
+    #[test]
+    fn abandoning_keeps_the_records_before_the_first_loan_and_lets_nothing_follow() {
+        let (mut outbox, payload) = (Outbox::default(), [7; 64]);
+        let header = |len| Header { kind: Kind::Frame, len, ack: 0, hurries: false };
+        outbox.push(header(8), |body| body.fill(1));
+        for _ in 0..2 {
+            // SAFETY: the payload is never changed, and the outbox reads it only here.
+            unsafe { outbox.lend(header(64), &[], &payload) };
+            outbox.abandon_loans();
+        }
+        let stream = Vec::from_iter(outbox.unwritten().flat_map(|it| it.to_vec()));
+        assert_eq!(stream, [header(8).encode(), [1; 8], header(64).encode()].concat());
+        outbox.advance(stream.len());
+        // SAFETY: as above.
+        unsafe { outbox.lend(header(64), &[], &payload) };
+        assert!(outbox.is_written());
     }
 }

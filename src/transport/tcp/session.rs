@@ -1,7 +1,7 @@
 //! What the lane keeps for one peer. It outlasts each connection.
 
 use std::{
-    io::{self, IoSlice},
+    io::{self, ErrorKind, IoSlice},
     net::SocketAddr,
     ops::{Index, IndexMut, Range},
 };
@@ -67,6 +67,8 @@ pub(super) struct Session {
     pub(super) is_route_sure: bool,
     /// It is kept only in case the peer's rails fail, so it has no deadline.
     pub(super) is_spare: bool,
+    /// It is an untrusted client, who is told nothing of our other interfaces.
+    pub(super) is_stranger: bool,
     /// The engine knows the peer.
     pub(super) is_announced: bool,
     /// It is in `Tcp::ready`, and in `Tcp::busy`.
@@ -90,6 +92,8 @@ pub(super) struct Session {
     pub(super) frames_end: u64,
     /// The kernel has no room, or the connection has failed.
     pub(super) is_blocked: bool,
+    /// Why it has, if not by a reset. The kernel tells only the first call, and later reads see a plain end.
+    pub(super) failure: Option<ErrorKind>,
     /// The writes since this round of polling.
     burst: (u8, u32),
     /// Nagle's algorithm is on.
@@ -126,6 +130,7 @@ impl Session {
             routes,
             is_route_sure: false,
             is_spare: false,
+            is_stranger: false,
             is_announced: false,
             is_listed: false,
             is_busy: false,
@@ -139,6 +144,7 @@ impl Session {
             outbox: Outbox::default(),
             frames_end: 0,
             is_blocked: false,
+            failure: None,
             burst: (0, 0),
             is_coalescing: false,
             is_bursting: false,
@@ -156,13 +162,14 @@ impl Session {
 
     /// Whether the peer is known to have read every frame.
     pub(super) fn is_acknowledged(&self) -> bool {
-        self.outbox.acked() >= self.frames_end
+        self.outbox.acked() >= self.frames_end && !self.outbox.is_abandoned
     }
 
     /// Whether it has, or its kernel has all that was sent.
     pub(super) fn is_delivered(&self, sockets: &dyn Sockets) -> bool {
         let is_in_kernel = |socket| self.outbox.is_written() && sockets.is_delivered(socket);
-        self.outbox.unacknowledged() == 0 || self.socket().is_some_and(is_in_kernel)
+        (self.outbox.unacknowledged() == 0 && !self.outbox.is_abandoned)
+            || self.socket().is_some_and(is_in_kernel)
     }
 
     #[inline]
@@ -218,7 +225,13 @@ impl Session {
                 pieces.iter_mut().zip(self.outbox.unwritten()).map(|(at, it)| *at = it).count();
             let offered: usize = pieces[..count].iter().map(|piece| piece.len()).sum();
             // If the connection has failed, what the peer sent before that is still to be read.
-            let len = sockets.write(socket, &pieces[..count]).unwrap_or(0);
+            let len = sockets.write(socket, &pieces[..count]).unwrap_or_else(|error| {
+                let plain =
+                    [ErrorKind::WouldBlock, ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
+                self.failure =
+                    self.failure.or(Some(error.kind()).filter(|kind| !plain.contains(kind)));
+                0
+            });
             self.outbox.advance(len);
             if len < offered {
                 break;
@@ -242,13 +255,13 @@ impl Session {
     ) -> io::Result<Option<bool>> {
         let room = self.inbox.room();
         match sockets.read(socket, room) {
-            Ok(0) => Err(io::ErrorKind::ConnectionReset.into()),
+            Ok(0) => Err(self.failure.unwrap_or(ErrorKind::ConnectionReset).into()),
             Ok(len) => {
                 let is_full = len == room.len();
                 self.inbox.advance(len, is_full);
                 Ok(Some(is_full))
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),
         }
     }
