@@ -79,7 +79,7 @@ impl Remote {
     pub(in crate::transport) fn prepare_sleep(&mut self, blocked: &[PeerId], for_service: bool) {
         self.rails.iter_mut().for_each(|rails| rails.prepare_sleep(blocked));
         if let Some(tcp) = self.tcp.as_mut().filter(|tcp| tcp.is_in_use()) {
-            tcp.look_at_all();
+            tcp.prepare_sleep();
             if for_service {
                 tcp.arm();
             }

@@ -32,6 +32,15 @@ impl Attention {
             self.round.wrapping_sub(std::mem::replace(&mut self.at_last_tick, self.round)) > SPIN;
     }
 
+    /// The rounds that come before the sleep must leave every socket to epoll.
+    pub(super) fn note_sleep(&mut self) {
+        self.since = self.round;
+    }
+
+    pub(super) fn is_hot(&self, peer: PeerId) -> bool {
+        self.is_spinning && self.hot == Some(peer)
+    }
+
     #[inline]
     pub(super) fn note_traffic(&mut self, peer: PeerId) {
         self.last_traffic = self.round;
@@ -55,5 +64,24 @@ impl Attention {
             }
             _ => Look::AtAll,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lone_peer_is_read_directly_but_not_just_before_a_sleep() {
+        let mut attention = Attention::default();
+        let direct = |it: &mut Attention, rounds| {
+            (0..rounds).filter(|_| matches!(it.next_round(), Look::At(_))).count()
+        };
+        attention.note_traffic(PeerId(1));
+        assert_eq!(direct(&mut attention, 2 * SPIN), 0);
+        attention.note_tick();
+        assert_eq!(direct(&mut attention, 16), 15);
+        attention.note_sleep();
+        assert_eq!(direct(&mut attention, ALONE), 0);
     }
 }

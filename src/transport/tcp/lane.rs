@@ -7,7 +7,7 @@ use super::{
     attention::Look,
     record::Kind,
     session::{ACK_EVERY, Connection, Ending},
-    sockets::Socket,
+    sockets::{Interest, Socket},
 };
 use crate::{
     error::Loss,
@@ -123,7 +123,10 @@ impl Tcp {
         self.end_bursts();
         match self.attention.next_round() {
             Look::AtAll => self.look_at_all(),
-            Look::At(peer) => self.serve(peer),
+            Look::At(peer) => {
+                self.mute(Some(peer));
+                self.serve(peer);
+            }
             Look::Away => {}
         }
         self.ready.retain(|&peer| {
@@ -138,7 +141,32 @@ impl Tcp {
         &self.ready
     }
 
-    pub(crate) fn look_at_all(&mut self) {
+    /// Has every socket wake the worker again, and reads what has come.
+    pub(crate) fn prepare_sleep(&mut self) {
+        self.attention.note_sleep();
+        self.mute(None);
+        self.look_at_all();
+    }
+
+    /// Tells epoll to ignore the one peer that is read directly, which spares each of its packets the wake-ups.
+    #[inline]
+    fn mute(&mut self, peer: Option<PeerId>) {
+        let last = std::mem::replace(&mut self.muted, peer);
+        for (changed, is_muted) in
+            [(last, false), (peer, true)].into_iter().filter(|_| last != peer)
+        {
+            if let Some(session) = changed.and_then(|it| self.sessions.get(it))
+                && let Some(socket) = session.socket().filter(|_| !session.is_blocked)
+            {
+                self.sockets.set_interest(
+                    socket,
+                    if is_muted { Interest::Nothing } else { Interest::Bytes },
+                );
+            }
+        }
+    }
+
+    fn look_at_all(&mut self) {
         self.due |= !self.serve_streams().is_empty();
     }
 
@@ -179,6 +207,8 @@ impl Tcp {
 
     /// Serves the connections that are ready, and returns the other sockets that are.
     pub(super) fn serve_streams(&mut self) -> Vec<(Socket, Role)> {
+        self.mute(self.muted.filter(|&peer| self.attention.is_hot(peer)));
+        self.muted.into_iter().for_each(|peer| self.serve(peer));
         let ((ready, has_more), mut others) = (self.sockets.ready(), Vec::new());
         self.due |= has_more;
         for socket in ready {

@@ -106,6 +106,8 @@ pub(crate) struct Tcp {
     departed: Vec<Box<Session>>,
     cork: Option<Cork>,
     attention: Attention,
+    /// Epoll may not report this one.
+    muted: Option<PeerId>,
     news: VecDeque<News>,
     /// There is work for a tick.
     due: bool,
@@ -152,6 +154,7 @@ impl Tcp {
             departed: Vec::new(),
             cork: None,
             attention: Attention::default(),
+            muted: None,
             news: VecDeque::new(),
             due: false,
             timer: Duration::MAX,
