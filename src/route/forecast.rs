@@ -25,6 +25,8 @@ pub struct Forecast {
 pub struct Choice {
     /// The lane is a queue pair, not shared memory.
     pub remote: bool,
+    /// No rail reaches it, so its lane is TCP.
+    pub tcp: bool,
     /// What moves the bytes. [`Mover::Ring`] is the lane itself, of either kind.
     pub mover: Mover,
     /// The sender copies half.
@@ -88,6 +90,7 @@ impl Forecast {
             self.reasons(class, &ways)
         };
         Choice {
+            tcp: self.site == Site::Tcp,
             remote: !matches!(self.site, Site::Local(_)),
             mover: way.mover,
             helped: way.helped,

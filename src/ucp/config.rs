@@ -10,7 +10,7 @@ use super::{
     query::print,
     status::{Status, warn},
 };
-use crate::{Config, Result, rdma};
+use crate::{Config, Result, rdma, transport::tcp::Interfaces};
 
 #[derive(Debug)]
 pub(super) struct Settings {
@@ -33,23 +33,29 @@ impl Settings {
         Self { net_devices: own.or_else(|| env::var("UCX_NET_DEVICES").ok()) }
     }
 
-    /// nearwire's own settings, with these devices unless those name some.
+    /// nearwire's own settings, with these devices and interfaces unless those name some.
     pub(super) fn config(&self) -> Result<Config> {
-        let config = Config::from_env()?;
-        let Some(list) = self.net_devices.as_deref().filter(|_| config.devices.is_empty()) else {
-            return Ok(config);
-        };
+        let mut config = Config::from_env()?.for_launcher();
+        let Some(list) = self.net_devices.as_deref() else { return Ok(config) };
+        // A list of cards alone leaves TCP as it is, since listeners need that.
+        if config.interfaces.is_empty() {
+            let names = Interfaces::names();
+            config.interfaces =
+                Vec::from_iter(choose(list, &names).into_iter().flatten().map(String::from));
+        }
         let ports =
             rdma::ports(&config).unwrap_or_default().into_iter().filter(|it| it.unused.is_none());
         let ports = Vec::from_iter(ports.map(|port| format!("{}:{}", port.device, port.number)));
-        match choose(list, &ports) {
+        match choose(list, &ports).filter(|_| config.devices.is_empty()) {
             None => Ok(config),
             Some(chosen) if chosen.is_empty() => {
                 if !ports.is_empty() {
                     let all = ports.join(", ");
                     warn(format_args!("UCX_NET_DEVICES={list} leaves no RDMA port (valid: {all})"));
                 }
-                config.set("NEARWIRE_LANES", "shm")
+                // If RDMA is the only lane, the user's own setting wins.
+                config.lanes.rdma = !(config.lanes.shm || config.lanes.tcp);
+                Ok(config)
             }
             Some(chosen) => config.set("NEARWIRE_DEVICES", chosen.join(",")),
         }

@@ -59,6 +59,7 @@ fn io_demo_runs_across_hosts_under_exec() {
             let mut command = hosts.command(host);
             command.arg(tree.path("bin/nearwire")).arg("exec").arg(ucx.join("bin/io_demo"));
             command.args(["-p", port, "-d", "100:600000"]).args(flags).env("NEARWIRE_STATS", "1");
+            command.envs((flags.len() == 1).then_some(("UCX_NET_DEVICES", "eth0")));
             command
         };
         let server = Running::start(&mut io_demo(0));

@@ -134,7 +134,11 @@ fn rank(cpus: &[usize], place: Place) -> String {
 }
 
 fn lane(choice: &Choice) -> &'static str {
-    if choice.remote { "rdma" } else { "shm" }
+    match choice {
+        Choice { tcp: true, .. } => "tcp",
+        Choice { remote: true, .. } => "rdma",
+        _ => "shm",
+    }
 }
 
 fn object((size, choice): &(usize, Choice)) -> Value {

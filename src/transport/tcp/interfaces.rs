@@ -67,6 +67,13 @@ impl Interfaces {
         Ok(Self { offered: chosen.map(Interface::ip).unique().take(MOST_IPS).collect(), subnets })
     }
 
+    /// Of those that have an address. Loopback comes last, since no other host can use it.
+    #[cfg(feature = "ucp")]
+    pub(crate) fn names() -> Vec<String> {
+        let all = if_addrs::get_if_addrs().into_iter().flatten();
+        all.sorted_by_key(Interface::is_loopback).map(|it| it.name).unique().collect()
+    }
+
     /// Those on a subnet of ours come first. One that we have too, such as the bridge that Docker makes on
     /// every host, leads back here. So it comes last, unless the peer `is_beside` us.
     pub(super) fn order(&self, theirs: &[IpAddr], is_beside: bool) -> Vec<IpAddr> {
