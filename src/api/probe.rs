@@ -1,17 +1,20 @@
 //! What the machine lacks for a mover.
 
+use std::net::IpAddr;
+
 use crate::{
     config::Config,
+    error::Result,
     mover::Mover,
     rdma,
     shm::{cma, xpmem},
+    transport::tcp::Interfaces,
 };
 
 impl Config {
     /// The addresses at which a worker would have its peers call it over TCP, the best first.
-    pub fn tcp_addresses(&self) -> crate::Result<Vec<std::net::IpAddr>> {
-        let find =
-            || crate::transport::tcp::Interfaces::find(&self.interfaces).map(|it| it.offered);
+    pub fn tcp_addresses(&self) -> Result<Vec<IpAddr>> {
+        let find = || Interfaces::find(&self.interfaces).map(|it| it.offered);
         if self.lanes.tcp { find() } else { Ok(Vec::new()) }
     }
 

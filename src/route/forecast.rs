@@ -23,11 +23,11 @@ pub struct Forecast {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Choice {
-    /// The lane is a queue pair, not shared memory.
+    /// The lane is a queue pair or TCP, not shared memory.
     pub remote: bool,
     /// No rail reaches it, so its lane is TCP.
     pub tcp: bool,
-    /// What moves the bytes. [`Mover::Ring`] is the lane itself, of either kind.
+    /// What moves the bytes. [`Mover::Ring`] is the lane itself, of any kind.
     pub mover: Mover,
     /// The sender copies half.
     pub helped: bool,

@@ -71,6 +71,7 @@ fn a_killed_peer_whose_host_answers_is_noticed_within_five_seconds() {
 }
 
 #[test]
+#[ignore = "slow; run by `make test-full`"]
 fn the_rails_let_in_no_caller_with_a_wrong_secret() {
     let Some(_links) = Links::take(6) else { return };
     let owner = |rank: &mut Rank| {

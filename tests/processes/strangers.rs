@@ -49,12 +49,16 @@ fn no_secret_crosses_the_wire_or_shows_in_a_log() {
         assert!(was_seen(b"in plain sight"));
         assert!((0..2).all(|index| !was_seen(&Rank::address_of(index).to_bytes()[SECRET][..8])));
         let (address, stats) = (rank.address(), rank.stats(peer).unwrap());
-        eprintln!("{:?} {:?} {address:?} {stats:?}", rank.context, rank.worker);
-        eprintln!("secret={}", &address.to_string()[2 * SECRET.start..2 * SECRET.end]);
+        let secret = &address.to_string()[2 * SECRET.start..2 * SECRET.end];
+        // In one write, since the ranks share the file.
+        let line =
+            format!("{:?} {:?} {address:?} {stats:?} secret={secret}\n", rank.context, rank.worker);
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
         rank.greet(1 - rank.index);
     };
     let job = Job::new().across_hosts().env("NEARWIRE_LOG", "debug");
     job.rank(role).rank(role).run_then(|log| {
+        assert_eq!(log.matches("secret=").count(), 2, "{log}");
         for secret in log.split("secret=").skip(1) {
             assert_eq!(log.matches(&secret[..16]).count(), 1, "{log}");
         }
