@@ -33,8 +33,13 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Waits for one client. Other callers, such as port scanners, are dropped with a warning.
 pub fn serve(&Args { port, ipv6, .. }: &Args, ours: &Address) -> Result<(Vec<Params>, Address)> {
-    let any: IpAddr =
-        if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let offered = nearwire::Config::from_env()?.tcp_addresses()?;
+    let any: IpAddr = match (ipv6, !offered.is_empty() && offered.iter().all(IpAddr::is_loopback)) {
+        (false, false) => Ipv4Addr::UNSPECIFIED.into(),
+        (false, true) => Ipv4Addr::LOCALHOST.into(),
+        (true, false) => Ipv6Addr::UNSPECIFIED.into(),
+        (true, true) => Ipv6Addr::LOCALHOST.into(),
+    };
     let listener =
         TcpListener::bind((any, port)).with_context(|| format!("cannot listen on port {port}"))?;
     let chosen =
