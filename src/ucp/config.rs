@@ -43,10 +43,13 @@ impl Settings {
             config.interfaces =
                 Vec::from_iter(choose(list, &names).into_iter().flatten().map(String::from));
         }
+        if !config.devices.is_empty() {
+            return Ok(config);
+        }
         let ports =
             rdma::ports(&config).unwrap_or_default().into_iter().filter(|it| it.unused.is_none());
         let ports = Vec::from_iter(ports.map(|port| format!("{}:{}", port.device, port.number)));
-        match choose(list, &ports).filter(|_| config.devices.is_empty()) {
+        match choose(list, &ports) {
             None => Ok(config),
             Some(chosen) if chosen.is_empty() => {
                 if !ports.is_empty() {

@@ -13,7 +13,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::{sampler::Sampler, table::Table};
+use crate::{contender::Traffic, sampler::Sampler, table::Table};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Section {
@@ -66,6 +66,12 @@ impl Section {
 /// Their time over ours.
 fn speed(ours: Option<f64>, theirs: Option<f64>) -> Option<f64> {
     Some(theirs? / ours?)
+}
+
+/// The speed of the first over the second, and both figures.
+fn row(traffic: Traffic, times: [Option<f64>; 2]) -> (Option<f64>, Vec<String>) {
+    let figures = times.map(|time| cell(time.map(|time| traffic.figure(time))));
+    (speed(times[0], times[1]), figures.into())
 }
 
 fn cell(text: Option<String>) -> String {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{cell, speed};
+use super::row;
 use crate::{
     contender::{
         Contender,
@@ -48,9 +48,7 @@ pub fn run(sampler: &mut Sampler) -> Result<Table> {
         let contenders = [Contender::workload(case)?, Contender::workload(baseline)?];
         let Some(results) = sampler.compare(name, traffic, &contenders)? else { continue };
         table.add(name, goal, &results, |medians| {
-            let times = [medians.of(case), medians.of(baseline)];
-            let figures = times.map(|time| cell(time.map(|time| traffic.figure(time))));
-            (speed(times[0], times[1]), figures.into())
+            row(traffic, [medians.of(case), medians.of(baseline)])
         });
     }
     Ok(table)

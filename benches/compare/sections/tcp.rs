@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{cell, speed};
+use super::row;
 use crate::{
     contender::{
         Contender,
@@ -85,9 +85,4 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
         table.add(&name, Time(1.0), &results, |medians| row(PingPong(8), times(medians)));
     }
     Ok(table)
-}
-
-fn row(traffic: Traffic, times: [Option<f64>; 2]) -> (Option<f64>, Vec<String>) {
-    let figures = times.map(|time| cell(time.map(|time| traffic.figure(time))));
-    (speed(times[0], times[1]), figures.into())
 }

@@ -152,16 +152,14 @@ impl Tcp {
     #[inline]
     fn mute(&mut self, peer: Option<PeerId>) {
         let last = std::mem::replace(&mut self.muted, peer);
-        for (changed, is_muted) in
-            [(last, false), (peer, true)].into_iter().filter(|_| last != peer)
-        {
+        if last == peer {
+            return;
+        }
+        for (changed, interest) in [(last, Interest::Bytes), (peer, Interest::Nothing)] {
             if let Some(session) = changed.and_then(|it| self.sessions.get(it))
                 && let Some(socket) = session.socket().filter(|_| !session.is_blocked)
             {
-                self.sockets.set_interest(
-                    socket,
-                    if is_muted { Interest::Nothing } else { Interest::Bytes },
-                );
+                self.sockets.set_interest(socket, interest);
             }
         }
     }

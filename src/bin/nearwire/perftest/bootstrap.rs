@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
-use nearwire::Address;
+use nearwire::{Address, Config};
 
 use super::{Args, agenda, params::Params};
 use crate::{note, print};
@@ -32,8 +32,12 @@ const SERVER_TIMEOUT: Duration = Duration::from_secs(2);
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Waits for one client. Other callers, such as port scanners, are dropped with a warning.
-pub fn serve(&Args { port, ipv6, .. }: &Args, ours: &Address) -> Result<(Vec<Params>, Address)> {
-    let offered = nearwire::Config::from_env()?.tcp_addresses()?;
+pub fn serve(
+    &Args { port, ipv6, .. }: &Args,
+    config: &Config,
+    ours: &Address,
+) -> Result<(Vec<Params>, Address)> {
+    let offered = config.tcp_addresses()?;
     let any: IpAddr = match (ipv6, !offered.is_empty() && offered.iter().all(IpAddr::is_loopback)) {
         (false, false) => Ipv4Addr::UNSPECIFIED.into(),
         (false, true) => Ipv4Addr::LOCALHOST.into(),

@@ -107,7 +107,8 @@ pub fn main(args: &Args) -> Result<()> {
         numa::pin(&args.cpus)?;
     }
     let config = Config::from_env()?;
-    let context = Context::with_config(if args.loopback { config.one_host() } else { config })?;
+    let config = if args.loopback { config.one_host() } else { config };
+    let context = Context::with_config(config.clone())?;
     let worker = context.worker()?;
     let ours = worker.address();
 
@@ -119,7 +120,7 @@ pub fn main(args: &Args) -> Result<()> {
         let theirs = bootstrap::request(host, args, &flags, &ours)?;
         (Role::Client, agenda, theirs)
     } else {
-        let (tests, theirs) = bootstrap::serve(args, &ours)?;
+        let (tests, theirs) = bootstrap::serve(args, &config, &ours)?;
         (Role::Server, (tests, 0), theirs)
     };
 
