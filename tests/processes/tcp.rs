@@ -132,6 +132,8 @@ fn a_silent_host_is_an_error_within_the_timeout_but_a_busy_peer_is_none() {
             hosts::partition();
             rank.put(peer, 1, 8);
         } else {
+            // An idle lane acknowledges its last frame within 2 s. Sent after the cut, that would restart the wait.
+            rank.serve_for(Duration::from_millis(2200));
             board::announce("idle");
         }
         let start = Instant::now();
