@@ -93,11 +93,14 @@ impl Topology {
     /// The one part of a `kind` that is the nearest to all of `cpus`.
     fn around(&self, cpus: &CpuSet, kind: ObjectType) -> Option<&TopologyObject> {
         let first = cpus.first_set()?;
-        // A CPU can have several NUMA nodes: its own, and expansion memory that serves more CPUs.
+        // A CPU can have several NUMA nodes: its own, and expansion memory that serves more CPUs. Its own may
+        // have no memory at all.
         self.hwloc
             .objects_with_type(kind)
             .filter_map(|part| Some((part, part.cpuset().filter(|set| set.is_set(first))?)))
-            .min_by_key(|(_, set)| set.weight())
+            .min_by_key(|(part, set)| {
+                (kind == ObjectType::NUMANode && part.total_memory() == 0, set.weight())
+            })
             .and_then(|(part, set)| set.includes(cpus).then_some(part))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc,
         atomic::{
@@ -84,23 +84,32 @@ pub(crate) struct Timer {
 
 impl Timer {
     pub(crate) fn new(poller: &Poller) -> io::Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        let timer = open_timer()?;
         poller.interrupt_on(&timer)?;
         Ok(Self { timer, due: Duration::ZERO })
     }
 
     /// Makes sure that it fires within `time`. One that is set to fire sooner is left alone.
     pub(crate) fn fire_within(&mut self, now: Duration, time: Duration) -> io::Result<()> {
-        // Zero would stop it.
-        let time = time.clamp(Duration::from_nanos(1), Duration::from_secs(3600));
+        let time = time.min(Duration::from_secs(3600));
         if now < self.due && self.due <= now + time {
             return Ok(());
         }
-        let it_value = Timespec::try_from(time).map_err(io::Error::other)?;
-        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)?;
+        set_timer(&self.timer, Some(time))?;
         self.due = now + time;
         Ok(())
     }
+}
+
+pub(crate) fn open_timer() -> io::Result<OwnedFd> {
+    Ok(timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?)
+}
+
+/// Has a timer become readable `after` so long and no sooner, or never.
+pub(crate) fn set_timer(timer: impl AsFd, after: Option<Duration>) -> io::Result<()> {
+    // Zero stops it.
+    let after = after.map_or(Duration::ZERO, |time| time.max(Duration::from_nanos(1)));
+    let it_value = Timespec::try_from(after).map_err(io::Error::other)?;
+    let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+    Ok(timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting).map(drop)?)
 }

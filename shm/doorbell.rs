@@ -12,6 +12,7 @@ use std::{
 
 use super::{
     LINE,
+    copy::prefetch_for_write,
     segment::{self, Segment},
 };
 
@@ -19,8 +20,10 @@ use super::{
 pub(crate) const BITS: usize = 63 * 64;
 
 const SUMMARY: usize = 0;
-const GROUPS: usize = 2 * LINE;
-const LEN: usize = GROUPS + BITS / 8;
+const KNOCKS: usize = GROUPS + BITS / 8 + 2 * LINE;
+/// The first lanes' bits are in the summary's line, so that ringing fetches only that.
+const GROUPS: usize = 8;
+const LEN: usize = KNOCKS + 8;
 const ASLEEP: u64 = 1 << 63;
 
 #[derive(Debug)]
@@ -45,6 +48,25 @@ impl Doorbell {
         let before = self.0.word(SUMMARY).fetch_or(1 << group, Release);
         // Every ringer wakes the owner, since the first might be killed before it does.
         before & ASLEEP != 0
+    }
+
+    /// A hint that it is about to be rung.
+    pub(crate) fn warm(&self) {
+        prefetch_for_write(self.0.at(SUMMARY, 0));
+    }
+
+    /// How often the owner's service thread has been called.
+    pub(crate) fn knocks(&self) -> u64 {
+        // Relaxed, here and below: only a hint.
+        self.0.word(KNOCKS).load(Relaxed)
+    }
+
+    /// Whether the caller is to knock, since nobody has after the count was `seen`. That is brought up to date.
+    pub(crate) fn claim_knock(&self, seen: &mut u64) -> bool {
+        let next = seen.wrapping_add(1);
+        let claim = self.0.word(KNOCKS).compare_exchange(*seen, next, Relaxed, Relaxed);
+        *seen = claim.err().unwrap_or(next);
+        claim.is_ok()
     }
 
     #[inline]

@@ -9,22 +9,25 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use super::{
     LINE,
     claim::ClaimWord,
+    copy::prefetch,
     doorbell::Doorbell,
     fence::{Fences, fence},
     ring::{self, Consumer, Corrupt, Producer, PushError},
 };
 
-// Words in each ring's header page, two lines apart because cores fetch lines in pairs.
+// Words in each ring's header, two lines apart because cores fetch lines in pairs.
 /// Set by the receiver while it polls the ring.
 const POLLED: usize = ring::SPARE;
 /// Set by a sender that wants to be woken when the ring has room.
 const WANTS_ROOM: usize = POLLED + 2 * LINE;
 /// Set by the sender while it has frames that wait for room, or for its next call.
 const BACKLOGGED: usize = WANTS_ROOM + 8;
+/// Set by the sender to the bytes of the ring that it may use.
+const SPAN: usize = BACKLOGGED + 8;
 /// Set by the sender to its [`CloseReason`].
-const CLOSE_REASON: usize = WANTS_ROOM + 2 * LINE;
+const CLOSE_REASON: usize = SPAN + 8;
 /// The receiver's claim words, a line each.
-const CLAIMS: usize = CLOSE_REASON + 2 * LINE;
+const CLAIMS: usize = WANTS_ROOM + 2 * LINE;
 
 pub(crate) const CLAIM_SLOTS: u32 = 48;
 const _: () = assert!(CLAIMS + CLAIM_SLOTS as usize * LINE <= ring::FRAMES);
@@ -86,6 +89,20 @@ impl<A: Alarm> Lane<A> {
         sent
     }
 
+    /// Starts to fetch all the lines of a send by the doorbell. Among many peers they have left the caches, and each
+    /// would wait for the last.
+    pub(crate) fn warm_all(&self) {
+        self.outbound.warm();
+        prefetch(self.outbound.segment().at(POLLED, 0));
+        self.doorbell.doorbell.warm();
+    }
+
+    /// The same for reading a frame.
+    pub(crate) fn warm_inbound(&self) {
+        self.inbound.warm();
+        prefetch(self.inbound.segment().at(SPAN, 0));
+    }
+
     /// Makes sure that the peer notices what has just been stored in shared memory.
     #[inline(always)]
     pub(crate) fn notify(&self) {
@@ -119,9 +136,22 @@ impl<A: Alarm> Lane<A> {
         self.inbound.segment().word(POLLED).store(polled.into(), Relaxed);
     }
 
-    /// Asks for the doorbell once there is room. Run a heavy fence and try again before sleeping.
-    pub(crate) fn ask_for_room(&self) {
-        self.outbound.segment().word(WANTS_ROOM).store(1, Relaxed);
+    /// Asks for the doorbell once there is room, and says whether that is news. It can be counted on after a heavy
+    /// fence and another try.
+    pub(crate) fn ask_for_room(&self) -> bool {
+        // Relaxed: the heavy fence orders it.
+        self.outbound.segment().word(WANTS_ROOM).swap(1, Relaxed) == 0
+    }
+
+    /// See [`Producer::set_span`].
+    pub(crate) fn set_span(&mut self, span: usize) {
+        self.outbound.set_span(span);
+        // Relaxed: only a hint, which the next frame publishes.
+        self.outbound.segment().word(SPAN).store(span as u64, Relaxed);
+    }
+
+    pub(crate) fn peer_span(&self) -> usize {
+        self.inbound.segment().word(SPAN).load(Relaxed) as usize
     }
 
     /// Tells the peer whether more frames are to come than are in the ring.

@@ -17,6 +17,7 @@ pub(crate) mod heap;
 pub(crate) mod lane;
 pub(crate) mod link;
 pub(crate) mod poller;
+pub(crate) mod preempted;
 pub(crate) mod racy;
 pub mod ring;
 pub(crate) mod segment;

@@ -8,10 +8,13 @@ use std::{
     time::Duration,
 };
 
-use rustix::event::{
-    PollFd, PollFlags, Timespec,
-    epoll::{self, CreateFlags, EventData, EventFlags},
-    poll,
+use rustix::{
+    event::{
+        PollFd, PollFlags, Timespec,
+        epoll::{self, CreateFlags, EventData, EventFlags},
+        poll,
+    },
+    io::Errno,
 };
 
 use super::fork::Origin;
@@ -52,7 +55,18 @@ impl Poller {
         Ok(Watched { fd, poller: self.clone() })
     }
 
-    /// The same, and tells the echo too.
+    /// Reports `token` once, when `file` is readable. It takes no descriptor of ours: the kernel watches the file for
+    /// as long as any process has it open.
+    pub(crate) fn watch_once(&self, file: OwnedFd, token: u64) -> io::Result<()> {
+        let (data, flags) = (EventData::new_u64(token), EventFlags::IN | EventFlags::ONESHOT);
+        match epoll::add(&self.epoll, &file, data, flags) {
+            // It has come before, and got the same number.
+            Err(Errno::EXIST) => Ok(epoll::modify(&self.epoll, &file, data, flags)?),
+            added => Ok(added?),
+        }
+    }
+
+    /// The same as `watch`, and tells the echo too.
     pub(crate) fn watch_urgent<F: AsFd>(&self, fd: F, token: u64) -> io::Result<Watched<F>> {
         let watched = self.watch(fd, token)?;
         if let Some(Echo { epoll, token }) = &self.echo {

@@ -5,12 +5,13 @@
 use std::{
     io,
     mem::ManuallyDrop,
+    ops::Range,
     os::fd::{AsRawFd, BorrowedFd, OwnedFd},
     slice,
     sync::atomic::AtomicU64,
 };
 
-use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
+use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions, UncheckedAdvice};
 use rustix::{
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create},
     process::{Resource, getrlimit},
@@ -76,6 +77,21 @@ impl Segment {
 
     pub(crate) fn mapping(&self) -> &MmapRaw {
         &self.map
+    }
+
+    /// Frees the whole pages in `range`, which then read as zero in every process. Returns where they start, if the
+    /// kernel has done it.
+    ///
+    /// # Safety
+    /// Nobody accesses the range during the call, or needs its bytes.
+    pub(crate) unsafe fn discard(&self, range: Range<usize>) -> Option<usize> {
+        let page = rustix::param::page_size();
+        let start = range.start.next_multiple_of(page);
+        let end = if range.end >= self.len() { self.len() } else { range.end / page * page };
+        let len = end.checked_sub(start).filter(|&len| len != 0)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.map.unchecked_advise_range(UncheckedAdvice::Remove, start, len) }.ok()?;
+        Some(start)
     }
 
     #[inline]

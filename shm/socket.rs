@@ -8,11 +8,13 @@ use std::{
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     net::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
         SendAncillaryMessage, SendFlags, Shutdown, recvmsg, sendmsg, shutdown,
     },
+    process::{Pid, PidfdFlags, pidfd_open},
 };
 
 use super::{
@@ -101,6 +103,18 @@ impl Socket {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, cure));
         }
         Ok(peer.pid)
+    }
+
+    /// Whether the peer's process can be seen to have ended. A forked child of it may still hold the socket.
+    pub(crate) fn has_lost_peer(&self) -> bool {
+        let pid = self.peer_pid().ok().and_then(Pid::from_raw);
+        pid.is_some_and(|pid| match pidfd_open(pid, PidfdFlags::empty()) {
+            Ok(process) => {
+                poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default()))
+                    == Ok(1)
+            }
+            Err(error) => error == Errno::SRCH,
+        })
     }
 
     /// Gives the peer EOF, even if a forked child of ours holds the socket open.

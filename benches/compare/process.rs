@@ -55,10 +55,14 @@ impl Process {
     }
 
     /// Closes its stdin, waits for it to succeed, and returns what else it printed.
-    pub fn finish(mut self) -> Result<String> {
+    pub fn finish(self) -> Result<String> {
+        self.finish_within(TIME_LIMIT)
+    }
+
+    pub fn finish_within(mut self, limit: Duration) -> Result<String> {
         drop(self.child.stdin.take());
-        let status = self.child.wait_timeout(TIME_LIMIT)?;
-        let status = status.with_context(|| format!("{} took over {TIME_LIMIT:?}", self.name))?;
+        let status = self.child.wait_timeout(limit)?;
+        let status = status.with_context(|| format!("{} took over {limit:?}", self.name))?;
         ensure!(status.success(), "{} failed ({status})", self.name);
         Ok(io::read_to_string(&mut self.stdout)?)
     }

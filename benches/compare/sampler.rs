@@ -166,7 +166,7 @@ impl<'a> Sampler<'a> {
         self.includes(row).then(|| contender.run(self.cpus, iterations)).transpose()
     }
 
-    fn includes(&self, row: &str) -> bool {
+    pub fn includes(&self, row: &str) -> bool {
         let only = &self.method.only;
         only.is_empty() || only.iter().any(|text| row.contains(text))
     }

@@ -11,6 +11,8 @@ use crate::sampler::Medians;
 pub enum Goal {
     /// Our time over theirs, at most this.
     Time(f64),
+    /// What we use of something over a limit for it, at most 1.
+    Within,
     /// Our speed over theirs, at least this.
     Speed(f64),
     /// Our speed over theirs, for information.
@@ -22,6 +24,7 @@ impl Goal {
     pub fn speed(self) -> Option<f64> {
         match self {
             Self::Time(most) => Some(1.0 / most),
+            Self::Within => Some(1.0),
             Self::Speed(least) => Some(least),
             Self::Unset => None,
         }
@@ -45,6 +48,7 @@ impl Row {
     fn cells(&self) -> impl Iterator<Item = String> {
         let (ratio, target) = match self.goal {
             Goal::Time(most) => (self.speed.map(f64::recip), format!("time ≤ {most}")),
+            Goal::Within => (self.speed.map(f64::recip), "use ≤ 1".into()),
             Goal::Speed(least) => (self.speed, format!("speed ≥ {least}")),
             Goal::Unset => (self.speed, "speed".into()),
         };

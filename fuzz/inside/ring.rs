@@ -34,12 +34,12 @@ pub fn ring(bytes: &[u8]) {
         doorbell: DoorbellHandle { doorbell, lane: input.word() as usize, alarm: NobodySleeps },
         fences: Fences::register(),
     };
-    lane.outbound.set_lap(capacity >> input.below(3));
+    lane.set_span(capacity);
 
     // What the ring holds, until a word that its two ends rely on is overwritten.
     let mut queue = Some(VecDeque::new());
     while input.has_more() {
-        match input.below(8) {
+        match input.below(9) {
             0 | 1 => {
                 let frame = push(&mut lane, input);
                 queue.iter_mut().zip(frame).for_each(|(queue, frame)| queue.push_back(frame));
@@ -69,6 +69,10 @@ pub fn ring(bytes: &[u8]) {
                 queue = queue.filter(|_| line != 0);
             }
             6 => claim(&lane, input),
+            7 => {
+                lane.set_span(capacity >> input.below(3));
+                lane.outbound.trim();
+            }
             _ => {
                 bell_memory
                     .word(input.below(bell_memory.len() / 8) * 8)
@@ -86,6 +90,7 @@ fn push(lane: &mut Lane<NobodySleeps>, input: &mut Input<'_>) -> Option<Vec<u8>>
     let (len, aligned) = (input.below(most + 2), input.below(2) == 0);
     let word = (input.word() << 32 ^ input.word()).to_ne_bytes();
     let frame = word.repeat(len / 8 + 1)[..len].to_vec();
+    lane.outbound.let_wrap();
     let sent = lane.send(|ring| {
         let pushed = match frame.split_first_chunk() {
             Some((head, body)) if aligned => ring.push_aligned(head, body),

@@ -20,9 +20,9 @@ use crate::shm::{
 const EARLY_LINES: usize = 8;
 const AHEAD: usize = 32 * LINE;
 
-/// Room is handed back once this much has been read.
-fn batch(capacity: usize) -> usize {
-    (capacity / 4).min(BATCH)
+/// Room is handed back once this much has been read from `read` on. It is less early in a lap, which may be a short one.
+fn batch(capacity: usize, read: usize) -> usize {
+    ((read - FRAMES) / (4 * LINE) * LINE).clamp(BATCH / 4, BATCH).min(capacity / 4)
 }
 
 /// The ring holds a mark that no producer writes. It cannot be used any more.
@@ -140,7 +140,7 @@ impl Consumer {
             read: FRAMES,
             zeroed: FRAMES,
             bulk: usize::MAX,
-            release_at: FRAMES + batch(capacity),
+            release_at: FRAMES + batch(capacity, FRAMES),
             next: FRAMES,
             prefetched: 0,
             ahead: 0,
@@ -167,6 +167,11 @@ impl Consumer {
         let base = self.segment.at(0, 0).cast_const();
         let (at, end) = (base.wrapping_add(self.read), base.wrapping_add(self.release_at));
         Lines { start: at, at, next: at, end, ahead: self.ahead, ring: self }
+    }
+
+    /// Starts to fetch the next mark.
+    pub(crate) fn warm(&self) {
+        prefetch(self.segment.at(self.read, 0));
     }
 
     /// False if [`look`](Self::look) would surely find nothing, and has no room to hand back.
@@ -302,7 +307,7 @@ impl Consumer {
             (self.laps, self.read) = (position, FRAMES);
         }
         (self.next, self.zeroed) = (self.read, self.read);
-        self.release_at = self.end.min(self.read + batch(capacity));
+        self.release_at = self.end.min(self.read + batch(capacity, self.read));
         // Release: pairs with the acquire in `Producer::make_room`.
         self.segment.word(RELEASED).store(position, Release);
     }

@@ -15,13 +15,14 @@
 //! work in a forked child.
 //!
 //! # Layout
-//! A header page, then the frames. Each frame starts on a cache line with an eight-byte mark, so a
+//! A header, then the frames. Each frame starts on a cache line with an eight-byte mark, so a
 //! short frame reaches the consumer in the line that it polls. A zero mark means "nothing yet". The
 //! consumer zeroes the first word of every line before it hands the line back, so stale payload
 //! never passes for a mark. Only the body of a bulk frame is left as it is, and the producer then zeroes
 //! those words just ahead of itself.
 
 mod consumer;
+mod lap;
 mod producer;
 #[cfg(test)]
 mod tests;
@@ -34,6 +35,7 @@ use std::{
 
 pub(crate) use consumer::Lines;
 pub use consumer::{Consumer, Corrupt};
+pub(crate) use lap::LapEnd;
 pub use producer::{Producer, PushError};
 
 use super::{
@@ -45,9 +47,10 @@ use super::{
 const RELEASED: usize = 0;
 /// Offset of the bits that say which ends are taken.
 const ATTACHED: usize = 2 * LINE;
-/// From here to [`FRAMES`] the header page is left to the ring's owner.
+/// From here to [`FRAMES`] the header is left to the ring's owner.
 pub(super) const SPARE: usize = 4 * LINE;
-pub(super) const FRAMES: usize = 4096;
+/// A little under a page, so that two pages hold the header and a frame of 4 KiB.
+pub(super) const FRAMES: usize = 60 * LINE;
 
 const MARK: usize = size_of::<u64>();
 /// Marks have one of these in their upper half, and a length in their lower half.

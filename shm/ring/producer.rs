@@ -7,7 +7,11 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-use super::{BATCH, BULK, End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint, max_frame};
+use super::{
+    BATCH, BULK, End, FRAMES, MARK, PARTIAL, RELEASED, WHOLE, WRAP, footprint,
+    lap::{Lap, LapEnd},
+    max_frame,
+};
 use crate::shm::{
     LINE,
     copy::{copy_slice, copy_words, overwrite, overwrites_unread, prefetch_for_write},
@@ -19,6 +23,8 @@ use crate::shm::{
 const STRIDE: usize = 2048;
 /// Where such a frame is written by one string instruction instead, it is a bulk frame from this length.
 const LEAST_BULK: usize = 2 * BATCH;
+/// A shorter lap holds too few of them to gain.
+const LEAST_BULK_LAP: usize = 48 << 10;
 const WARM_LINES: usize = 8;
 const AHEAD: usize = 12 * LINE;
 
@@ -47,7 +53,7 @@ pub struct Producer {
     limit: u64,
     /// The same, without a wrap either.
     end: u64,
-    /// Before this, a line and those ahead of it are free. Zero until the whole ring is in use.
+    /// Before this, a line is free.
     line_end: u64,
     /// From `zeroed` to `stale`, a line may begin with old payload. No frame ends there.
     zeroed: u64,
@@ -57,8 +63,7 @@ pub struct Producer {
     pub(crate) uses_strings: bool,
     /// What had been written when it was last found full.
     full_at: u64,
-    /// How much of the ring is in use.
-    lap: usize,
+    lap: Lap,
     /// How many lines to warm for the next frame, which is likely to be as long as the last.
     expected_lines: usize,
 }
@@ -90,7 +95,7 @@ impl Producer {
             bulk_end: u64::MAX,
             uses_strings: overwrites_unread(),
             full_at: u64::MAX,
-            lap: capacity,
+            lap: Lap::whole(capacity),
             expected_lines: 1,
         })
     }
@@ -124,7 +129,7 @@ impl Producer {
         Ok(())
     }
 
-    /// Writes a frame, if it is one line long, the whole ring is in use, and there is known to be room.
+    /// Writes a frame, if it is one line long, and there is known to be room.
     #[inline(always)]
     pub(crate) fn push_line(&mut self, head: &[u8], body: &[u8]) -> bool {
         let (at, len) = (FRAMES + self.offset(), head.len() + body.len());
@@ -212,7 +217,7 @@ impl Producer {
     fn push_string(&mut self, head: &[u8; LINE - MARK], body: &[u8]) -> Result<(), PushError> {
         let len = head.len() + body.len();
         let is_bulk =
-            body.len() >= LEAST_BULK && len <= self.max_frame && self.lap == self.capacity;
+            body.len() >= LEAST_BULK && len <= self.max_frame && self.lap.len >= LEAST_BULK_LAP;
         let at = if is_bulk { self.reserve_bulk(footprint(len)) } else { self.reserve(len) }?;
         // SAFETY: as in `push_with`.
         unsafe {
@@ -234,9 +239,40 @@ impl Producer {
         Ok(())
     }
 
-    /// Uses only the first `bytes` of the ring, so that its other pages are never touched.
-    pub(crate) fn set_lap(&mut self, bytes: usize) {
-        (self.lap, self.end, self.line_end) = (bytes.min(self.capacity), 0, 0);
+    /// Keeps to the first `span` bytes of the ring's memory, so that its other pages are not touched. A span of the
+    /// ring's capacity is all of it. With a lesser one, a frame that would pass the end is refused until
+    /// [`let_wrap`](Self::let_wrap) or a longer span.
+    pub(crate) fn set_span(&mut self, span: usize) {
+        self.lap.set_span(span, self.capacity, self.written != 0);
+        (self.end, self.line_end) = (0, 0);
+    }
+
+    /// What the last refused frame needs, if it has come to the end of the span. It says so once.
+    pub(crate) fn take_lap_end(&mut self) -> Option<LapEnd> {
+        let (size, offset) = (self.lap.take_asked()?, self.offset());
+        let next_lap = self.written + (self.capacity - offset) as u64;
+        Some(LapEnd::new(offset, size, next_lap + size as u64 > self.limit))
+    }
+
+    pub(crate) fn let_wrap(&mut self) {
+        self.lap.let_wrap();
+    }
+
+    /// Gives the system the free pages beyond the span. False if there will be more once the consumer has caught up.
+    pub(crate) fn trim(&mut self) -> bool {
+        let (released, offset) = (self.released(), self.offset());
+        let (start, kept) = (self.written - offset as u64, self.lap.len + LINE);
+        let read = released.saturating_sub(start).min(offset as u64) as usize;
+        let unread = start.saturating_sub(released).min(self.capacity as u64) as usize;
+        let [_, rest] = [0..read, offset + LINE..self.capacity - unread].map(|free| {
+            // SAFETY: the consumer has handed these lines back, and the only one that it looks at, the next mark's,
+            // is left out. A free line may always be zero.
+            unsafe { self.segment.discard(FRAMES + free.start.max(kept)..FRAMES + free.end) }
+        });
+        if let Some(from) = rest.filter(|_| unread == 0) {
+            self.lap.note_zero_from(from - FRAMES);
+        }
+        self.written.saturating_sub(released) < BATCH as u64 || (unread == 0 && offset < kept)
     }
 
     /// Starts to fetch the next frame's first lines, which the consumer holds. That
@@ -250,11 +286,11 @@ impl Producer {
         }
     }
 
-    /// A word of the header page.
+    /// A word of the header.
     #[inline(always)]
     pub(crate) fn header<const AT: usize>(&self) -> &Word {
         const { assert!(AT < FRAMES && AT.is_multiple_of(LINE)) };
-        // SAFETY: every ring has that page.
+        // SAFETY: every ring has a header.
         unsafe { self.segment.word_unchecked(AT) }
     }
 
@@ -300,37 +336,37 @@ impl Producer {
             let ahead = (self.written - self.bulk_end).clamp(LINE as u64, BATCH as u64);
             self.zero_up_to(self.limit.min(self.written + size as u64 + ahead));
             // The next mark's line must be zero before a frame is published. A lap's first always is.
-            if self.zeroed < self.lap_end() {
+            if self.zeroed < self.marks_end() {
                 (self.end, spare) = (self.end.min(self.zeroed.saturating_sub(LINE as u64)), LINE);
             }
         }
-        if self.lap == self.capacity {
-            self.line_end = self.end.saturating_sub(AHEAD as u64);
-        }
+        // Close to the consumer, the prefetch would take its lines. Those beyond a short lap are nobody's.
+        self.line_end = self.end.min(self.limit.saturating_sub(AHEAD as u64));
         self.check_room(size + spare)
     }
 
     /// Looks at the consumer's count, and wraps if a frame would not fit in this lap.
     fn find_room(&mut self, size: usize) -> Result<(), PushError> {
-        // Acquire: pairs with the release in `Consumer::release`. Its reads and zeroing of these
-        // lines come before our writes.
-        let released = self.segment.word(RELEASED).load(Acquire);
-        let limit = released.wrapping_add(self.capacity as u64);
+        let limit = self.released().wrapping_add(self.capacity as u64);
         // Writing just behind the consumer would keep taking away the lines that it is working on,
         // and halve its speed. An empty ring always has this much room.
-        if limit >= self.written + (self.lap / 8) as u64 {
+        if limit >= self.written + (self.lap.len / 8) as u64 {
             self.limit = limit;
         }
 
         let offset = self.offset();
-        if offset != 0 && offset + size > self.lap {
+        if offset + size > self.lap.len {
+            self.lap.ask_to_wrap(size).then_some(()).ok_or(PushError::Full)?;
             self.check_room(LINE)?;
             // Relaxed: nothing is read on the strength of this mark but the next mark.
             self.segment.word(FRAMES + offset).store(WRAP, Relaxed);
-            let unzeroed = self.written.max(self.zeroed);
+            let (unzeroed, used) = (
+                self.written.max(self.zeroed),
+                self.written - offset as u64 + self.lap.wrap() as u64,
+            );
             self.written += (self.capacity - offset) as u64;
             // What is skipped stays as it is for another lap.
-            if unzeroed < self.stale.min(self.written) {
+            if unzeroed < self.stale.min(self.written).min(used) {
                 self.stale = self.written + self.capacity as u64;
             }
             (self.end, self.line_end) = (0, 0);
@@ -338,13 +374,24 @@ impl Producer {
         Ok(())
     }
 
+    fn released(&self) -> u64 {
+        // Acquire: pairs with the release in `Consumer::release`. Its reads and zeroing of these
+        // lines come before our writes.
+        self.segment.word(RELEASED).load(Acquire)
+    }
+
     fn lap_end(&self) -> u64 {
-        self.written - self.offset() as u64 + self.lap as u64
+        self.written - self.offset() as u64 + self.lap.len as u64
+    }
+
+    /// A short lap has one more line, for the mark that wraps.
+    fn marks_end(&self) -> u64 {
+        self.written - self.offset() as u64 + self.capacity.min(self.lap.len + LINE) as u64
     }
 
     /// Zeroes the first word of each line of this lap before `end`, which are free.
     fn zero_up_to(&mut self, end: u64) {
-        let (start, end) = (self.zeroed.max(self.written), end.min(self.lap_end()));
+        let (start, end) = (self.zeroed.max(self.written), end.min(self.marks_end()));
         for at in (start..end).step_by(LINE) {
             // Relaxed: published with the frame before it.
             self.segment.word(FRAMES + (at as usize & (self.capacity - 1))).store(0, Relaxed);
@@ -384,13 +431,12 @@ impl Producer {
 
     /// Whether the consumer has yet to look past the last frame. It may miss that of a long frame.
     pub(crate) fn is_last_unread(&self) -> bool {
-        if self.bulk_end == self.written {
+        if self.bulk_end == self.written || self.offset() == 0 {
             // Relaxed: only a hint.
             return self.segment.word(RELEASED).load(Relaxed) < self.written;
         }
-        let last = self.offset().wrapping_sub(LINE) & (self.capacity - 1);
         // Relaxed: only a hint. The consumer zeroes this word once it has looked.
-        self.segment.word(FRAMES + last).load(Relaxed) != 0
+        self.segment.word(FRAMES + self.offset() - LINE).load(Relaxed) != 0
     }
 
     /// Where in the ring the next frame goes.

@@ -10,31 +10,41 @@ fn decoy(len: usize, seed: u8) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..Default::default() })]
 
     #[test]
     fn behaves_like_a_queue(
-        (capacity, lap) in prop::sample::select(vec![(16384, 4096), (16384, 16384), (65536, 65536)]),
+        capacity in prop::sample::select(vec![16384, 65536, 262144]),
         uses_strings: bool,
-        steps in prop::collection::vec((0..3usize, prop_oneof![0..57usize, 0..4088usize, 0..16376usize]), 0..400),
+        steps in prop::collection::vec((0..3usize, prop_oneof![0..57usize, 0..4088usize, 0..16376usize], 0..200u32), 0..400),
     ) {
         let (mut producer, mut consumer) = channel(capacity).unwrap();
-        producer.set_lap(lap);
         producer.uses_strings = uses_strings;
         let mut model = VecDeque::new();
-        for (n, (step, len)) in steps.into_iter().enumerate() {
+        for (n, (step, len, change)) in steps.into_iter().enumerate() {
+            match change {
+                0..6 => producer.set_span(8192 << change),
+                6..16 => _ = producer.trim(),
+                _ => {}
+            }
             if step < n / 100 % 2 + 1 {
                 let frame = decoy(len % producer.max_frame(), n as u8);
-                let pushed = match frame.split_first_chunk() {
+                let push_once = |producer: &mut Producer| match frame.split_first_chunk() {
                     Some((head, body)) if n % 2 == 0 => producer.push_aligned(head, body),
                     _ if producer.push_line(&frame, &[]) => Ok(()),
                     _ => producer.push(&frame),
                 };
-                match pushed {
+                let mut push = || push_once(&mut producer).or_else(|error| {
+                    let end = producer.take_lap_end().ok_or(error)?;
+                    producer.set_span(if n % 5 == 0 { end.to_go_on } else { end.least.max(8192 << (n / 50)) });
+                    producer.let_wrap();
+                    push_once(&mut producer)
+                });
+                match push() {
                     Ok(()) => model.push_back(frame),
                     Err(_) if model.is_empty() => {
                         prop_assert_eq!(consumer.peek().unwrap(), None);
-                        producer.push(&frame).unwrap();
+                        push().unwrap();
                         model.push_back(frame);
                     }
                     Err(error) => prop_assert_eq!(error, PushError::Full),

@@ -222,9 +222,10 @@ impl Base {
     }
 
     /// Chooses the way for a message that is about to be fetched.
-    pub(super) fn route_begin(&mut self, peer: PeerId, class: Class) -> Way {
+    pub(super) fn route_begin(&mut self, peer: PeerId, class: Class, len: usize) -> Way {
         let Some(link) = self.peers.link_mut(peer) else { return Way::RING };
-        link.route.begin(class, || self.transport.now())
+        let direct = self.transport.is_cramped(peer, len).then(|| link.route.past_ring(class));
+        direct.flatten().unwrap_or_else(|| link.route.begin(class, || self.transport.now()))
     }
 
     /// Tells the route that a message has arrived, and the sender what follows from that.
@@ -235,7 +236,12 @@ impl Base {
             self.log
                 .debug(format_args!("peer {peer}, {kind:?} buffers up to {longest} bytes: {way}"));
         }
-        let advice = link.route.advise(link.advice, class);
+        let is_past = self.transport.is_cramped(peer, len) && link.route.past_ring(class).is_some();
+        let advice = if is_past {
+            link.advice.with(class, false)
+        } else {
+            link.route.advise(link.advice, class)
+        };
         if std::mem::replace(&mut link.advice, advice) != advice {
             self.protocol.advise(peer, advice, &mut self.requests);
         }

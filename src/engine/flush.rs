@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{base::ROUND_BYTES, parts::Engine, rendezvous::Rendezvous, requests::Requests};
 use crate::{
-    protocol::{Host, OpId, Outcome, PeerId, Sink, wire::Header},
+    protocol::{EAGER_FLOOR, Host, OpId, Outcome, PeerId, Sink, wire::Header},
     transport::Transport,
 };
 
@@ -108,6 +108,9 @@ impl Transmit<'_> {
                 (sent, range.len())
             }
             None => {
+                if let Header::Offer { len: len @ EAGER_FLOOR.., .. } = *header {
+                    self.transport.note_offer(peer, len);
+                }
                 let keys = self.rendezvous.keys_for(self.transport, self.requests, peer, header);
                 (self.transport.send(peer, &head, &keys), keys.len())
             }

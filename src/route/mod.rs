@@ -35,7 +35,7 @@ use tuner::Tuner;
 use crate::{
     mover::{Mover, Movers},
     numa::{Place, Site},
-    protocol::{Advice, BufferKind, Class},
+    protocol::{Advice, BufferKind, Class, EAGER_CEILING, EAGER_FLOOR},
 };
 
 /// Where a message is sent from.
@@ -110,6 +110,14 @@ impl Route {
     /// A message of `class` is about to be fetched. Returns the way for it.
     pub(crate) fn begin(&mut self, class: Class, now: impl Fn() -> Duration) -> Way {
         self.tuner(class).begin(true, now)
+    }
+
+    /// The way, with no trial, from a sender that has many peers to serve. It has little of its ring, and no time to
+    /// help with a message of moderate length.
+    pub(crate) fn past_ring(&self, class: Class) -> Option<Way> {
+        let mover =
+            planner::direct_mover(self.movers, class).filter(|_| class.longest() > EAGER_FLOOR)?;
+        Some(Way { mover, helped: class.longest() > EAGER_CEILING })
     }
 
     /// The sender has begun to put a message of `class` in the lane, without asking.

@@ -199,13 +199,16 @@ impl Planner {
     }
 }
 
-fn cpu_ways(movers: Movers, class: Class) -> impl Iterator<Item = Way> {
-    // Each of these is never slower than the next, so only the first is tried.
-    let direct = [Mover::Mapped, Mover::Xpmem, Mover::Cma]
+/// Each of these is never slower than the next, so only the first is tried.
+pub(super) fn direct_mover(movers: Movers, class: Class) -> Option<Mover> {
+    [Mover::Mapped, Mover::Xpmem, Mover::Cma]
         .into_iter()
         .filter(|&mover| mover != Mover::Mapped || class.kind == BufferKind::Heap)
-        .find(|&mover| movers.contains(mover));
-    let alone = direct.map(|mover| Way { mover, helped: false });
+        .find(|&mover| movers.contains(mover))
+}
+
+fn cpu_ways(movers: Movers, class: Class) -> impl Iterator<Item = Way> {
+    let alone = direct_mover(movers, class).map(|mover| Way { mover, helped: false });
     let helped =
         alone.filter(|_| class.longest() >= HELP_FROM).map(|way| Way { helped: true, ..way });
     [movers.contains(Mover::Ring).then_some(Way::RING), alone, helped].into_iter().flatten()

@@ -108,6 +108,13 @@ pub(crate) trait Bulk {
     /// Frees all that is held of a peer that we have left.
     fn forget(&mut self, peer: PeerId);
 
+    /// Comes before the offer of a message, which the peer may want through the lane.
+    fn note_offer(&mut self, _: PeerId, _len: usize) {}
+    /// Whether the peer has too little of its ring for a message of this length, since it has many others to serve.
+    fn is_cramped(&self, _: PeerId, _len: usize) -> bool {
+        false
+    }
+
     /// Where a buffer of ours lies in the shared heap, if it does.
     fn heap_offset(&self, address: usize, len: usize) -> Option<u64>;
     /// Copies a chunk of a message.

@@ -199,8 +199,9 @@ impl Transport {
     pub(crate) fn send(&mut self, peer: PeerId, head: &Head, payload: &[u8]) -> bool {
         if let AnyNode::Local(local) = &mut self.node
             && let Some(connection) = local.sending_to(peer)
+            && connection.send(head, payload)
         {
-            return connection.send(head, payload);
+            return true;
         }
         self.send_indirectly(peer, *head, payload.len(), move |room| room.copy_from_slice(payload))
     }
@@ -212,12 +213,13 @@ impl Transport {
         peer: PeerId,
         head: &Head,
         len: usize,
-        write: impl FnMut(&mut [u8]),
+        mut write: impl FnMut(&mut [u8]),
     ) -> bool {
         if let AnyNode::Local(local) = &mut self.node
             && let Some(connection) = local.sending_to(peer)
+            && connection.send_with(head, len, &mut write)
         {
-            return connection.send_with(head, len, write);
+            return true;
         }
         self.send_indirectly(peer, *head, len, write)
     }

@@ -41,9 +41,6 @@ mod protocol {
     }
 }
 
-/// The smallest ring: four frames of one line.
-const RING_BYTES: usize = 256;
-
 fn main() {
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), models::all()).exit()
 }

@@ -161,7 +161,7 @@ fn progress_makes_room_for_a_sender_even_while_the_receives_keep_up() {
             receiver.progress();
         }
     }
-    let sends = Vec::from_iter((0..400).map(|tag| sender.start_send(to, tag, vec![0])));
+    let sends = Vec::from_iter((0..600).map(|tag| sender.start_send(to, tag, vec![0])));
     assert!(sender.is_sending(), "a new ring holds fewer");
     receiver.recv(0, &mut [0]).unwrap();
     while receiver.progress() {}

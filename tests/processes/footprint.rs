@@ -1,8 +1,14 @@
 //! Memory follows the peers that are really used.
 
-use nearwire::Address;
+use std::time::Duration;
 
-use crate::common::{Job, KIB, MIB, Rank, board, system};
+use nearwire::{Address, Context, Endpoint, Mover, Worker};
+use rustix::{
+    process::{Resource, Rlimit, setrlimit},
+    thread::{CapabilitySet, capabilities, set_capabilities},
+};
+
+use crate::common::{Job, KIB, MIB, Rank, board, pattern, system};
 
 /// One huge page of the allocator's would outweigh everything that is measured here.
 fn resident_bytes() -> usize {
@@ -128,6 +134,138 @@ fn a_peer_that_has_gone_leaves_little_behind() {
                     worker.recv(hub, &mut room).unwrap();
                 }
             }
+        })
+        .run();
+}
+
+/// The bytes of each ring that has any, from the largest down. With both ends in this process, each shows twice.
+fn ring_bytes() -> Vec<usize> {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let resident = |after: &str| {
+        let rss = after.split_once("Rss:").unwrap().1.split_whitespace().next().unwrap();
+        rss.parse::<usize>().unwrap() * KIB
+    };
+    let mut rings = Vec::from_iter(maps.split("memfd:nearwire-ring").skip(1).map(resident));
+    rings.sort_by(|a, b| b.cmp(a));
+    rings
+}
+
+/// A worker, and others in its thread to which it sends.
+struct Star {
+    hub: Worker,
+    spokes: Vec<(Worker, Endpoint)>,
+}
+
+impl Star {
+    fn new(spokes: usize) -> Self {
+        let context = Context::new().unwrap();
+        let mut hub = context.worker().unwrap();
+        let spoke = |_| {
+            let worker = context.worker().unwrap();
+            let endpoint = hub.connect(&worker.address()).unwrap();
+            (worker, endpoint)
+        };
+        let mut star = Self { spokes: (0..spokes).map(spoke).collect(), hub };
+        (0..spokes).for_each(|spoke| star.send(spoke, 8));
+        star
+    }
+
+    fn send(&mut self, spoke: usize, len: usize) {
+        let (worker, endpoint) = &mut self.spokes[spoke];
+        let send = self.hub.start_send(*endpoint, 1, pattern::new(len as u64, len));
+        let receive = worker.start_recv(1, vec![0; len]);
+        while !(self.hub.is_done(&send) && worker.is_done(&receive)) {
+            self.hub.progress();
+            worker.progress();
+        }
+        self.hub.wait(send).unwrap();
+        pattern::check(len as u64, &worker.wait(receive).unwrap().1);
+    }
+}
+
+#[test]
+fn a_worker_that_serves_many_in_turn_keeps_to_four_pages_of_each_ring() {
+    if !system::may_use_cma() {
+        return;
+    }
+    let role = || {
+        let mut star = Star::new(64);
+        for len in [8, 4 * KIB, 64 * KIB].into_iter().flat_map(|len| [len; 20]) {
+            (0..64).for_each(|spoke| star.send(spoke, len));
+        }
+        assert!(ring_bytes()[0] <= 4 * rustix::param::page_size(), "{:?}", ring_bytes());
+        let spoke = &mut star.spokes[0].0;
+        let hub = spoke.connect(&star.hub.address()).unwrap();
+        assert_eq!(spoke.stats(hub).unwrap().moved(Mover::Cma).messages, 20);
+    };
+    Job::new().process(role).run();
+}
+
+#[test]
+fn whole_rings_go_to_the_pairs_that_are_busy_and_back_to_the_system() {
+    let role = || {
+        let mut star = Star::new(12);
+        let whole = || ring_bytes().iter().filter(|&&bytes| bytes > MIB * 9 / 10).count() / 2;
+        for busy in 0..12 {
+            // The last has been idle for long enough to lose its ring.
+            std::thread::sleep(Duration::from_millis(40));
+            star.hub.progress();
+            (0..600).for_each(|_| star.send(busy, 4 * KIB));
+            // Pages are freed at the next review.
+            std::thread::sleep(Duration::from_millis(25));
+            star.hub.progress();
+            assert!((1..=4).contains(&whole()), "{:?}", ring_bytes());
+        }
+        // Nobody makes a call, so this is the service thread's doing. The job has a deadline.
+        while ring_bytes()[0] > 6 * rustix::param::page_size() {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        (0..12).for_each(|spoke| star.send(spoke, 4 * KIB));
+    };
+    Job::new().process(role).run();
+}
+
+/// Also takes away the right to have more descriptors in flight than that.
+fn limit_descriptors(most: u64) {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(most), maximum: Some(most) }).unwrap();
+    let mut held = capabilities(None).unwrap();
+    held.effective.remove(CapabilitySet::SYS_RESOURCE | CapabilitySet::SYS_ADMIN);
+    set_capabilities(None, held).unwrap();
+}
+
+#[test]
+fn a_peer_takes_one_descriptor_and_calls_to_busy_peers_hold_up_no_other() {
+    const EACH: usize = 100;
+    let addresses = |kind: &'static str| (0..EACH).map(move |at| format!("{kind}-{at}"));
+    let workers = |kind| {
+        let context = Context::new().unwrap();
+        let workers = Vec::from_iter((0..EACH).map(|_| context.worker().unwrap()));
+        addresses(kind).zip(&workers).for_each(|(name, it)| board::write(&name, it.address()));
+        workers
+    };
+    Job::new()
+        .without_service()
+        .process(|| {
+            limit_descriptors(2 * EACH as u64 + 40);
+            let mut rank = Rank::new(0);
+            let sends = addresses("busy").chain(addresses("ready")).map(|name| {
+                let peer = rank.connect(&board::read(&name)).unwrap();
+                rank.start_send(peer, 1, vec![1])
+            });
+            let mut sends = Vec::from_iter(sends);
+            sends.drain(EACH..).for_each(|send| drop(rank.wait(send).unwrap()));
+            board::announce("sent");
+            sends.into_iter().for_each(|send| drop(rank.wait(send).unwrap()));
+        })
+        .process(|| {
+            let workers = workers("busy");
+            board::wait("sent");
+            workers.into_iter().for_each(|mut it| _ = it.recv(1, &mut [0]).unwrap());
+        })
+        .process(|| {
+            let mut workers = workers("ready");
+            workers.iter_mut().for_each(|it| _ = it.recv(1, &mut [0]).unwrap());
+            board::wait("finished-0");
         })
         .run();
 }

@@ -4,6 +4,7 @@ mod cliffs;
 mod collectives;
 mod exec;
 mod mpi;
+mod node;
 mod runtime;
 mod scale;
 mod tcp;
@@ -29,6 +30,8 @@ pub enum Section {
     Collectives,
     /// Open MPI under `nearwire exec`, against its other transports
     Mpi,
+    /// All-to-alls on 64 to 512 ranks, against UCX: time, memory and descriptors
+    Node,
     /// UCX's own perftest under `nearwire exec`, against ours
     Exec,
     /// TCP between two network namespaces, against UCX and a bare socket; and round trips on tokio
@@ -44,6 +47,7 @@ impl Section {
             Self::Runtime => "runtime",
             Self::Collectives => "collectives",
             Self::Mpi => "mpi",
+            Self::Node => "node",
             Self::Exec => "exec",
             Self::Tcp => "tcp",
         }
@@ -57,6 +61,7 @@ impl Section {
             Self::Runtime => runtime::run(sampler, out),
             Self::Collectives => collectives::run(sampler, out),
             Self::Mpi => mpi::run(sampler, out),
+            Self::Node => node::run(sampler, out),
             Self::Exec => exec::run(sampler, out),
             Self::Tcp => tcp::run(sampler, out),
         }

@@ -45,7 +45,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const PROVIDER: &str =
     "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc ^ucx -x FI_PROVIDER=nearwire";
 /// Without the last two, Open MPI takes UCX only on a machine with an HCA.
-const UCX: &str =
+pub const UCX: &str =
     "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=";
 const OB1: &str = "--mca pml ob1 --mca btl self,sm --mca smsc ";
 pub const RIVALS: [(&str, &str, &str); 4] = [

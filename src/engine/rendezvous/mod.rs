@@ -115,7 +115,7 @@ impl Rendezvous {
             let way = if is_packed || is_detoured {
                 Way::RING
             } else {
-                base.route_begin(peer, fetch.class())
+                base.route_begin(peer, fetch.class(), fetch.len)
             };
             let out_of_reach =
                 matches!(way.mover, Mover::Cma | Mover::Xpmem) && fetch.region.address.is_none();

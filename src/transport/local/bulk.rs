@@ -2,11 +2,11 @@
 
 use std::io;
 
-use super::Local;
+use super::{Local, spans};
 use crate::{
     mover::Mover,
     protocol::PeerId,
-    shm::{claim::ClaimWord, copy, link::Link},
+    shm::{claim::ClaimWord, cma, copy, link::Link},
     transport::{Bulk, Chunk, Direction, MoveError},
 };
 
@@ -40,6 +40,19 @@ impl Bulk for Local {
 
     fn forget(&mut self, peer: PeerId) {
         self.rings.forget(peer);
+        self.spans.close(peer);
+    }
+
+    fn note_offer(&mut self, peer: PeerId, len: usize) {
+        self.rings.warm_if_quiet(peer);
+        if self.spans.offer(&mut self.rings, (peer, len), self.handshakes.len(), || self.pace.now())
+        {
+            self.plan_for_spans();
+        }
+    }
+
+    fn is_cramped(&self, peer: PeerId, len: usize) -> bool {
+        self.rings.link(peer).is_some_and(|link| link.lane.peer_span() < spans::fit_for(len))
     }
 
     fn heap_offset(&self, address: usize, len: usize) -> Option<u64> {
@@ -47,6 +60,17 @@ impl Bulk for Local {
     }
 
     unsafe fn copy(&mut self, peer: PeerId, chunk: Chunk, to: Direction) -> Result<(), MoveError> {
+        // Its receipt follows.
+        self.rings.warm_if_quiet(peer);
+        let is_cold = std::mem::replace(&mut self.last_copied, peer) != peer;
+        // The end of any peer's socket or process would show, so one look vouches for them all.
+        let is_alive = (is_cold && !self.rings.is_silent(peer)).then_some(|| {
+            let now = self.pace.now();
+            if now >= self.all_alive_until && !self.poller.is_readable() {
+                self.all_alive_until = now + cma::TRUSTED_FOR;
+            }
+            now < self.all_alive_until
+        });
         let link = self.rings.link_mut(peer).ok_or(MoveError::Failed)?;
         let ours = chunk.ours.wrapping_add(chunk.offset);
         let copy = |theirs: *mut u8, ours: *mut u8, len| {
@@ -64,9 +88,12 @@ impl Bulk for Local {
             // SAFETY: the caller's promise.
             _ => unsafe {
                 match to {
-                    Direction::FromPeer => {
-                        link.cma.read(within(chunk.theirs.address, chunk)?, ours, chunk.len)
-                    }
+                    Direction::FromPeer => link.cma.read(
+                        within(chunk.theirs.address, chunk)?,
+                        ours,
+                        chunk.len,
+                        is_alive,
+                    ),
                     Direction::ToPeer => {
                         link.cma.write(ours, within(chunk.theirs.address, chunk)?, chunk.len)
                     }

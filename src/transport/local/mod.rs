@@ -1,11 +1,14 @@
 //! The transport between the processes of one machine.
 
 mod bulk;
+mod chores;
 mod connect;
+mod doubt;
 mod knock;
 mod listener;
 pub(crate) mod pace;
 mod rings;
+mod spans;
 
 use std::{
     collections::VecDeque,
@@ -16,15 +19,18 @@ use std::{
     time::Duration,
 };
 
+use chores::Chores;
 use connect::Handshake;
+use doubt::Doubt;
 use knock::Knocks;
 use listener::Listener;
 use pace::Pace;
 use rings::{Connection, Rings};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use spans::Spans;
 
-use super::{Event, Idleness, Lanes, Next, Node, Reactor, Roster};
+use super::{Bulk, Event, Idleness, Lanes, Next, Node, Reactor, Roster};
 use crate::{
     address::Address,
     config::Config,
@@ -49,8 +55,6 @@ pub(crate) const RING_BYTES: usize = 1 << 20;
 /// credit. With less, a stream that once ran out would keep doing so.
 pub(crate) const TERMS: Terms =
     Terms { frame_payload: 16 << 10, eager_budget: 3 << 20, loans: true, is_trusted: true };
-/// The longest sleep when a wake-up cannot be counted on.
-const NAP: Duration = Duration::from_millis(1);
 
 /// What the workers of one context share.
 #[derive(Debug)]
@@ -90,6 +94,9 @@ impl Machine {
 #[derive(Debug)]
 pub(crate) struct Local {
     pub(super) rings: Rings,
+    spans: Spans,
+    doubt: Doubt,
+    chores: Chores,
     pace: Pace,
     knocks: Knocks,
     roster: Roster,
@@ -105,6 +112,8 @@ pub(crate) struct Local {
     unidentified: FxHashMap<u32, Socket>,
     next_unidentified: u32,
     handshakes: FxHashMap<PeerId, Handshake>,
+    /// How many checks of them there have been.
+    checked: usize,
     /// The peers whose handshake has succeeded or failed. There is never a second one.
     settled: FxHashSet<PeerId>,
     alarms: Vec<Watched>,
@@ -112,11 +121,12 @@ pub(crate) struct Local {
     elsewhere: FxHashSet<PeerId>,
     events: VecDeque<Event>,
     machine: Arc<Machine>,
-    /// Whether the last `prepare_sleep` made sure of a wake-up.
-    armed: bool,
     /// The last tick found so many descriptors ready that it may have left some.
     behind: bool,
     is_signalled: bool,
+    last_copied: PeerId,
+    /// Until then, no peer that is not known to be silent can have passed its pid on.
+    all_alive_until: Duration,
 }
 
 impl Local {
@@ -134,6 +144,9 @@ impl Local {
         let listeners = connect::listen(&own, &machine.config, &poller)?;
         Ok(Self {
             rings: Rings::new(doorbell, machine.fences),
+            spans: Spans::default(),
+            doubt: Doubt::default(),
+            chores: Chores::new(connect::timer(&poller).map_err(Error::system("make a timer"))?),
             pace: Pace::new(),
             knocks: Knocks::default(),
             roster: Roster::new(own),
@@ -148,13 +161,15 @@ impl Local {
             unidentified: FxHashMap::default(),
             next_unidentified: 0,
             handshakes: FxHashMap::default(),
+            checked: 0,
             settled: FxHashSet::from_iter([PeerId::OWN]),
             alarms: Vec::new(),
             elsewhere: FxHashSet::default(),
             events: VecDeque::new(),
-            armed: false,
             behind: false,
             is_signalled: false,
+            last_copied: PeerId::OWN,
+            all_alive_until: Duration::ZERO,
         })
     }
 
@@ -165,10 +180,20 @@ impl Local {
         self.rings.get_mut(peer)
     }
 
-    /// Shortens a sleep whose end nothing would announce.
+    /// Shortens a sleep whose end nothing might announce.
     fn longest_sleep(&self, longest: Duration) -> Duration {
-        let sure = self.armed && !self.handshakes.values().any(Handshake::needs_retry);
-        if sure { longest } else { longest.min(NAP) }
+        self.doubt.due().map_or(longest, |due| longest.min(due.saturating_sub(self.pace.now())))
+    }
+
+    /// Says whether a frame has been refused at the end of its ring's span, and should be tried again.
+    fn end_lap(&mut self, peer: PeerId) -> bool {
+        let Some(end) = self.rings.link_mut(peer).and_then(|it| it.lane.outbound.take_lap_end())
+        else {
+            return false;
+        };
+        self.spans.end_lap(&mut self.rings, (peer, end), self.handshakes.len(), || self.pace.now());
+        self.plan_for_spans();
+        true
     }
 }
 
@@ -186,7 +211,7 @@ impl Node for Local {
     }
 
     fn release(&mut self, peer: PeerId) -> bool {
-        self.rings.forget(peer);
+        self.forget(peer);
         self.settled.remove(&peer);
         self.elsewhere.remove(&peer);
         self.knocks.close(peer);
@@ -216,6 +241,7 @@ impl Lanes for Local {
         self.events.pop_front()
     }
 
+    /// The transport has tried the ring already.
     fn send_with(
         &mut self,
         peer: PeerId,
@@ -223,7 +249,7 @@ impl Lanes for Local {
         len: usize,
         write: &mut dyn FnMut(&mut [u8]),
     ) -> bool {
-        self.sending_to(peer).is_some_and(|connection| connection.send_with(head, len, write))
+        self.end_lap(peer) && self.sending_to(peer).is_some_and(|it| it.send_with(head, len, write))
     }
 
     #[inline(always)]
@@ -241,7 +267,11 @@ impl Lanes for Local {
     }
 
     fn prepare_sleep(&mut self, blocked: &[PeerId]) {
-        self.armed = self.rings.prepare_sleep(blocked);
+        let now = self.pace.now();
+        if self.rings.prepare_sleep(blocked) {
+            self.doubt.raise(now);
+        }
+        self.settle_doubt(now);
     }
 }
 
@@ -261,9 +291,11 @@ impl Reactor for Local {
     }
 
     fn tick(&mut self) {
-        if self.pace.review_due() {
-            self.rings.stop_polling_idle();
+        let now = self.pace.now();
+        if self.pace.review_due(now) {
+            self.review(now);
         }
+        self.settle_doubt(now);
         let ready = self.poller.wait(Duration::ZERO).unwrap_or_default();
         self.behind = ready.len() > poller::BATCH / 2;
         self.handle(ready);

@@ -80,8 +80,7 @@ impl Pace {
         }
     }
 
-    pub(super) fn review_due(&mut self) -> bool {
-        let now = self.now();
+    pub(super) fn review_due(&mut self, now: Duration) -> bool {
         let due = now >= self.last_review + REVIEW;
         if due {
             self.last_review = now;

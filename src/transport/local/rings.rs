@@ -1,10 +1,9 @@
 //! The open pairs of rings, and which of them are worth looking at.
 //!
 //! A quiet lane costs nothing: its sender rings the doorbell. A lane that rings often is polled
-//! instead, until it goes idle or the worker sleeps. A worker that sleeps between messages therefore
-//! never polls, and never needs the heavy fence, which interrupts the whole job's cores.
+//! instead, until it goes idle or the worker sleeps. Its sender may miss that change, so the lane is then *in doubt*
+//! until a heavy fence, and the worker looks at it again now and then. `doubt` says when.
 
-use super::RING_BYTES;
 use crate::{
     protocol::{PeerId, wire::Head},
     shm::{
@@ -13,16 +12,13 @@ use crate::{
         fence::Fences,
         lane::CloseReason,
         link::Link,
-        ring::{Consumer, Corrupt, Producer, PushError},
+        ring::{Consumer, Corrupt},
     },
 };
 
 /// A lane that rings this often between two sleeps or reviews is polled.
 const RINGS_TO_POLL: u32 = 8;
 const MOST_POLLED: usize = 64;
-/// Until it has carried this many bytes, a ring keeps to a short lap, and takes few pages.
-const LIGHT_USE: usize = 16 << 10;
-const LIGHT_LAP: usize = 20 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Attention {
@@ -44,8 +40,7 @@ pub(crate) struct Connection {
     rings: (u32, u64),
     /// The inbound ring's position at the last review.
     reviewed: u64,
-    /// What is left of [`LIGHT_USE`].
-    light: usize,
+    is_in_doubt: bool,
     /// What the peer was last told of our backlog.
     backlogged: bool,
     /// We have left, and hold the link only until the peer lets go of our buffers.
@@ -69,8 +64,7 @@ impl Connection {
     #[inline(always)]
     pub(crate) fn send(&mut self, head: &Head, payload: &[u8]) -> bool {
         match *head {
-            Head::Long(long) => self.push(
-                payload.len(),
+            Head::Long(long) => self.link.lane.send(
                 #[inline(always)]
                 |ring| ring.push_aligned(&long, payload),
             ),
@@ -91,8 +85,7 @@ impl Connection {
         write: impl FnOnce(&mut [u8]),
     ) -> bool {
         let head = head.bytes();
-        self.push(
-            len,
+        self.link.lane.send(
             #[inline(always)]
             |ring| {
                 ring.push_with(
@@ -108,33 +101,10 @@ impl Connection {
         )
     }
 
-    /// Writes a frame of `payload` bytes with `push`.
-    #[inline(always)]
-    fn push(
-        &mut self,
-        payload: usize,
-        push: impl FnOnce(&mut Producer) -> Result<(), PushError>,
-    ) -> bool {
-        let is_light = self.light != 0;
-        let sent = self.link.lane.send(push);
-        if is_light {
-            self.count_light_use(if sent { payload.max(1) } else { 0 });
-        }
-        sent
-    }
-
     #[cold]
     fn give_room(&mut self) {
         // A corrupt mark stays where it is, for the next peek to find.
         _ = self.link.lane.look(|_| ());
-    }
-
-    #[cold]
-    fn count_light_use(&mut self, bytes: usize) {
-        self.light = self.light.saturating_sub(bytes);
-        if self.light == 0 {
-            self.link.lane.outbound.set_lap(RING_BYTES);
-        }
     }
 }
 
@@ -175,6 +145,7 @@ pub(crate) struct Rings {
     ready: Vec<PeerId>,
     /// Some lanes in `ready` no longer belong there.
     stale: bool,
+    in_doubt: Vec<PeerId>,
     doorbell: Doorbell,
     fences: Fences,
     /// Counts sleeps and reviews.
@@ -189,6 +160,7 @@ impl Rings {
             connections: Vec::new(),
             ready: Vec::new(),
             stale: false,
+            in_doubt: Vec::new(),
             doorbell,
             fences,
             period: 0,
@@ -196,8 +168,7 @@ impl Rings {
         }
     }
 
-    pub(super) fn open(&mut self, peer: PeerId, mut link: Link) {
-        link.lane.outbound.set_lap(LIGHT_LAP);
+    pub(super) fn open(&mut self, peer: PeerId, link: Link) {
         self.connections.resize_with(self.connections.len().max(peer.index() + 1), || None);
         self.connections[peer.index()] = Some(Box::new(Connection {
             peer,
@@ -206,7 +177,7 @@ impl Rings {
             attention: Attention::Rung,
             rings: (0, 0),
             reviewed: 0,
-            light: LIGHT_USE,
+            is_in_doubt: false,
             backlogged: false,
             left: false,
             silent: false,
@@ -239,6 +210,12 @@ impl Rings {
     pub(super) fn forget(&mut self, peer: PeerId) {
         self.connections.get_mut(peer.index()).and_then(Option::take);
         self.stale = true;
+    }
+
+    /// For a frame that is soon to be sent. A peer that we poll is likely to poll us, and its lines are at hand.
+    pub(super) fn warm_if_quiet(&self, peer: PeerId) {
+        let quiet = self.get(peer).filter(|it| it.attention != Attention::Polled);
+        quiet.inspect(|connection| connection.link.lane.warm_all());
     }
 
     pub(super) fn link(&self, peer: PeerId) -> Option<&Link> {
@@ -291,22 +268,45 @@ impl Rings {
         matches!(self.ready[..], [peer] if has_room(peer)) && !self.doorbell.has_rung()
     }
 
-    /// Stops polling the lanes that have had no frame since the last call.
-    pub(super) fn stop_polling_idle(&mut self) {
-        self.stop_polling(false, |connection| {
+    /// Stops polling the lanes that have had no frame since the last call. Says whether that has raised a doubt.
+    pub(super) fn stop_polling_idle(&mut self) -> bool {
+        self.stop_polling(|connection| {
             let position = connection.link.lane.inbound.position();
             std::mem::replace(&mut connection.reviewed, position) == position
-        });
+        })
     }
 
-    /// False if the kernel would not make sure of a wake-up.
+    /// Says whether it has raised a doubt of the wake-up.
     pub(super) fn prepare_sleep(&mut self, blocked: &[PeerId]) -> bool {
         self.answered = false;
-        blocked
-            .iter()
-            .filter_map(|&peer| self.link(peer))
-            .for_each(|link| link.lane.ask_for_room());
-        self.stop_polling(!blocked.is_empty(), |_| true)
+        let asks = blocked.iter().filter_map(|&peer| self.link(peer));
+        (asks.filter(|link| link.lane.ask_for_room()).count() != 0) | self.stop_polling(|_| true)
+    }
+
+    /// Has the next round look at the lanes in doubt.
+    pub(super) fn look_again(&mut self) {
+        for &peer in &self.in_doubt {
+            let Some(connection) = self.connections[peer.index()].as_mut().filter(|it| !it.left)
+            else {
+                continue;
+            };
+            if connection.attention == Attention::Quiet {
+                self.ready.push(connection.peer);
+            }
+            if connection.attention != Attention::Polled {
+                connection.attention = Attention::Rung;
+            }
+        }
+    }
+
+    /// Ends every doubt, once there has been another round. False if the kernel has refused.
+    pub(super) fn make_sure(&mut self) -> bool {
+        let is_sure = self.fences.heavy();
+        self.look_again();
+        for peer in self.in_doubt.extract_if(.., |_| is_sure) {
+            self.connections[peer.index()].iter_mut().for_each(|it| it.is_in_doubt = false);
+        }
+        is_sure
     }
 
     /// Runs `wait`, unless the doorbell has rung since `prepare_sleep`. Even a ring that has been
@@ -322,34 +322,23 @@ impl Rings {
         !self.answered && self.doorbell.fall_asleep()
     }
 
-    /// Leaves the chosen lanes to the doorbell, with one heavy fence for them all.
-    fn stop_polling(
-        &mut self,
-        need_fence: bool,
-        mut chosen: impl FnMut(&mut Connection) -> bool,
-    ) -> bool {
+    /// Leaves the chosen lanes to the doorbell. Says whether there were any.
+    fn stop_polling(&mut self, mut chosen: impl FnMut(&mut Connection) -> bool) -> bool {
         self.period += 1;
-        let mut stopping = self.ready.clone();
-        stopping.retain(|&peer| {
-            let connection = self.get_mut(peer).filter(|c| c.attention == Attention::Polled);
-            connection.is_some_and(|connection| {
-                let stop = chosen(connection);
-                if stop {
-                    connection.link.lane.set_polled(false);
+        let mut any = false;
+        for &peer in &self.ready {
+            if let Some(connection) = &mut self.connections[peer.index()]
+                && connection.attention == Attention::Polled
+                && chosen(connection)
+            {
+                connection.link.lane.set_polled(false);
+                (connection.attention, any) = (Attention::Rung, true);
+                if !std::mem::replace(&mut connection.is_in_doubt, true) {
+                    self.in_doubt.push(peer);
                 }
-                stop
-            })
-        });
-        // Without the fence a sender may have seen the old flag, so those lanes stay polled.
-        if (need_fence || !stopping.is_empty()) && !self.fences.heavy() {
-            return false;
-        }
-        for peer in stopping {
-            if let Some(connection) = self.get_mut(peer) {
-                connection.attention = Attention::Rung;
             }
         }
-        true
+        any
     }
 
     #[inline(never)]
@@ -379,6 +368,7 @@ impl Rings {
                 if connection.attention == Attention::Quiet {
                     connection.attention = Attention::Rung;
                     ready.push(connection.peer);
+                    connection.link.lane.warm_inbound();
                 }
                 let (rings, counted_in) = connection.rings;
                 connection.rings =

@@ -5,7 +5,6 @@ use std::{rc::Rc, sync::atomic::Ordering::Relaxed};
 use loom::sync::atomic::AtomicU64;
 
 use crate::{
-    RING_BYTES,
     protocol::{PeerId, wire::Head},
     race::{Race, Reached, explore},
     rings::Rings,
@@ -18,6 +17,8 @@ use crate::{
 };
 
 const PEER: PeerId = PeerId(0);
+/// The smallest ring: four frames of one line.
+const RING_BYTES: usize = 256;
 
 /// The engine's part in waiting: its `round` and `sleep`.
 struct Worker {
@@ -81,7 +82,9 @@ impl Worker {
     /// Goes straight to sleep whenever it may, which is the engine's worst case.
     fn wait_until(mut self, done: impl Fn(&Self) -> bool) -> Self {
         loop {
-            assert!(self.rings.prepare_sleep(if self.backlog == 0 { &[] } else { &[PEER] }));
+            self.rings.prepare_sleep(if self.backlog == 0 { &[] } else { &[PEER] });
+            // The engine takes naps until it has done this.
+            assert!(self.rings.make_sure());
             let busy = self.poll();
             if done(&self) {
                 return self;
@@ -221,7 +224,9 @@ pub(super) fn a_sender_and_a_receiver_never_both_stay_asleep() {
 pub(super) fn a_wrap_mark_alone_wakes_the_receiver() {
     explore(Some(2), |race| {
         let [mut sender, mut receiver] = Worker::pair_over(1024);
-        sender.rings.link_mut(PEER).unwrap().lane.outbound.set_lap(128);
+        let ring = &mut sender.rings.link_mut(PEER).unwrap().lane.outbound;
+        ring.set_span(128);
+        ring.let_wrap();
         sender.send(2);
         receiver.poll();
         let send = move || {

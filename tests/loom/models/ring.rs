@@ -121,7 +121,8 @@ pub(super) fn a_short_lap_wraps_early() {
     static EARLY: Reached = Reached::never();
     explore(None, |race| {
         let (mut writer, reader) = ends(512, &[2, 1, 2, 1]);
-        writer.end.set_lap(4 * LINE);
+        writer.end.set_span(4 * LINE);
+        writer.end.let_wrap();
         (0..2).for_each(|_| writer.try_push());
         let ends = contend(race, (writer, reader), 2, 5);
         EARLY.note(ends.1.end.position() > 512);

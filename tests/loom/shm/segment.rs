@@ -158,6 +158,10 @@ impl Segment {
         }
     }
 
+    pub(crate) unsafe fn discard(&self, _: std::ops::Range<usize>) -> Option<usize> {
+        None
+    }
+
     fn first_word(&self, line: usize) -> &[Cell<u8>; WORD] {
         self.0.bytes[line..].first_chunk().unwrap()
     }

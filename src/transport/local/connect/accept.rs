@@ -10,7 +10,6 @@ use crate::{
     protocol::PeerId,
     shm::{
         handshake::Message,
-        link::Link,
         socket::{Received, Socket},
     },
     transport::local::Local,
@@ -45,12 +44,10 @@ impl Local {
         if socket.peer_pid().is_err() {
             return;
         }
-        let (greeting, files) = match socket.receive() {
+        let greeting = match socket.receive() {
             Received::Nothing => return drop(self.unidentified.insert(number, socket)),
             Received::End => return,
-            Received::Message(Message::Hello(greeting), files) if greeting.to == own.worker => {
-                (greeting, files)
-            }
+            Received::Message(Message::Hello(greeting), _) if greeting.to == own.worker => greeting,
             Received::Message(Message::Refusal(why), _) => {
                 let log = self.machine.config.log;
                 return log.warn(format_args!("a peer could not connect: {why}"));
@@ -74,26 +71,15 @@ impl Local {
         // If both sides connect at once, the connection from the lower worker id wins.
         let ours_goes_ahead = match self.handshakes.get(&peer) {
             Some(Handshake::Dialled { .. }) => own.worker < greeting.from,
-            Some(Handshake::Accepted { .. }) => true,
             Some(Handshake::Redial) | None => self.settled.contains(&peer),
+            Some(_) => true,
         };
         if ours_goes_ahead {
             return;
         }
         self.handshakes.remove(&peer);
-        let answer = || -> io::Result<_> {
-            socket.0.set_token(Token::Socket(peer).pack())?;
-            let exit = Token::Exit(peer).pack();
-            let into_link = Link::attach(&greeting, files?, &socket, &self.poller, exit)?;
-            Ok((into_link, self.make_ring(greeting.place)?))
-        };
-        match answer() {
-            Ok((into_link, (ring, inbound))) => {
-                let link = into_link(inbound, socket, self.machine.fences);
-                let accepted =
-                    Handshake::Accepted { link, place: greeting.place, unsent: Some(ring) };
-                self.advance(peer, accepted);
-            }
+        match socket.0.set_token(Token::Socket(peer).pack()) {
+            Ok(()) => self.advance(peer, Handshake::Called { socket, greeting }),
             Err(error) => self.lose(peer, self.refuse(&socket, &error)),
         }
     }

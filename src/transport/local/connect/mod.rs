@@ -10,10 +10,6 @@ use std::{
 };
 
 use memmap2::MmapRaw;
-use rustix::{
-    io::Errno,
-    process::{Pid, PidfdFlags, pidfd_open},
-};
 use token::Token;
 
 use super::{
@@ -28,10 +24,11 @@ use crate::{
     numa::Place,
     protocol::PeerId,
     shm::{
+        alarm,
         cma::Guard,
         handshake::{Greeting, Message},
         lane::CloseReason,
-        link::Link,
+        link::Attached,
         poller::{Poller, Watched},
         ring::{self, Consumer},
         socket::Socket,
@@ -45,10 +42,25 @@ use crate::{
 pub(super) enum Handshake {
     /// `connect` or sending `Hello` would have blocked, and is to be retried.
     Redial,
-    /// We wait for `Welcome`. The listener's process is watched, where its pid can be seen.
-    Dialled { socket: Socket, inbound: Consumer, _process: Option<Watched> },
-    /// We wait for `Ready`, once there has been room to send `Welcome` with the `unsent` ring.
-    Accepted { link: Link, place: Place, unsent: Option<OwnedFd> },
+    /// We wait for `Welcome`.
+    Dialled {
+        socket: Socket,
+    },
+    /// We owe `Welcome`, or `Ready`, for which the kernel has had no room.
+    Called {
+        socket: Socket,
+        greeting: Greeting,
+    },
+    Welcomed {
+        socket: Socket,
+        peer: Attached,
+    },
+    /// We wait for `Ready`.
+    Accepted {
+        socket: Socket,
+        greeting: Greeting,
+        inbound: Consumer,
+    },
 }
 
 impl Local {
@@ -59,47 +71,83 @@ impl Local {
     }
 
     pub(super) fn give_up(&mut self, peer: PeerId, reason: CloseReason) {
-        // The peer's side may be open already, and it takes an end with no close reason for a
-        // crash.
-        if let Some(Handshake::Accepted { link, .. }) = self.handshakes.remove(&peer) {
-            link.lane.leave(reason);
+        // The peer's side may be open already, and it takes an end with no reason for a crash.
+        if let Some(Handshake::Accepted { socket, .. }) = self.handshakes.remove(&peer) {
+            // There is room: this is only our second message.
+            _ = socket.send(&Message::Left(reason), &[]);
         }
         self.settled.insert(peer);
     }
 
-    /// Deals with what the poller found, and retries what had to wait.
+    /// Deals with what the poller found.
     pub(super) fn handle(&mut self, ready: Vec<u64>) {
         for token in ready.into_iter().map(Token::unpack) {
             match token {
                 Token::Listener => self.accept(),
                 Token::Unidentified(number) => self.receive_hello(number),
                 Token::Socket(peer) => self.receive(peer, false),
-                Token::Exit(peer) => self.receive(peer, true),
+                Token::Exit(key) => self.on_exit(key),
+                Token::Timer => self.do_chores(),
                 Token::Alarm => {}
             }
-        }
-        for (peer, handshake) in
-            self.handshakes.extract_if(|_, step| step.needs_retry()).collect::<Vec<_>>()
-        {
-            self.advance(peer, handshake);
         }
         if self.spare.is_none() {
             self.spare = self.doorbell.try_clone().ok();
         }
     }
 
-    /// Sends the greeting that `handshake` owes, if it can, and keeps the handshake.
+    /// Tries again what the kernel had no room for.
+    pub(super) fn retry_handshakes(&mut self) {
+        let waiting = self.handshakes.iter().filter(|(_, step)| step.needs_retry());
+        for peer in Vec::from_iter(waiting.map(|(&peer, _)| peer)) {
+            self.handshakes.remove(&peer).into_iter().for_each(|step| self.advance(peer, step));
+            // The limit on descriptors in flight is the user's, so the others would meet it too.
+            if self
+                .handshakes
+                .get(&peer)
+                .is_some_and(|it| it.needs_retry() && it.socket().is_some())
+            {
+                break;
+            }
+        }
+    }
+
+    /// Looks whether some of the peers in a handshake have died, and at others the next time.
+    pub(super) fn check_handshakes(&mut self) {
+        let (count, start) = (self.handshakes.len(), self.checked);
+        let next =
+            self.handshakes.iter().cycle().skip(start % count.max(1)).take(count.min(MOST_CHECKED));
+        let dead = next.filter(|(_, step)| step.socket().is_some_and(Socket::has_lost_peer));
+        self.checked = start.wrapping_add(MOST_CHECKED);
+        Vec::from_iter(dead.map(|(&peer, _)| peer))
+            .into_iter()
+            .for_each(|peer| self.receive(peer, true));
+    }
+
+    /// Sends the message that `handshake` owes, if it can, and keeps what is left of it.
     pub(super) fn advance(&mut self, peer: PeerId, handshake: Handshake) {
         let next = match handshake {
             Handshake::Redial => self.connect(peer),
-            Handshake::Accepted { link, place, unsent: Some(ring) } => self
-                .send_greeting(Message::Welcome, peer, link.socket(), &ring)
-                .map_err(|error| self.refuse(link.socket(), &error))
-                .map(|sent| Handshake::Accepted { link, place, unsent: (!sent).then_some(ring) }),
+            Handshake::Called { socket, greeting } => {
+                let welcome = Message::Welcome(self.greeting(peer));
+                self.send_files(&welcome, &socket, greeting.place).map(|sent| match sent {
+                    Some(inbound) => Handshake::Accepted { socket, greeting, inbound },
+                    None => Handshake::Called { socket, greeting },
+                })
+            }
+            Handshake::Welcomed { socket, peer: attached } => {
+                match self.send_files(&Message::Ready, &socket, attached.greeting.place) {
+                    Ok(Some(inbound)) => return self.open(peer, attached, inbound, socket),
+                    unsent => unsent.map(|_| Handshake::Welcomed { socket, peer: attached }),
+                }
+            }
             waiting => Ok(waiting),
         };
         match next {
-            Ok(handshake) => _ = self.handshakes.insert(peer, handshake),
+            Ok(handshake) => {
+                self.plan_for_handshake(handshake.needs_retry());
+                self.handshakes.insert(peer, handshake);
+            }
             Err(loss) => self.lose(peer, loss),
         }
     }
@@ -132,23 +180,11 @@ impl Local {
         if let Err(error) = socket.peer_pid() {
             return elsewhere(&error.to_string());
         }
-        let hello = || -> io::Result<_> {
-            let process = match Pid::from_raw(socket.peer_pid()?)
-                .map(|pid| pidfd_open(pid, PidfdFlags::empty()))
-            {
-                Some(Ok(pidfd)) => Some(self.poller.watch(pidfd, Token::Exit(peer).pack())?),
-                Some(Err(Errno::SRCH)) => return Err(io::Error::other("its process has ended")),
-                _ => None,
-            };
-            let (ring, inbound) = self.make_ring(Place::default())?;
-            Ok(self
-                .send_greeting(Message::Hello, peer, &socket, &ring)?
-                .then_some((inbound, process)))
-        };
-        Ok(match hello().map_err(|error| self.refuse(&socket, &error))? {
-            Some((inbound, _process)) => Handshake::Dialled { socket, inbound, _process },
-            None => Handshake::Redial,
-        })
+        match socket.send(&Message::Hello(self.greeting(peer)), &[]) {
+            Ok(true) => Ok(Handshake::Dialled { socket }),
+            Ok(false) => Ok(Handshake::Redial),
+            Err(error) => Err(self.refuse(&socket, &error)),
+        }
     }
 
     fn lose(&mut self, peer: PeerId, loss: Loss) {
@@ -165,32 +201,31 @@ impl Local {
         Loss::Refused(why.into())
     }
 
-    /// The place of a `sender` that we dial is not known until it answers.
-    fn make_ring(&self, sender: Place) -> io::Result<(OwnedFd, Consumer)> {
-        let file = ring::create(RING_BYTES)?;
-        // Attaching touches the first page, so the NUMA policy is set first, through a temporary
-        // mapping.
-        self.place_ring(&MmapRaw::map_raw(&file)?, sender);
-        let inbound = Consumer::attach_private(file.as_fd())?;
-        Ok((file, inbound))
-    }
-
-    fn place_ring(&self, ring: &MmapRaw, sender: Place) {
-        let placer = &self.machine.placer;
-        placer.place(ring, placer.policy.home(sender, self.place));
-    }
-
-    fn send_greeting(
+    /// Sends `message` with a new ring for a `sender` to write to. Returns our end, or `None` if there was no room.
+    fn send_files(
         &self,
-        kind: fn(Greeting) -> Message,
-        peer: PeerId,
+        message: &Message,
         socket: &Socket,
-        ring: &OwnedFd,
-    ) -> io::Result<bool> {
+        sender: Place,
+    ) -> Result<Option<Consumer>, Loss> {
+        let send = || -> io::Result<_> {
+            let (ring, placer) = (ring::create(RING_BYTES)?, &self.machine.placer);
+            // Attaching touches the first page, so the NUMA policy is set first, through a temporary
+            // mapping.
+            placer.place(&MmapRaw::map_raw(&ring)?, placer.policy.home(sender, self.place));
+            let inbound = Consumer::attach_private(ring.as_fd())?;
+            let mut files = vec![ring.as_fd(), self.doorbell.as_fd(), self.machine.heap.file()];
+            files.extend(self.pidfd.as_ref().map(AsFd::as_fd));
+            Ok(socket.send(message, &files)?.then_some(inbound))
+        };
+        send().map_err(|error| self.refuse(socket, &error))
+    }
+
+    fn greeting(&self, peer: PeerId) -> Greeting {
         let exposed = self.machine.config.movers.contains(Mover::Xpmem).then(xpmem::expose);
         let to = self.roster.address(peer).worker;
         let callee = self.roster.their_number(peer).filter(|_| self.roster.find(to) != Some(peer));
-        let greeting = Greeting {
+        Greeting {
             from: self.roster.own().worker,
             to,
             number: peer.0,
@@ -203,20 +238,34 @@ impl Local {
                 value: *self.guard,
             },
             place: self.place,
-        };
-        let mut files = vec![ring.as_fd(), self.doorbell.as_fd(), self.machine.heap.file()];
-        files.extend(self.pidfd.as_ref().map(AsFd::as_fd));
-        socket.send(&kind(greeting), &files)
+        }
     }
 }
 
 const OUT_OF_TURN: &str = "a handshake message came out of turn";
+/// Each check takes four system calls, and a whole node may be connecting at once.
+const MOST_CHECKED: usize = 8;
 
 impl Handshake {
     /// Whether it waits for room in the kernel, which no descriptor will announce.
     pub(super) fn needs_retry(&self) -> bool {
-        matches!(self, Self::Redial | Self::Accepted { unsent: Some(_), .. })
+        matches!(self, Self::Redial | Self::Called { .. } | Self::Welcomed { .. })
     }
+
+    fn socket(&self) -> Option<&Socket> {
+        match self {
+            Self::Redial => None,
+            Self::Dialled { socket }
+            | Self::Called { socket, .. }
+            | Self::Welcomed { socket, .. }
+            | Self::Accepted { socket, .. } => Some(socket),
+        }
+    }
+}
+
+/// A timer that the service thread hears too.
+pub(super) fn timer(poller: &Poller) -> io::Result<Watched> {
+    poller.watch_urgent(alarm::open_timer()?, Token::Timer.pack())
 }
 
 /// Listens on the abstract socket, and in the socket directory if there is one.

@@ -5,9 +5,15 @@ use std::{io, os::fd::OwnedFd};
 use super::{Handshake, OUT_OF_TURN, Token};
 use crate::{
     error::Loss,
-    numa::{Placement, Site},
+    numa::Site,
     protocol::PeerId,
-    shm::{handshake::Message, lane::CloseReason, link::Link, socket::Received},
+    shm::{
+        handshake::Message,
+        lane::CloseReason,
+        link::Attached,
+        ring::Consumer,
+        socket::{Received, Socket},
+    },
     transport::{
         Event,
         local::{Local, TERMS},
@@ -18,19 +24,19 @@ impl Local {
     /// Drains a known peer's socket. `exited` means that its process has ended.
     pub(super) fn receive(&mut self, peer: PeerId, exited: bool) {
         let loss = loop {
-            let socket = match self.handshakes.get(&peer) {
-                Some(Handshake::Dialled { socket, .. }) => socket,
-                Some(Handshake::Accepted { link, .. }) => link.socket(),
-                _ => match self.rings.link(peer) {
-                    Some(link) => link.socket(),
-                    None => return,
-                },
+            let socket = self.handshakes.get(&peer).and_then(Handshake::socket);
+            let Some(socket) = socket.or_else(|| Some(self.rings.link(peer)?.socket())) else {
+                return;
             };
             match socket.receive() {
                 Received::Nothing if !exited => return,
                 Received::Message(Message::Wake, _) => {}
                 Received::Message(Message::Refusal(why), _) => {
                     break Loss::Refused(format!("on its side, {why}").into());
+                }
+                Received::Message(Message::Left(reason), _) => {
+                    self.rings.note_silence(peer);
+                    break loss_of(Some(reason));
                 }
                 Received::Garbage(why) => break Loss::Corrupt(why),
                 Received::Message(message, files) => {
@@ -44,55 +50,69 @@ impl Local {
         self.lose(peer, loss);
     }
 
-    /// Takes the last step of a handshake.
+    /// The process of the workers with this key has ended.
+    pub(super) fn on_exit(&mut self, key: u64) {
+        let peers = self.settled.iter().chain(self.handshakes.keys()).copied();
+        let is_dead = |&peer: &PeerId| {
+            let is_watched = !self.rings.is_silent(peer) || self.handshakes.contains_key(&peer);
+            is_watched && Token::key(self.roster.address(peer).worker) == key
+        };
+        Vec::from_iter(peers.filter(is_dead)).into_iter().for_each(|peer| self.receive(peer, true));
+    }
+
+    /// Takes the message that brings the peer's files.
     fn complete(
         &mut self,
         peer: PeerId,
         message: Message,
         files: io::Result<Vec<OwnedFd>>,
     ) -> Result<(), Loss> {
-        let (link, place) = match (self.handshakes.remove(&peer), message) {
-            (Some(Handshake::Accepted { link, place, .. }), Message::Ready) => (link, place),
-            (Some(Handshake::Dialled { socket, inbound, .. }), Message::Welcome(greeting))
+        let (socket, greeting, inbound) = match (self.handshakes.remove(&peer), message) {
+            (Some(Handshake::Accepted { socket, greeting, inbound }), Message::Ready) => {
+                (socket, greeting, Some(inbound))
+            }
+            (Some(Handshake::Dialled { socket }), Message::Welcome(greeting))
                 if greeting.from == self.roster.address(peer).worker =>
             {
                 self.roster.note_number(peer, PeerId(greeting.number));
-                if self.machine.placer.policy == Placement::Sender {
-                    self.place_ring(inbound.segment().mapping(), greeting.place);
-                }
-                let take = || -> io::Result<_> {
-                    let (poller, exit) = (&self.poller, Token::Exit(peer).pack());
-                    let into_link = Link::attach(&greeting, files?, &socket, poller, exit)?;
-                    // There is room: this is only the second message on the socket.
-                    socket.send(&Message::Ready, &[])?;
-                    Ok(into_link)
-                };
-                let into_link = take().map_err(|error| self.refuse(&socket, &error))?;
-                (into_link(inbound, socket, self.machine.fences), greeting.place)
+                (socket, greeting, None)
             }
             _ => return Err(Loss::Corrupt(OUT_OF_TURN)),
         };
-        // From now on the socket only wakes the owner.
-        link.socket().0.end_urgency();
-        self.knocks.open(peer);
-        self.rings.open(peer, link);
-        self.settled.insert(peer);
-        self.events.push_back(Event::Opened(peer, TERMS, Site::Local(place)));
+        let exit = Token::Exit(Token::key(greeting.from)).pack();
+        let attached =
+            files.and_then(|files| Attached::new(greeting, files, &socket, &self.poller, exit));
+        let attached = attached.map_err(|error| self.refuse(&socket, &error))?;
+        match inbound {
+            Some(inbound) => self.open(peer, attached, inbound, socket),
+            None => self.advance(peer, Handshake::Welcomed { socket, peer: attached }),
+        }
         Ok(())
+    }
+
+    pub(super) fn open(
+        &mut self,
+        peer: PeerId,
+        attached: Attached,
+        inbound: Consumer,
+        socket: Socket,
+    ) {
+        // From now on the socket only wakes the owner.
+        socket.0.end_urgency();
+        let site = Site::Local(attached.greeting.place);
+        self.knocks.open(peer);
+        self.rings.open(peer, attached.into_link(inbound, socket, self.machine.fences));
+        self.spans.open(&mut self.rings, peer);
+        self.settled.insert(peer);
+        self.plan_after_handshake();
+        self.events.push_back(Event::Opened(peer, TERMS, site));
     }
 
     /// Reports why a peer's socket or process ended, unless both sides connected at once and it only
     /// closed the connection that lost.
     fn on_end(&mut self, peer: PeerId, exited: bool) {
         if let Some(link) = self.rings.link(peer) {
-            let loss = match link.lane.close_reason() {
-                Some(CloseReason::Closed) => Loss::Closed,
-                Some(CloseReason::Failed) => {
-                    Loss::Refused("it found our data corrupt, and gave up".into())
-                }
-                Some(CloseReason::Overrun) => Loss::overrun(),
-                Some(CloseReason::Panicked) | None => Loss::Died,
-            };
+            let loss = loss_of(link.lane.close_reason());
             self.rings.note_silence(peer);
             return self.lose(peer, loss);
         }
@@ -108,5 +128,14 @@ impl Local {
         }
         let early = || Loss::Unreachable("it closed or died before the handshake was over".into());
         self.lose(peer, if exited { Loss::Died } else { early() });
+    }
+}
+
+fn loss_of(reason: Option<CloseReason>) -> Loss {
+    match reason {
+        Some(CloseReason::Closed) => Loss::Closed,
+        Some(CloseReason::Failed) => Loss::Refused("it found our data corrupt, and gave up".into()),
+        Some(CloseReason::Overrun) => Loss::overrun(),
+        Some(CloseReason::Panicked) | None => Loss::Died,
     }
 }
