@@ -3,14 +3,14 @@
 use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use super::{Port, nic::Nic, registry::Registry};
-use crate::config::DeviceName;
+use crate::config::{Config, DeviceName};
 
 #[derive(Debug)]
 pub(crate) enum Devices {}
 
 impl Devices {
-    pub(crate) fn open(wanted: &[DeviceName]) -> io::Result<Self> {
-        survey(wanted).map(|_| unreachable!("the survey always fails"))
+    pub(crate) fn open(config: &Config) -> io::Result<Self> {
+        survey(&config.devices).map(|_| unreachable!("the survey always fails"))
     }
 
     pub(crate) fn ports(&self) -> Vec<Port> {

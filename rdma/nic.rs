@@ -21,7 +21,7 @@ pub(crate) const LONGEST_FRAME: usize = SLOT - FRAME_OFFSET;
 /// The least MTU that a rail may have.
 pub(crate) const LONGEST_DATAGRAM: usize = 1024;
 /// The requests that a queue pair holds. An unsignalled one counts until a later one completes.
-pub(crate) const SEND_QUEUE: usize = 160;
+pub(crate) const SEND_QUEUE: usize = 128;
 /// About how long a queue pair tries before it reports that its retries are exceeded.
 pub(crate) const RETRY_SPAN: Duration = Duration::from_millis(4300);
 /// No packet is taken to stay in the fabric for longer. On RoCE, Linux's connection manager assumes

@@ -12,7 +12,10 @@ use std::{
     },
 };
 
-use rustix::process::{Resource, getrlimit};
+use rustix::{
+    process::{Resource, getrlimit},
+    thread::{CapabilitySet, capabilities},
+};
 
 use super::rail::MOST_RAILS;
 use crate::codec::take;
@@ -222,7 +225,13 @@ impl Drop for Registration {
 
 /// The bytes that this process may lock, if there is a limit.
 pub(crate) fn memlock_limit() -> Option<u64> {
-    getrlimit(Resource::Memlock).current
+    // The kernel waives it for this capability, but not for one that is held only in a user namespace.
+    let is_capable =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    let has_all_users = || {
+        std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"))
+    };
+    getrlimit(Resource::Memlock).current.filter(|_| !(is_capable && has_all_users()))
 }
 
 /// Verbs reports the limit on locked memory as a lack of memory, or if it is zero, of permission.

@@ -136,6 +136,13 @@ settings! {
     devices: Vec<DeviceName> = devices("NEARWIRE_DEVICES" or "auto"),
         help: "The RDMA ports to use. Two workers pair theirs one to one, in this order.",
         valid: "auto (all that work), or a list such as mlx5_0:1,rxe1";
+    /// `None` for each port's own.
+    traffic_class: Option<u8> = traffic_class("NEARWIRE_TRAFFIC_CLASS" or "auto"),
+        help: "The traffic class of RDMA packets. On RoCE that is the DSCP times 4, plus 2 for ECN.",
+        valid: "auto (the port's own, or 106 on RoCE), or 0 to 255";
+    service_level: u8 = service_level("NEARWIRE_SL" or "0"),
+        help: "The service level of RDMA packets.",
+        valid: "0 to 15";
     /// Whether the `rdma` mover may serve a peer that has a shared-memory lane.
     loopback: bool = switch("NEARWIRE_LOOPBACK" or "on"),
         help: "Whether an HCA may carry messages within a machine. The network is unaffected.",

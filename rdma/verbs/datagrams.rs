@@ -145,8 +145,8 @@ impl Datagrams {
     }
 
     fn handle(&mut self, path: &Path) -> Option<*mut sys::ibv_ah> {
-        let PortShared { device, port, .. } = &self.pair.shared;
-        let vector = device.address_vector(*port, path);
+        let PortShared { device, port, service, .. } = &self.pair.shared;
+        let vector = device.address_vector(*port, path, *service);
         // A handle holds on to its GID's entry even when the address has gone.
         if (vector.is_err() || self.handles.len() >= MOST_HANDLES)
             && self.free.len() == self.sends as usize

@@ -19,6 +19,13 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::handle::{Handle, check};
 use crate::rdma::{nic::Span, rail::Path, registry::Access};
 
+/// The fabric's queue that packets ask for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Service {
+    pub(super) traffic_class: u8,
+    pub(super) level: u8,
+}
+
 #[derive(Debug)]
 pub(super) struct Device {
     pub(super) domain: Handle<sys::ibv_pd>,
@@ -48,7 +55,10 @@ impl Device {
                 Some(&device) if (*device).transport_type == sys::IBV_TRANSPORT_IB => {
                     Handle::new(sys::ibv_open_device(device), sys::ibv_close_device)
                 }
-                _ => Err(io::Error::other("it is neither InfiniBand nor RoCE")),
+                _ => Err(io::Error::new(
+                    io::ErrorKind::Unsupported,
+                    "it is neither InfiniBand nor RoCE",
+                )),
             };
             sys::ibv_free_device_list(list);
             context?
@@ -112,7 +122,12 @@ impl Device {
     }
 
     /// Fails while the port is down. A GID that comes back may do so at another index.
-    pub(super) fn address_vector(&self, port: u8, path: &Path) -> io::Result<sys::ibv_ah_attr> {
+    pub(super) fn address_vector(
+        &self,
+        port: u8,
+        path: &Path,
+        service: Service,
+    ) -> io::Result<sys::ibv_ah_attr> {
         let is_ours = |entry: &GidEntry| address_of(entry) == path.from;
         // Relaxed: it is only a guess.
         let entry = match self.gid(port, self.last_gid.load(Relaxed)).filter(is_ours) {
@@ -122,9 +137,14 @@ impl Device {
         let entry =
             entry.ok_or_else(|| io::Error::other("the port is down, or lost its address"))?;
         self.last_gid.store(entry.gid_index as u8, Relaxed);
-        let mut vector = sys::ibv_ah_attr { dlid: path.lid, port_num: port, ..Default::default() };
+        let mut vector = sys::ibv_ah_attr {
+            dlid: path.lid,
+            sl: service.level,
+            port_num: port,
+            ..Default::default()
+        };
         if path.global {
-            vector.is_global = 1;
+            (vector.is_global, vector.grh.traffic_class) = (1, service.traffic_class);
             vector.grh.dgid = sys::ibv_gid { raw: path.to.octets() };
             (vector.grh.sgid_index, vector.grh.hop_limit) = (entry.gid_index as u8, 64);
         }

@@ -5,6 +5,7 @@
 
 mod datagrams;
 mod device;
+mod extended;
 mod handle;
 mod port_queues;
 mod queue_pair;
@@ -18,7 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use device::Device;
+use device::{Device, Service};
 use port_queues::PortQueues;
 use survey::OpenPort;
 pub(super) use survey::survey;
@@ -29,21 +30,28 @@ use super::{
     rail::Path,
     registry::{Access, Pinned, Pinner, Registry, name_limit},
 };
-use crate::config::DeviceName;
+use crate::config::Config;
 
 /// The rails of a context.
 #[derive(Debug)]
 pub(crate) struct Devices {
     rails: Vec<OpenPort>,
+    /// By rail.
+    services: Vec<Service>,
     registry: Arc<Registry>,
 }
 
 impl Devices {
-    /// Fails unless there is a rail, and each that is `wanted` is one.
-    pub(crate) fn open(wanted: &[DeviceName]) -> io::Result<Self> {
-        let rails = survey::rails(wanted)?;
+    /// Fails unless there is a rail, and each that the settings name is one.
+    pub(crate) fn open(config: &Config) -> io::Result<Self> {
+        let rails = survey::rails(&config.devices)?;
+        let service = |rail: &OpenPort| Service {
+            traffic_class: config.traffic_class.unwrap_or_else(|| rail.traffic_class()),
+            level: config.service_level,
+        };
+        let services = rails.iter().map(service).collect();
         let devices = Vec::from_iter(rails.iter().map(|rail| Arc::clone(&rail.device)));
-        Ok(Self { rails, registry: Registry::new(devices) })
+        Ok(Self { rails, services, registry: Registry::new(devices) })
     }
 
     pub(crate) fn ports(&self) -> Vec<Port> {
@@ -56,7 +64,9 @@ impl Devices {
 
     /// One worker's queues, and the descriptors that are readable when they have woken it.
     pub(crate) fn nic(&self) -> io::Result<(Box<dyn Nic>, Vec<OwnedFd>)> {
-        let open = |(index, found)| PortQueues::open(index as u8, found, self.rails.len());
+        let open = |(index, found)| {
+            PortQueues::open(index as u8, found, self.rails.len(), self.services[index])
+        };
         let opened: io::Result<Vec<_>> = self.rails.iter().enumerate().map(open).collect();
         let (queues, rails): (Vec<_>, _) = opened.map_err(name_limit)?.into_iter().unzip();
         let alarms = queues.iter().map(|it: &PortQueues| it.alarm().try_clone_to_owned());

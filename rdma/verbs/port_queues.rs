@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     datagrams::{DATAGRAM_ID, Datagrams},
-    device::Device,
+    device::{Device, Service},
     handle::Handle,
     queue_pair::{PortShared, Qp},
     srq::{FRAME_ID, Srq},
@@ -45,7 +45,12 @@ pub(super) struct PortQueues {
 
 impl PortQueues {
     /// Opens the queues of rail number `rail`, out of `rails` in all.
-    pub(super) fn open(rail: u8, found: &OpenPort, rails: usize) -> io::Result<(Self, Rail)> {
+    pub(super) fn open(
+        rail: u8,
+        found: &OpenPort,
+        rails: usize,
+        service: Service,
+    ) -> io::Result<(Self, Rail)> {
         let OpenPort { device, port, attributes, gids } = found;
         // Most of a limit on locked memory is left for the user's buffers, and for other workers.
         let share = memlock_limit().map_or(usize::MAX, |limit| limit as usize / 8 / rails);
@@ -69,6 +74,7 @@ impl PortQueues {
             port: port.number,
             partition: device.partition(port.number, attributes.pkey_tbl_len),
             software: port.software,
+            service,
         };
         let datagrams = Datagrams::new(&shared, ud_receives as u32 / 2, ud_receives as u32)?;
         let reads = device.limits.max_qp_rd_atom.min(device.limits.max_qp_init_rd_atom);

@@ -10,7 +10,8 @@ use ibverbs_sys::{
 };
 
 use super::{
-    device::{Device, entry, required_op},
+    device::{Device, Service, entry, required_op},
+    extended,
     handle::{Handle, check},
 };
 use crate::rdma::{
@@ -18,18 +19,26 @@ use crate::rdma::{
     rail::Path,
 };
 
-/// 4.096 µs times two to this power: about a second, which a deep queue on a slow link needs.
-const ACK_TIMEOUT: u8 = 18;
-/// Few, since the network reconnects. Soft-RoCE takes 7 to mean for ever.
-const RETRIES: u8 = 3;
+/// The power of two by which 4.096 µs is multiplied for one try, and the retries. Both come to `RETRY_SPAN`. A software
+/// device's deep queue needs long tries, and Soft-RoCE takes 7 to mean for ever.
+const TRIES: (u8, u8) = (17, 7);
+const SOFTWARE_TRIES: (u8, u8) = (18, 3);
 /// For ever: a peer whose slots are all full is busy, and not dead.
 const RNR_RETRIES: u8 = 7;
-/// How long a sender waits for such a peer: 80 µs, or where a retry takes a CPU, 10 ms.
-const RNR_TIMER: u8 = 6;
+/// How long a sender waits for such a peer: about 1 ms, so that many do not congest it, or where a retry takes a CPU, 10 ms.
+const RNR_TIMER: u8 = 13;
 const SOFTWARE_RNR_TIMER: u8 = 20;
 /// Verbs cannot be asked for `max_inline_data`, so these are tried in turn. The first fills four of
 /// mlx5's WQE blocks.
 const INLINE: [u32; 4] = [220, 128, 32, 0];
+/// mlx5 makes each entry of a send queue long enough for every operation that is asked for. With these it adds 36 bytes
+/// to the inline ones, and with its default set 196.
+const OPERATIONS: u32 = sys::IBV_QP_EX_WITH_SEND_WITH_IMM
+    | sys::IBV_QP_EX_WITH_RDMA_WRITE
+    | sys::IBV_QP_EX_WITH_RDMA_READ;
+const _: () = assert!(
+    (SEND_QUEUE * (36 + INLINE[0] as usize).next_multiple_of(64)).next_power_of_two() <= 32 << 10
+);
 
 /// What all of a worker's queue pairs on one port share.
 #[derive(Clone, Debug)]
@@ -39,6 +48,7 @@ pub(super) struct PortShared {
     pub(super) port: u8,
     pub(super) partition: u16,
     pub(super) software: bool,
+    pub(super) service: Service,
 }
 
 #[derive(Debug)]
@@ -90,7 +100,13 @@ impl Qp {
             sys::ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..Default::default() };
         // SAFETY: the pair keeps the domain and the completion queue, and is dropped first.
         let handle = unsafe {
-            let pair = sys::ibv_create_qp(shared.device.domain.raw(), &raw mut wanted);
+            let is_reliable = qp_type == ibv_qp_type::IBV_QPT_RC;
+            let narrow =
+                is_reliable.then(|| extended::create_qp(&shared.device, &mut wanted, OPERATIONS));
+            // Not every provider has that call.
+            let pair = narrow
+                .flatten()
+                .unwrap_or_else(|| sys::ibv_create_qp(shared.device.domain.raw(), &raw mut wanted));
             Handle::new(pair, sys::ibv_destroy_qp)?
         };
         Ok(Self { handle, shared: shared.clone(), inline: wanted.cap.max_inline_data })
@@ -125,9 +141,10 @@ impl Qp {
     }
 
     pub(super) fn connect(&self, path: &Path, theirs: u32, psn: u32) -> io::Result<()> {
-        let PortShared { device, port, software, .. } = &self.shared;
+        let PortShared { device, port, software, service, .. } = &self.shared;
+        let (timeout, retry_cnt) = if *software { SOFTWARE_TRIES } else { TRIES };
         let attributes = sys::ibv_qp_attr {
-            ah_attr: device.address_vector(*port, path)?,
+            ah_attr: device.address_vector(*port, path, *service)?,
             path_mtu: path.mtu.into(),
             dest_qp_num: theirs,
             rq_psn: psn & 0xff_ffff,
@@ -135,8 +152,8 @@ impl Qp {
             max_dest_rd_atomic: path.reads,
             max_rd_atomic: path.reads,
             min_rnr_timer: if *software { SOFTWARE_RNR_TIMER } else { RNR_TIMER },
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
+            timeout,
+            retry_cnt,
             rnr_retry: RNR_RETRIES,
             ..Default::default()
         };

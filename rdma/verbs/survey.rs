@@ -25,6 +25,25 @@ pub(super) struct OpenPort {
     pub(super) gids: Vec<Gid>,
 }
 
+/// DSCP 26 with ECN, which is where RoCE fabrics usually have their lossless queue.
+const ROCE_CLASS: u8 = 106;
+
+impl OpenPort {
+    /// The class that the administrator has set for the port, or else the usual one.
+    pub(super) fn traffic_class(&self) -> u8 {
+        let Port { device, number, .. } = &self.port;
+        let set = std::fs::read_to_string(format!(
+            "/sys/class/infiniband/{device}/tc/{number}/traffic_class"
+        ));
+        let class =
+            |text: String| text.lines().next()?.strip_prefix("Global tclass=")?.trim().parse().ok();
+        match u32::from(self.attributes.link_layer) {
+            sys::IBV_LINK_LAYER_ETHERNET => set.ok().and_then(class).unwrap_or(ROCE_CLASS),
+            _ => 0,
+        }
+    }
+}
+
 pub(crate) fn survey(wanted: &[DeviceName]) -> io::Result<Vec<Port>> {
     let (found, closed) = find(wanted, &[])?;
     Ok(found.into_iter().map(|found| found.port).chain(closed).collect())
@@ -82,7 +101,12 @@ fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<OpenPort>
         match ports {
             Ok::<Vec<_>, _>(ports) => found.extend(ports),
             Err(error) => {
-                let why = format!("it cannot be opened: {error}; check /dev/infiniband");
+                let why = match error.kind() {
+                    io::ErrorKind::Unsupported => {
+                        format!("{error}; with EFA or iWARP, peers are reached over TCP")
+                    }
+                    _ => format!("it cannot be opened: {error}; check /dev/infiniband"),
+                };
                 closed.push(Port { unused: Some(why), ..blank(&text, 1) });
             }
         }

@@ -34,7 +34,7 @@ impl RemoteLanes {
         if lanes.tcp && interfaces.iter().any(|name| name != "lo") {
             Interfaces::find(interfaces)?;
         }
-        let rails = match lanes.rdma.then(|| Devices::open(devices)) {
+        let rails = match lanes.rdma.then(|| Devices::open(&machine.config)) {
             None => Err(format!("NEARWIRE_LANES is {lanes}")),
             Some(Ok(devices)) => {
                 let place =

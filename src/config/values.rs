@@ -135,6 +135,19 @@ pub(super) fn count(value: &OsStr) -> Parsed<Option<usize>> {
     }
 }
 
+pub(super) fn traffic_class(value: &OsStr) -> Parsed<Option<u8>> {
+    (value != "auto").then(|| number_up_to(value, u8::MAX)).transpose()
+}
+
+pub(super) fn service_level(value: &OsStr) -> Parsed<u8> {
+    number_up_to(value, 15)
+}
+
+fn number_up_to(value: &OsStr, most: u8) -> Parsed<u8> {
+    let number = value.to_string_lossy().parse().ok().filter(|&number| number <= most);
+    number.ok_or_else(|| format!("{value:?} is not a number up to {most}"))
+}
+
 /// Reads each word of a list, which must name at least one `noun`.
 fn list<T>(value: &OsStr, noun: &str, read: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
     let text = value.to_string_lossy();

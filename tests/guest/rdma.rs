@@ -335,6 +335,23 @@ fn under_a_low_memlock_limit_large_messages_are_staged() {
 }
 
 #[test]
+fn a_process_that_may_lock_any_memory_gets_all_its_slots_under_a_low_limit() {
+    if !(need_guest() && need_devices(1)) {
+        return;
+    }
+    let role = |index: usize| {
+        let limit = Some(64 * KIB as u64);
+        setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+        let rank = &mut Rank::new(index);
+        rank.greet(1 - index);
+        assert!(pinned_bytes() >= 512 * 8 * KIB, "{} bytes", pinned_bytes());
+    };
+    let job = remote(Job::new()).env("NEARWIRE_DEVICES", "rxe0");
+    let job = job.env("NEARWIRE_TRAFFIC_CLASS", "98").env("NEARWIRE_SL", "3");
+    job.process(|| role(0)).process(|| role(1)).run();
+}
+
+#[test]
 fn with_no_lockable_memory_a_local_job_is_silent_and_a_remote_peer_names_the_limit() {
     if !need_devices(1) {
         return;
