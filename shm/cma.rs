@@ -25,51 +25,21 @@ pub(crate) struct Cma {
     guard: Guard,
     /// When a write last checked the guard.
     checked: Option<Instant>,
-    /// The guard has been found once.
-    is_known: bool,
 }
 
 /// No pid is freed and given out again this quickly.
-pub(crate) const TRUSTED_FOR: Duration = Duration::from_micros(500);
+const TRUSTED_FOR: Duration = Duration::from_micros(500);
 
 impl Cma {
     pub(crate) fn new(pid: libc::pid_t, guard: Guard) -> Self {
-        Self { pid, guard, checked: None, is_known: false }
+        Self { pid, guard, checked: None }
     }
 
     /// Reads `len` bytes, which must be under 2 GiB, from the peer's `address`.
     ///
-    /// A guard that has left the caches adds a third to a read of 64 KiB. So it is left out if the caller has a way to
-    /// tell, once the read is over, that the peer `is_alive`, and so has kept its pid.
-    ///
     /// # Safety
     /// `to` is valid for `len` bytes of writes.
-    pub(crate) unsafe fn read(
-        &mut self,
-        address: u64,
-        to: *mut u8,
-        len: usize,
-        is_alive: Option<impl FnOnce() -> bool>,
-    ) -> io::Result<()> {
-        let Some(is_alive) = is_alive.filter(|_| self.is_known) else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.read_with_guard(address, to, len) }
-                .map(|()| self.is_known = true);
-        };
-        let (local, remote) = (span(to.cast(), len), remote_span(address, len));
-        // SAFETY: the kernel writes only to the local span, and checks the remote one.
-        check_whole(unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) }, len)?;
-        if is_alive() { Ok(()) } else { self.check_guard() }
-    }
-
-    fn check_guard(&self) -> io::Result<()> {
-        // SAFETY: nothing is written through the pointer.
-        unsafe { self.read_with_guard(0, ptr::null_mut(), 0) }
-    }
-
-    /// # Safety
-    /// As for [`read`](Self::read).
-    unsafe fn read_with_guard(&self, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
+    pub(crate) unsafe fn read(&self, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
         if self.pid == 0 {
             return Err(io::Error::other("the peer is in another PID namespace"));
         }
@@ -99,7 +69,8 @@ impl Cma {
         // One call cannot both read and write, so the guard takes its own.
         let now = Instant::now();
         if self.checked.is_none_or(|checked| now - checked > TRUSTED_FOR) {
-            self.check_guard()?;
+            // SAFETY: nothing is written through the pointer.
+            unsafe { self.read(0, ptr::null_mut(), 0) }?;
             self.checked = Some(now);
         }
         let (local, remote) = (span(from.cast_mut().cast(), len), remote_span(address, len));
@@ -112,9 +83,10 @@ impl Cma {
 pub(crate) fn probe() -> Result<(), String> {
     let value = 1u64;
     let guard = Guard { address: (&raw const value).expose_provenance() as u64, value };
-    Cma::new(std::process::id() as _, guard).check_guard().map_err(|error| {
-        format!("process_vm_readv fails: {error}; in a container, add CAP_SYS_PTRACE")
-    })?;
+    // SAFETY: nothing is written through the pointer.
+    unsafe { Cma::new(std::process::id() as _, guard).read(0, ptr::null_mut(), 0) }.map_err(
+        |error| format!("process_vm_readv fails: {error}; in a container, add CAP_SYS_PTRACE"),
+    )?;
     let privileged =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();

@@ -1,11 +1,12 @@
 //! The messages that two local workers exchange over a Unix socket.
 //!
-//! The dialler sends `Hello`, the listener `Welcome`, and the dialler `Ready`. The last two carry their sender's
+//! The dialler sends `Hello`, the listener `Welcome`, and each then `Ready`. The middle two carry their sender's
 //! inbound ring, doorbell, heap and pidfd. `Hello` carries none, since the kernel limits the descriptors that a user
-//! has in flight, and a listener may be long in answering. After that the socket carries only wake-ups, and its EOF
+//! has in flight, and a listener may be long in answering. Neither side writes a frame before both hold them all.
+//! After that the socket carries only wake-ups, and its EOF
 //! signals disconnection.
 
-use super::{cma::Guard, lane::CloseReason};
+use super::cma::Guard;
 use crate::numa::Place;
 
 /// Covers the layout of the rings and frames too.
@@ -38,8 +39,6 @@ pub(crate) enum Message {
     Welcome(Greeting),
     Ready,
     Wake,
-    /// The sender has left the lane before it had a ring to say so in.
-    Left(CloseReason),
     /// The sender is closing the connection, for this reason.
     Refusal(String),
 }
@@ -52,7 +51,6 @@ impl Message {
             Self::Welcome(greeting) => (2, greeting.encode()),
             Self::Ready => (3, Vec::new()),
             Self::Wake => (4, Vec::new()),
-            Self::Left(reason) => (5, vec![*reason as u8]),
         };
         [&MAGIC[..], &[VERSION, kind], &body].concat()
     }
@@ -68,9 +66,6 @@ impl Message {
             [VERSION, 2, body @ ..] => Greeting::decode(body).map(Self::Welcome).ok_or(GARBLED),
             [VERSION, 3] => Ok(Self::Ready),
             [VERSION, 4] => Ok(Self::Wake),
-            &[VERSION, 5, code] => {
-                CloseReason::from_repr(code.into()).map(Self::Left).ok_or(GARBLED)
-            }
             [] | [VERSION, ..] => Err(GARBLED),
             _ => Err(
                 "the two sides run incompatible versions of nearwire; use one for the whole job",
@@ -110,7 +105,7 @@ mod tests {
         let guard = Guard { address: 4, value: 5 };
         let greeting =
             Greeting { from: 1, to: 2, number: 7, lane: 3, callee: 9, guard, xpmem: 6, place };
-        let bare = [Message::Ready, Message::Wake, Message::Left(CloseReason::Overrun)];
+        let bare = [Message::Ready, Message::Wake];
         for message in
             [Message::Hello(greeting), Message::Welcome(greeting)].into_iter().chain(bare)
         {

@@ -122,7 +122,8 @@ fn exchange(rank: &mut Rank) -> Result<(), Error> {
         let sent = rank.send(peer, 1, b"ping");
         board::announce("dialled");
         sent?;
-        rank.recv(peer, &mut [0; 4]).map(drop)
+        rank.recv(peer, &mut [0; 4]).expect("a send that has ended must arrive");
+        Ok(())
     } else {
         rank.serve_until("dialled");
         rank.recv(peer, &mut [0; 4])?;

@@ -6,7 +6,7 @@ use super::{Local, spans};
 use crate::{
     mover::Mover,
     protocol::PeerId,
-    shm::{claim::ClaimWord, cma, copy, link::Link},
+    shm::{claim::ClaimWord, copy, link::Link},
     transport::{Bulk, Chunk, Direction, MoveError},
 };
 
@@ -62,15 +62,6 @@ impl Bulk for Local {
     unsafe fn copy(&mut self, peer: PeerId, chunk: Chunk, to: Direction) -> Result<(), MoveError> {
         // Its receipt follows.
         self.rings.warm_if_quiet(peer);
-        let is_cold = std::mem::replace(&mut self.last_copied, peer) != peer;
-        // The end of any peer's socket or process would show, so one look vouches for them all.
-        let is_alive = (is_cold && !self.rings.is_silent(peer)).then_some(|| {
-            let now = self.pace.now();
-            if now >= self.all_alive_until && !self.poller.is_readable() {
-                self.all_alive_until = now + cma::TRUSTED_FOR;
-            }
-            now < self.all_alive_until
-        });
         let link = self.rings.link_mut(peer).ok_or(MoveError::Failed)?;
         let ours = chunk.ours.wrapping_add(chunk.offset);
         let copy = |theirs: *mut u8, ours: *mut u8, len| {
@@ -88,12 +79,9 @@ impl Bulk for Local {
             // SAFETY: the caller's promise.
             _ => unsafe {
                 match to {
-                    Direction::FromPeer => link.cma.read(
-                        within(chunk.theirs.address, chunk)?,
-                        ours,
-                        chunk.len,
-                        is_alive,
-                    ),
+                    Direction::FromPeer => {
+                        link.cma.read(within(chunk.theirs.address, chunk)?, ours, chunk.len)
+                    }
                     Direction::ToPeer => {
                         link.cma.write(ours, within(chunk.theirs.address, chunk)?, chunk.len)
                     }

@@ -124,9 +124,6 @@ pub(crate) struct Local {
     /// The last tick found so many descriptors ready that it may have left some.
     behind: bool,
     is_signalled: bool,
-    last_copied: PeerId,
-    /// Until then, no peer that is not known to be silent can have passed its pid on.
-    all_alive_until: Duration,
 }
 
 impl Local {
@@ -168,8 +165,6 @@ impl Local {
             events: VecDeque::new(),
             behind: false,
             is_signalled: false,
-            last_copied: PeerId::OWN,
-            all_alive_until: Duration::ZERO,
         })
     }
 

@@ -100,6 +100,11 @@ impl Spans {
             // Over the budget if need be, since a frame is never split.
             self.resize(rings, peer, end.least.next_multiple_of(PAGE), now());
         }
+        if end.to_go_on - end.least > span {
+            // It has shrunk, and the page that it now leaves was kept.
+            self.shares[peer.index()].needs_trim = true;
+            self.resize(rings, peer, self.shares[peer.index()].span, now());
+        }
         self.shares[peer.index()].wraps = wraps.saturating_add(1);
         rings.link_mut(peer).into_iter().for_each(|link| link.lane.outbound.let_wrap());
     }

@@ -28,7 +28,7 @@ use crate::{
         cma::Guard,
         handshake::{Greeting, Message},
         lane::CloseReason,
-        link::Attached,
+        link::{Attached, Link},
         poller::{Poller, Watched},
         ring::{self, Consumer},
         socket::Socket,
@@ -55,7 +55,12 @@ pub(super) enum Handshake {
         socket: Socket,
         peer: Attached,
     },
-    /// We wait for `Ready`.
+    /// We have sent `Ready`, and wait for the listener's.
+    Readied {
+        link: Link,
+        place: Place,
+    },
+    /// We wait for the dialler's.
     Accepted {
         socket: Socket,
         greeting: Greeting,
@@ -72,9 +77,8 @@ impl Local {
 
     pub(super) fn give_up(&mut self, peer: PeerId, reason: CloseReason) {
         // The peer's side may be open already, and it takes an end with no reason for a crash.
-        if let Some(Handshake::Accepted { socket, .. }) = self.handshakes.remove(&peer) {
-            // There is room: this is only our second message.
-            _ = socket.send(&Message::Left(reason), &[]);
+        if let Some(Handshake::Readied { link, .. }) = self.handshakes.remove(&peer) {
+            link.lane.leave(reason);
         }
         self.settled.insert(peer);
     }
@@ -137,7 +141,13 @@ impl Local {
             }
             Handshake::Welcomed { socket, peer: attached } => {
                 match self.send_files(&Message::Ready, &socket, attached.greeting.place) {
-                    Ok(Some(inbound)) => return self.open(peer, attached, inbound, socket),
+                    Ok(Some(inbound)) => {
+                        let place = attached.greeting.place;
+                        Ok(Handshake::Readied {
+                            link: attached.into_link(inbound, socket, self.machine.fences),
+                            place,
+                        })
+                    }
                     unsent => unsent.map(|_| Handshake::Welcomed { socket, peer: attached }),
                 }
             }
@@ -255,6 +265,7 @@ impl Handshake {
     fn socket(&self) -> Option<&Socket> {
         match self {
             Self::Redial => None,
+            Self::Readied { link, .. } => Some(link.socket()),
             Self::Dialled { socket }
             | Self::Called { socket, .. }
             | Self::Welcomed { socket, .. }

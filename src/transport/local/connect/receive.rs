@@ -5,14 +5,13 @@ use std::{io, os::fd::OwnedFd};
 use super::{Handshake, OUT_OF_TURN, Token};
 use crate::{
     error::Loss,
-    numa::Site,
+    numa::{Place, Site},
     protocol::PeerId,
     shm::{
         handshake::Message,
         lane::CloseReason,
-        link::Attached,
-        ring::Consumer,
-        socket::{Received, Socket},
+        link::{Attached, Link},
+        socket::Received,
     },
     transport::{
         Event,
@@ -33,10 +32,6 @@ impl Local {
                 Received::Message(Message::Wake, _) => {}
                 Received::Message(Message::Refusal(why), _) => {
                     break Loss::Refused(format!("on its side, {why}").into());
-                }
-                Received::Message(Message::Left(reason), _) => {
-                    self.rings.note_silence(peer);
-                    break loss_of(Some(reason));
                 }
                 Received::Garbage(why) => break Loss::Corrupt(why),
                 Received::Message(message, files) => {
@@ -60,7 +55,7 @@ impl Local {
         Vec::from_iter(peers.filter(is_dead)).into_iter().for_each(|peer| self.receive(peer, true));
     }
 
-    /// Takes the message that brings the peer's files.
+    /// Takes a message of the handshake.
     fn complete(
         &mut self,
         peer: PeerId,
@@ -70,6 +65,10 @@ impl Local {
         let (socket, greeting, inbound) = match (self.handshakes.remove(&peer), message) {
             (Some(Handshake::Accepted { socket, greeting, inbound }), Message::Ready) => {
                 (socket, greeting, Some(inbound))
+            }
+            (Some(Handshake::Readied { link, place }), Message::Ready) => {
+                self.open(peer, link, place);
+                return Ok(());
             }
             (Some(Handshake::Dialled { socket }), Message::Welcome(greeting))
                 if greeting.from == self.roster.address(peer).worker =>
@@ -84,28 +83,29 @@ impl Local {
             files.and_then(|files| Attached::new(greeting, files, &socket, &self.poller, exit));
         let attached = attached.map_err(|error| self.refuse(&socket, &error))?;
         match inbound {
-            Some(inbound) => self.open(peer, attached, inbound, socket),
+            Some(inbound) => {
+                // There is room: this is only our second message.
+                socket.send(&Message::Ready, &[]).map_err(|error| self.refuse(&socket, &error))?;
+                self.open(
+                    peer,
+                    attached.into_link(inbound, socket, self.machine.fences),
+                    greeting.place,
+                );
+            }
             None => self.advance(peer, Handshake::Welcomed { socket, peer: attached }),
         }
         Ok(())
     }
 
-    pub(super) fn open(
-        &mut self,
-        peer: PeerId,
-        attached: Attached,
-        inbound: Consumer,
-        socket: Socket,
-    ) {
+    fn open(&mut self, peer: PeerId, link: Link, place: Place) {
         // From now on the socket only wakes the owner.
-        socket.0.end_urgency();
-        let site = Site::Local(attached.greeting.place);
+        link.socket().0.end_urgency();
         self.knocks.open(peer);
-        self.rings.open(peer, attached.into_link(inbound, socket, self.machine.fences));
+        self.rings.open(peer, link);
         self.spans.open(&mut self.rings, peer);
         self.settled.insert(peer);
         self.plan_after_handshake();
-        self.events.push_back(Event::Opened(peer, TERMS, site));
+        self.events.push_back(Event::Opened(peer, TERMS, Site::Local(place)));
     }
 
     /// Reports why a peer's socket or process ended, unless both sides connected at once and it only
