@@ -3,8 +3,7 @@
 //! The dialler sends `Hello`, the listener `Welcome`, and each then `Ready`. The middle two carry their sender's
 //! inbound ring, doorbell, heap and pidfd. `Hello` carries none, since the kernel limits the descriptors that a user
 //! has in flight, and a listener may be long in answering. Neither side writes a frame before both hold them all.
-//! After that the socket carries only wake-ups, and its EOF
-//! signals disconnection.
+//! After that the socket carries only wake-ups, and its EOF signals disconnection.
 
 use super::cma::Guard;
 use crate::numa::Place;
@@ -105,9 +104,8 @@ mod tests {
         let guard = Guard { address: 4, value: 5 };
         let greeting =
             Greeting { from: 1, to: 2, number: 7, lane: 3, callee: 9, guard, xpmem: 6, place };
-        let bare = [Message::Ready, Message::Wake];
         for message in
-            [Message::Hello(greeting), Message::Welcome(greeting)].into_iter().chain(bare)
+            [Message::Hello(greeting), Message::Welcome(greeting), Message::Ready, Message::Wake]
         {
             let bytes = message.encode();
             assert_eq!(Message::decode(&bytes), Ok(message));

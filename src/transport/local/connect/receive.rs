@@ -16,6 +16,7 @@ use crate::{
     transport::{
         Event,
         local::{Local, TERMS},
+        loss_of,
     },
 };
 
@@ -112,7 +113,13 @@ impl Local {
     /// closed the connection that lost.
     fn on_end(&mut self, peer: PeerId, exited: bool) {
         if let Some(link) = self.rings.link(peer) {
-            let loss = loss_of(link.lane.close_reason());
+            // An end with no reason is a crash.
+            let loss = match link.lane.close_reason().unwrap_or(CloseReason::Panicked) {
+                CloseReason::Failed => {
+                    Loss::Refused("it found our data corrupt, and gave up".into())
+                }
+                reason => loss_of(reason, ""),
+            };
             self.rings.note_silence(peer);
             return self.lose(peer, loss);
         }
@@ -128,14 +135,5 @@ impl Local {
         }
         let early = || Loss::Unreachable("it closed or died before the handshake was over".into());
         self.lose(peer, if exited { Loss::Died } else { early() });
-    }
-}
-
-fn loss_of(reason: Option<CloseReason>) -> Loss {
-    match reason {
-        Some(CloseReason::Closed) => Loss::Closed,
-        Some(CloseReason::Failed) => Loss::Refused("it found our data corrupt, and gave up".into()),
-        Some(CloseReason::Overrun) => Loss::overrun(),
-        Some(CloseReason::Panicked) | None => Loss::Died,
     }
 }
