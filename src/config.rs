@@ -9,6 +9,7 @@ mod values;
 use std::{
     ffi::{OsStr, OsString},
     fmt,
+    net::Ipv6Addr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -57,6 +58,20 @@ pub(crate) struct DeviceName {
 impl DeviceName {
     pub(crate) fn covers(&self, device: &str, port: u8) -> bool {
         device.eq_ignore_ascii_case(&self.name) && self.port.is_none_or(|it| it == port)
+    }
+}
+
+/// A range of IP addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Subnet {
+    /// IPv4 is mapped, as in a GID.
+    pub(crate) address: Ipv6Addr,
+    pub(crate) prefix: u8,
+}
+
+impl Subnet {
+    pub(crate) fn contains(self, address: Ipv6Addr) -> bool {
+        (self.address.to_bits() ^ address.to_bits()).leading_zeros() >= self.prefix.into()
     }
 }
 
@@ -137,12 +152,30 @@ settings! {
         help: "The RDMA ports to use. Two workers pair theirs one to one, in this order.",
         valid: "auto (all that work), or a list such as mlx5_0:1,rxe1";
     /// `None` for each port's own.
-    traffic_class: Option<u8> = traffic_class("NEARWIRE_TRAFFIC_CLASS" or "auto"),
+    traffic_class: Option<u8> = optional_byte("NEARWIRE_TRAFFIC_CLASS" or "auto"),
         help: "The traffic class of RDMA packets. On RoCE that is the DSCP times 4, plus 2 for ECN.",
         valid: "auto (the port's own, or 106 on RoCE), or 0 to 255";
     service_level: u8 = service_level("NEARWIRE_SL" or "0"),
         help: "The service level of RDMA packets.",
         valid: "0 to 15";
+    /// Empty for all.
+    subnets: Vec<Subnet> = subnets("NEARWIRE_ROCE_SUBNETS" or "auto"),
+        help: "The subnets whose addresses RoCE ports may use, the best first.",
+        valid: "auto (all), or a list such as 10.1.0.0/16,fd00::/64";
+    gid_index: Option<u8> = optional_byte("NEARWIRE_GID_INDEX" or "auto"),
+        help: "The one entry of each RDMA port's GID table that may be used.",
+        valid: "auto (any that reaches the peer), or 0 to 255";
+    /// Without the bit for full membership.
+    partition: Option<u16> = partition("NEARWIRE_PKEY" or "auto"),
+        help: "The InfiniBand partition to use.",
+        valid: "auto (the first of which the port is a full member), or a key such as 0x8001";
+    queue_pairs: Option<usize> = count("NEARWIRE_QUEUE_PAIRS" or "auto"),
+        help: "How many queue pairs a worker keeps on each rail. Past that, the least recently used close.",
+        valid: "auto (256, or what fits an eighth of the memlock limit), or a number from 1 up";
+    /// `None` leaves the bound to the machine.
+    registration_cache: Option<usize> = optional_bytes("NEARWIRE_REGISTRATION_CACHE" or "auto"),
+        help: "How much ordinary memory stays registered with the RDMA devices between messages.",
+        valid: "auto, or a size such as 512m; 0 registers for each message";
     /// Whether the `rdma` mover may serve a peer that has a shared-memory lane.
     loopback: bool = switch("NEARWIRE_LOOPBACK" or "on"),
         help: "Whether an HCA may carry messages within a machine. The network is unaffected.",

@@ -1,8 +1,8 @@
 //! Reads the values of settings as people type them.
 
-use std::{ffi::OsStr, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{ffi::OsStr, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
-use super::{DeviceName, Lanes, spelling};
+use super::{DeviceName, Lanes, Subnet, spelling};
 use crate::{
     error::{Error, Result},
     log::Log,
@@ -48,6 +48,10 @@ fn size(text: &str) -> Parsed<usize> {
 
 pub(super) fn bytes(value: &OsStr) -> Parsed<usize> {
     size(&value.to_string_lossy())
+}
+
+pub(super) fn optional_bytes(value: &OsStr) -> Parsed<Option<usize>> {
+    (value != "auto").then(|| bytes(value)).transpose()
 }
 
 pub(super) fn eager_limit(value: &OsStr) -> Parsed<Option<usize>> {
@@ -96,6 +100,33 @@ pub(super) fn devices(value: &OsStr) -> Parsed<Vec<DeviceName>> {
     })
 }
 
+/// An address with no prefix length stands for itself.
+pub(super) fn subnets(value: &OsStr) -> Parsed<Vec<Subnet>> {
+    if value == "auto" {
+        return Ok(Vec::new());
+    }
+    let subnet = |word: &str| {
+        let (address, prefix) = word.split_once('/').map_or((word, None), |(a, b)| (a, Some(b)));
+        let (address, bits) = match address.parse().ok()? {
+            IpAddr::V4(address) => (address.to_ipv6_mapped(), 32),
+            IpAddr::V6(address) => (address, 128),
+        };
+        let prefix = prefix.map_or(Some(bits), |it| it.parse().ok()).filter(|&it| it <= bits)?;
+        Some(Subnet { address, prefix: 128 - bits + prefix })
+    };
+    list(value, "subnet", |word| subnet(word).ok_or_else(|| format!("{word:?} is not a subnet")))
+}
+
+/// Always hexadecimal, as the tools of InfiniBand print it.
+pub(super) fn partition(value: &OsStr) -> Parsed<Option<u16>> {
+    let text = value.to_string_lossy().to_lowercase();
+    match u16::from_str_radix(text.trim_start_matches("0x"), 16).map(|key| key & 0x7fff) {
+        Ok(key @ 1..) => Ok(Some(key)),
+        _ if text == "auto" => Ok(None),
+        _ => Err(format!("{value:?} is not a partition key")),
+    }
+}
+
 pub(super) fn switch(value: &OsStr) -> Parsed<bool> {
     let on = ["on", "1", "yes", "y", "true"].map(|word| (word, true));
     let off = ["off", "0", "no", "n", "false"].map(|word| (word, false));
@@ -135,7 +166,7 @@ pub(super) fn count(value: &OsStr) -> Parsed<Option<usize>> {
     }
 }
 
-pub(super) fn traffic_class(value: &OsStr) -> Parsed<Option<u8>> {
+pub(super) fn optional_byte(value: &OsStr) -> Parsed<Option<u8>> {
     (value != "auto").then(|| number_up_to(value, u8::MAX)).transpose()
 }
 
