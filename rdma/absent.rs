@@ -3,14 +3,14 @@
 use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use super::{Port, nic::Nic, registry::Registry};
-use crate::config::{Config, DeviceName};
+use crate::config::Config;
 
 #[derive(Debug)]
 pub(crate) enum Devices {}
 
 impl Devices {
     pub(crate) fn open(config: &Config) -> io::Result<Self> {
-        survey(&config.devices).map(|_| unreachable!("the survey always fails"))
+        survey(config).map(|_| unreachable!("the survey always fails"))
     }
 
     pub(crate) fn ports(&self) -> Vec<Port> {
@@ -26,6 +26,6 @@ impl Devices {
     }
 }
 
-pub(super) fn survey(_: &[DeviceName]) -> io::Result<Vec<Port>> {
+pub(super) fn survey(_: &Config) -> io::Result<Vec<Port>> {
     Err(io::Error::other("nearwire was built without it; turn on the `rdma` feature"))
 }

@@ -48,5 +48,5 @@ pub struct Port {
 /// # Errors
 /// [`Error::System`] if there is no device at all. It says why, and how to get one.
 pub fn ports(config: &Config) -> Result<Vec<Port>> {
-    verbs::survey(&config.devices).map_err(Error::system("use RDMA"))
+    verbs::survey(config).map_err(Error::system("use RDMA"))
 }

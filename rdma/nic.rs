@@ -18,15 +18,28 @@ use super::{
 pub(crate) const SLOT: usize = (8 << 10) + 128;
 pub(crate) const FRAME_OFFSET: usize = 8;
 pub(crate) const LONGEST_FRAME: usize = SLOT - FRAME_OFFSET;
+/// A rail's receive slots come in slabs of this many, up to the most.
+pub(crate) const SLAB: usize = 512;
+pub(crate) const MOST_SLOTS: usize = 4096;
 /// The least MTU that a rail may have.
 pub(crate) const LONGEST_DATAGRAM: usize = 1024;
 /// The requests that a queue pair holds. An unsignalled one counts until a later one completes.
 pub(crate) const SEND_QUEUE: usize = 128;
+/// What mlx5 pins for a queue pair, whose receives are in the shared queue.
+pub(crate) const QUEUE_PAIR_BYTES: usize = 32 << 10;
+/// The budget of queue pairs on a rail, where nothing makes it less.
+pub(crate) const MOST_QUEUE_PAIRS: usize = 1024;
 /// About how long a queue pair tries before it reports that its retries are exceeded.
 pub(crate) const RETRY_SPAN: Duration = Duration::from_millis(4300);
 /// No packet is taken to stay in the fabric for longer. On RoCE, Linux's connection manager assumes
 /// about half of this (`CMA_IBOE_PACKET_LIFETIME`).
 pub(crate) const PACKET_LIFETIME: Duration = Duration::from_secs(2);
+
+/// The receive slots that a rail should have for so many queue pairs. Few slots stay in the CPU's cache, but many
+/// senders need more.
+pub(crate) fn slots_for(pairs: usize) -> usize {
+    (8 * pairs).next_multiple_of(SLAB).min(MOST_SLOTS)
+}
 
 /// One port, as a worker holds it.
 #[derive(Clone, Debug)]
@@ -39,6 +52,8 @@ pub(crate) struct Rail {
     /// The requests that all its queue pairs may hold together. After a fault each of them
     /// completes, signalled or not, and the completion queue must have room.
     pub(crate) requests: usize,
+    /// How many peers should have a queue pair on it at once. At least two.
+    pub(crate) queue_pairs: usize,
     /// Bytes a second.
     pub(crate) speed: f64,
     /// It is emulated, and drops packets if it is given too many.
@@ -105,6 +120,8 @@ pub(crate) trait Nic: Send + fmt::Debug {
     fn rails(&self) -> &[Rail];
     fn registry(&self) -> &Arc<Registry>;
     fn now(&self) -> Duration;
+    /// The port's LID as it is now, or what is wrong with it or its device, with the cure. It makes system calls.
+    fn port_state(&self, rail: u8) -> Result<u16, String>;
 
     /// Sends a datagram, which may be lost. False if it should be tried again in a moment.
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool;

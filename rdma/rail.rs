@@ -2,9 +2,13 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use itertools::Itertools;
+
 use crate::codec::take;
 
 pub(crate) const MOST_RAILS: usize = 16;
+/// The pairs of GIDs that two ports try.
+const MOST_CHOICES: usize = 4;
 
 /// The GIDs that one rail may offer. An address must fit in a datagram.
 #[cfg(any(feature = "rdma", test))]
@@ -32,7 +36,7 @@ pub(crate) struct RailAddress {
     pub(crate) mtu: u8,
     /// The reads that a queue pair may have outstanding, either way. At least one.
     pub(crate) reads: u8,
-    /// How many of its worker's rails are nearer to that worker.
+    /// How many of its worker's rails are nearer to that worker, plus [`SLOW`](Self::SLOW) if it is that.
     pub(crate) farness: u8,
     /// Packets must have a GRH, even within an InfiniBand subnet.
     pub(crate) global: bool,
@@ -91,11 +95,15 @@ impl RailAddress {
     /// one.
     pub(crate) const BRIEF: u8 = u8::MAX;
 
-    fn best_gids(&self, other: &Self) -> Option<(Fit, Gid, Gid)> {
+    /// Added to the `farness` of a rail that is far slower than another of its worker's.
+    pub(crate) const SLOW: u8 = 0x40;
+
+    /// The pairs that fit best, in the order of the two lists.
+    fn best_gids(&self, other: &Self) -> Vec<(Fit, Gid, Gid)> {
         let infiniband = self.lid != 0;
-        (infiniband == (other.lid != 0)).then_some(())?;
-        let pairs = self.gids.iter().flat_map(|&a| other.gids.iter().map(move |&b| (a, b)));
-        pairs.filter_map(|(a, b)| Some((a.fit(b, infiniband)?, a, b))).min_by_key(|pair| pair.0)
+        let pairs = self.gids.iter().cartesian_product(&other.gids);
+        let pairs = pairs.filter(|_| infiniband == (other.lid != 0));
+        pairs.filter_map(|(&a, &b)| Some((a.fit(b, infiniband)?, a, b))).min_set_by_key(|it| it.0)
     }
 
     pub(crate) fn write(&self, bytes: &mut Vec<u8>) {
@@ -134,8 +142,9 @@ impl RailAddress {
 pub(crate) fn pair(ours: &[RailAddress], theirs: &[RailAddress], leads: bool) -> Vec<Path> {
     let (first, second) = if leads { (ours, theirs) } else { (theirs, ours) };
     let places = (0..first.len()).flat_map(|a| (0..second.len()).map(move |b| (a, b)));
-    let mut choices: Vec<_> =
-        places.filter_map(|(a, b)| Some((a, b, first[a].best_gids(&second[b])?))).collect();
+    let mut choices: Vec<_> = places
+        .filter_map(|(a, b)| Some((a, b, *first[a].best_gids(&second[b]).first()?)))
+        .collect();
     choices.sort_by_key(|&(a, b, (fit, ..))| (fit, a.abs_diff(b)));
     let mut chosen = Vec::new();
     for choice @ (a, b, _) in choices {
@@ -144,7 +153,10 @@ pub(crate) fn pair(ours: &[RailAddress], theirs: &[RailAddress], leads: bool) ->
         }
     }
     let farness = |a: usize, b: usize| u32::from(first[a].farness) + u32::from(second[b].farness);
-    chosen.sort_by_key(|&(a, b, (fit, ..))| (fit, farness(a, b), a));
+    chosen.sort_by_key(|&(a, b, (fit, ..))| {
+        let is_slow = farness(a, b) >= RailAddress::SLOW.into();
+        (fit == Fit::LinkLocal, is_slow, fit, farness(a, b), a)
+    });
 
     let path = |(a, b, (fit, gid_a, gid_b)): (usize, usize, (Fit, Gid, Gid))| {
         let (rail, from, their_rail, to) =
@@ -163,6 +175,22 @@ pub(crate) fn pair(ours: &[RailAddress], theirs: &[RailAddress], leads: bool) ->
         }
     };
     chosen.into_iter().map(path).collect()
+}
+
+/// The same path with each pair of GIDs that fits as well as its first. Both ends get them in the same order.
+pub(crate) fn choices(
+    path: Path,
+    ours: &[RailAddress],
+    theirs: &[RailAddress],
+    leads: bool,
+) -> Vec<Path> {
+    let (own, other) = (&ours[usize::from(path.rail)], &theirs[usize::from(path.their_rail)]);
+    let pairs = if leads { own.best_gids(other) } else { other.best_gids(own) };
+    let with = |(_, a, b): (Fit, Gid, Gid)| {
+        let (from, to) = if leads { (a, b) } else { (b, a) };
+        Path { from: from.address, to: to.address, ..path }
+    };
+    pairs.into_iter().take(MOST_CHOICES).map(with).collect()
 }
 
 #[cfg(test)]
@@ -199,6 +227,23 @@ mod tests {
         let ours = [roce("10.0.0.1", 2), roce("10.0.0.2", 0), roce("10.0.0.3", 0)];
         let theirs = [roce("10.0.0.4", 0), roce("10.0.0.5", 1)];
         assert_eq!(paired(&ours, &theirs), ["10.0.0.2 10.0.0.5", "10.0.0.1 10.0.0.4"]);
+    }
+
+    #[test]
+    fn a_slow_rail_comes_last_even_if_it_alone_needs_no_router() {
+        let ours = [roce("10.0.0.1", RailAddress::SLOW + 1), roce("10.1.0.1", 0)];
+        let theirs = [roce("10.0.0.2", 0), roce("10.2.0.2", 1)];
+        assert_eq!(paired(&ours, &theirs), ["10.1.0.1 10.2.0.2", "10.0.0.1 10.0.0.2"]);
+    }
+
+    #[test]
+    fn both_ends_have_the_same_choices_of_gids() {
+        let ours = [roce("10.1.0.1 10.2.0.1 10.3.0.1", 0)];
+        let theirs = [roce("10.2.0.2 10.1.0.2", 0)];
+        let there = choices(pair(&ours, &theirs, true)[0], &ours, &theirs, true);
+        let back = choices(pair(&theirs, &ours, false)[0], &theirs, &ours, false);
+        assert_eq!((there.len(), there[0]), (2, pair(&ours, &theirs, true)[0]));
+        assert!(there.iter().map(|it| (it.from, it.to)).eq(back.iter().map(|it| (it.to, it.from))));
     }
 
     #[test]

@@ -169,9 +169,9 @@ settings! {
     partition: Option<u16> = partition("NEARWIRE_PKEY" or "auto"),
         help: "The InfiniBand partition to use.",
         valid: "auto (the first of which the port is a full member), or a key such as 0x8001";
-    queue_pairs: Option<usize> = count("NEARWIRE_QUEUE_PAIRS" or "auto"),
-        help: "How many queue pairs a worker keeps on each rail. Past that, the least recently used close.",
-        valid: "auto (256, or what fits an eighth of the memlock limit), or a number from 1 up";
+    queue_pairs: Option<usize> = queue_pairs("NEARWIRE_QUEUE_PAIRS" or "auto"),
+        help: "How many peers may have a queue pair on each rail. Past that, the least recently used close.",
+        valid: "auto (up to 1024, as the memlock limit and the card allow), or a number from 2 up";
     /// `None` leaves the bound to the machine.
     registration_cache: Option<usize> = optional_bytes("NEARWIRE_REGISTRATION_CACHE" or "auto"),
         help: "How much ordinary memory stays registered with the RDMA devices between messages.",

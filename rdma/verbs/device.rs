@@ -16,14 +16,23 @@ use ibverbs::{GidEntry, ibv_access_flags as Flags};
 use ibverbs_sys as sys;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::handle::{Handle, check};
+use super::{
+    events::Events,
+    handle::{Handle, check},
+};
 use crate::rdma::{nic::Span, rail::Path, registry::Access};
 
-/// The fabric's queue that packets ask for.
+pub(super) const NOT_ACTIVE: &str =
+    "the port is not active; check its cable, and its interface or subnet manager";
+const FULL_MEMBER: u16 = 0x8000;
+
+/// How packets ask to go through the fabric.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Service {
     pub(super) traffic_class: u8,
     pub(super) level: u8,
+    /// The one GID that may be used. The same address may stand at several indexes, for different VLANs.
+    pub(super) gid_index: Option<u8>,
 }
 
 #[derive(Debug)]
@@ -33,6 +42,7 @@ pub(super) struct Device {
     pub(super) limits: sys::ibv_device_attr,
     /// The data path, which `verbs.h` reaches by inline functions.
     pub(super) ops: sys::ibv_context_ops,
+    events: Events,
     /// The index of the GID that was last used.
     last_gid: AtomicU8,
 }
@@ -69,7 +79,8 @@ impl Device {
             check(sys::ibv_query_device(context.raw(), &raw mut limits))?;
             let domain = Handle::new(sys::ibv_alloc_pd(context.raw()), sys::ibv_dealloc_pd)?;
             let (ops, last_gid) = ((*context.raw()).ops, AtomicU8::new(0));
-            Ok(Arc::new(Self { domain, ops, context, limits, last_gid }))
+            let events = Events::new(&context)?;
+            Ok(Arc::new(Self { domain, ops, context, limits, events, last_gid }))
         }
     }
 
@@ -80,6 +91,20 @@ impl Device {
             sys::ibv_query_port(self.context.raw(), port, (&raw mut attributes).cast())
         })?;
         Ok(attributes)
+    }
+
+    /// The port's LID, which is zero on RoCE, or why it cannot be used now.
+    pub(super) fn port_state(&self, port: u8) -> Result<u16, String> {
+        let failed = |why| format!("its device has failed ({why}); see the kernel's log");
+        if let Some(event) = self.events.fatal(&self.context) {
+            return Err(failed(event.to_owned()));
+        }
+        let attributes = self.port(port).map_err(|error| failed(error.to_string()))?;
+        match attributes.state {
+            sys::ibv_port_state::IBV_PORT_ACTIVE if is_ethernet(&attributes) => Ok(0),
+            sys::ibv_port_state::IBV_PORT_ACTIVE => Ok(attributes.lid),
+            _ => Err(NOT_ACTIVE.into()),
+        }
     }
 
     /// The port's entries that we can use. The table may have holes, and changes with the addresses.
@@ -108,17 +133,24 @@ impl Device {
         usable(entry, port)
     }
 
-    /// The first partition of which the port is a full member, or else the first.
-    pub(super) fn partition(&self, port: u8, count: u16) -> u16 {
-        let is_full = |&index: &u16| {
+    /// The index of the partition that is `wanted`. With no wish, the first of which the port is a full member, or
+    /// else the first.
+    pub(super) fn partition(&self, port: u8, count: u16, wanted: Option<u16>) -> Option<u16> {
+        let key = |index: u16| {
             let mut key = 0;
             // SAFETY: the context is open.
             let code = unsafe {
                 sys::ibv_query_pkey(self.context.raw(), port, index.into(), &raw mut key)
             };
-            code == 0 && u16::from_be(key) > 0x8000
+            if code == 0 { u16::from_be(key) } else { 0 }
         };
-        (0..count).find(is_full).unwrap_or(0)
+        let find = |fits: &dyn Fn(u16) -> bool| (0..count).find(|&index| fits(key(index)));
+        match wanted {
+            Some(wanted) => {
+                find(&|key| key == wanted | FULL_MEMBER).or_else(|| find(&|key| key == wanted))
+            }
+            None => find(&|key| key > FULL_MEMBER).or(Some(0)),
+        }
     }
 
     /// Fails while the port is down. A GID that comes back may do so at another index.
@@ -128,7 +160,10 @@ impl Device {
         path: &Path,
         service: Service,
     ) -> io::Result<sys::ibv_ah_attr> {
-        let is_ours = |entry: &GidEntry| address_of(entry) == path.from;
+        let is_ours = |entry: &GidEntry| {
+            address_of(entry) == path.from
+                && service.gid_index.is_none_or(|index| entry.gid_index == u32::from(index))
+        };
         // Relaxed: it is only a guess.
         let entry = match self.gid(port, self.last_gid.load(Relaxed)).filter(is_ours) {
             None => self.gids(port)?.into_iter().find(is_ours),
@@ -178,6 +213,10 @@ impl Device {
         };
         Ok(MemoryRegion { region, _device: Arc::clone(self) })
     }
+}
+
+pub(super) fn is_ethernet(port: &sys::ibv_port_attr) -> bool {
+    u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET
 }
 
 /// An address vector has eight bits for the index.

@@ -5,7 +5,9 @@
 
 mod datagrams;
 mod device;
+mod events;
 mod extended;
+mod gids;
 mod handle;
 mod port_queues;
 mod queue_pair;
@@ -32,26 +34,33 @@ use super::{
 };
 use crate::config::Config;
 
+/// The ranks that a node is taken to have, unless the launcher says.
+const USUAL_SHARERS: usize = 128;
+
 /// The rails of a context.
 #[derive(Debug)]
 pub(crate) struct Devices {
     rails: Vec<OpenPort>,
     /// By rail.
     services: Vec<Service>,
+    /// The workers that may come to share a card.
+    sharers: usize,
     registry: Arc<Registry>,
 }
 
 impl Devices {
     /// Fails unless there is a rail, and each that the settings name is one.
     pub(crate) fn open(config: &Config) -> io::Result<Self> {
-        let rails = survey::rails(&config.devices)?;
+        let rails = survey::rails(config)?;
         let service = |rail: &OpenPort| Service {
             traffic_class: config.traffic_class.unwrap_or_else(|| rail.traffic_class()),
             level: config.service_level,
+            gid_index: config.gid_index,
         };
         let services = rails.iter().map(service).collect();
         let devices = Vec::from_iter(rails.iter().map(|rail| Arc::clone(&rail.device)));
-        Ok(Self { rails, services, registry: Registry::new(devices) })
+        let sharers = config.local_ranks.unwrap_or(USUAL_SHARERS);
+        Ok(Self { rails, services, sharers, registry: Registry::new(devices) })
     }
 
     pub(crate) fn ports(&self) -> Vec<Port> {
@@ -65,7 +74,13 @@ impl Devices {
     /// One worker's queues, and the descriptors that are readable when they have woken it.
     pub(crate) fn nic(&self) -> io::Result<(Box<dyn Nic>, Vec<OwnedFd>)> {
         let open = |(index, found)| {
-            PortQueues::open(index as u8, found, self.rails.len(), self.services[index])
+            PortQueues::open(
+                index as u8,
+                found,
+                self.rails.len(),
+                self.sharers,
+                self.services[index],
+            )
         };
         let opened: io::Result<Vec<_>> = self.rails.iter().enumerate().map(open).collect();
         let (queues, rails): (Vec<_>, _) = opened.map_err(name_limit)?.into_iter().unzip();
@@ -120,6 +135,10 @@ impl Nic for Verbs {
 
     fn now(&self) -> Duration {
         self.start.elapsed()
+    }
+
+    fn port_state(&self, rail: u8) -> Result<u16, String> {
+        self.queues[usize::from(rail)].port_state()
     }
 
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool {

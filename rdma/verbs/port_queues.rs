@@ -9,21 +9,25 @@ use rustc_hash::FxHashMap;
 
 use super::{
     datagrams::{DATAGRAM_ID, Datagrams},
-    device::{Device, Service},
+    device::{Device, Service, is_ethernet},
     handle::Handle,
     queue_pair::{PortShared, Qp},
     srq::{FRAME_ID, Srq},
     survey::OpenPort,
 };
 use crate::rdma::{
-    nic::{Arrived, Completion, Fault, QueuePair, Rail, SLOT},
+    nic::{
+        Arrived, Completion, Fault, MOST_QUEUE_PAIRS, MOST_SLOTS, QUEUE_PAIR_BYTES, QueuePair,
+        Rail, SLOT, slots_for,
+    },
     rail::{RailAddress, most_gids},
     registry::memlock_limit,
 };
 
-const MOST_SLOTS: usize = 512;
+const MOST_DATAGRAMS: usize = 256;
 /// More outstanding reads than this add nothing.
 const MOST_READS: i32 = 16;
+const LEAST_QUEUE_PAIRS: usize = 8;
 const POLL_BATCH: usize = 16;
 
 /// The fields are in the order in which they must be destroyed.
@@ -44,19 +48,26 @@ pub(super) struct PortQueues {
 }
 
 impl PortQueues {
-    /// Opens the queues of rail number `rail`, out of `rails` in all.
+    /// Opens the queues of rail number `rail`, out of `rails` in all, on a card that `sharers` workers may use.
     pub(super) fn open(
         rail: u8,
         found: &OpenPort,
         rails: usize,
+        sharers: usize,
         service: Service,
     ) -> io::Result<(Self, Rail)> {
-        let OpenPort { device, port, attributes, gids } = found;
+        let OpenPort { device, port, attributes, gids, partition, .. } = found;
         // Most of a limit on locked memory is left for the user's buffers, and for other workers.
         let share = memlock_limit().map_or(usize::MAX, |limit| limit as usize / 8 / rails);
-        let slots = (share / SLOT).clamp(4, MOST_SLOTS);
-        let ud_receives = (slots / 8).max(2);
-        let entries = (slots * 8).max(256).min(device.limits.max_cqe as usize) - 1;
+        let most_entries = (device.limits.max_cqe as usize).min(2 * MOST_SLOTS);
+        let slots = (share / SLOT).min(most_entries / 2).clamp(4, MOST_SLOTS);
+        let ud_receives = (slots / 8).clamp(2, MOST_DATAGRAMS);
+        let entries = (slots * 8).max(256).min(most_entries) - 1;
+        // A software link has two queue pairs. Half of the card's are left for other rails and other programs.
+        let pairs =
+            (2 * (share / QUEUE_PAIR_BYTES)).min(device.limits.max_qp as usize / 2 / sharers);
+        let queue_pairs =
+            (pairs / (1 + usize::from(port.software))).clamp(LEAST_QUEUE_PAIRS, MOST_QUEUE_PAIRS);
 
         // SAFETY: the context is open, and the fields are dropped in the right order.
         let (channel, completions) = unsafe {
@@ -72,16 +83,15 @@ impl PortQueues {
             completions,
             device: Arc::clone(device),
             port: port.number,
-            partition: device.partition(port.number, attributes.pkey_tbl_len),
+            partition: *partition,
             software: port.software,
             service,
         };
         let datagrams = Datagrams::new(&shared, ud_receives as u32 / 2, ud_receives as u32)?;
         let reads = device.limits.max_qp_rd_atom.min(device.limits.max_qp_init_rd_atom);
-        let ethernet = u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
         let address = RailAddress {
             gids: gids.iter().copied().take(most_gids(rails)).collect(),
-            lid: if ethernet { 0 } else { attributes.lid },
+            lid: if is_ethernet(attributes) { 0 } else { attributes.lid },
             datagrams: datagrams.pair.number(),
             mtu: attributes.active_mtu as u8,
             reads: reads.clamp(1, MOST_READS) as u8,
@@ -95,6 +105,7 @@ impl PortQueues {
             longest: attributes.max_msg_sz as usize,
             // A restart may leave a second set of the datagrams' completions.
             requests: entries - slots - 3 * ud_receives,
+            queue_pairs,
             speed: port.speed,
             software: port.software,
         };
@@ -120,13 +131,17 @@ impl PortQueues {
         unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) }
     }
 
+    pub(super) fn port_state(&self) -> Result<u16, String> {
+        self.shared.device.port_state(self.shared.port)
+    }
+
     pub(super) fn create(&mut self, frames: bool) -> io::Result<u32> {
         let srq = match &mut self.srq {
             Some(srq) => srq,
             none => none.insert(Srq::new(&self.shared.device, self.slots)?),
         };
         if frames {
-            srq.ensure_slots()?;
+            srq.ensure_slots(slots_for(self.pairs.len() + 1))?;
         }
         let pair = Qp::reliable(&self.shared, &srq.queue)?;
         let number = pair.number();

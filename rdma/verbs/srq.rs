@@ -9,7 +9,7 @@ use super::{
     device::{Device, Slots, required_op},
     handle::{Handle, check},
 };
-use crate::rdma::nic::{FRAME_OFFSET, LONGEST_FRAME, SLOT};
+use crate::rdma::nic::{FRAME_OFFSET, LONGEST_FRAME, SLAB, SLOT};
 
 /// Set in the `wr_id` of a receive. The lower bits hold the slot.
 pub(super) const FRAME_ID: u64 = 1 << 63;
@@ -19,8 +19,9 @@ const BATCH: usize = 16;
 #[derive(Debug)]
 pub(super) struct Srq {
     pub(super) queue: Handle<sys::ibv_srq>,
-    /// None until a peer is to send frames.
-    slots: Option<Slots>,
+    /// None until a peer is to send frames. All but the last have [`SLAB`] slots.
+    slabs: Vec<Slots>,
+    count: usize,
     released: Vec<u32>,
     most: usize,
     device: Arc<Device>,
@@ -36,53 +37,66 @@ impl Srq {
             let queue = sys::ibv_create_srq(device.domain.raw(), &raw mut wanted);
             Handle::new(queue, sys::ibv_destroy_srq)?
         };
-        Ok(Self { queue, slots: None, released: Vec::new(), most, device: Arc::clone(device) })
+        Ok(Self {
+            queue,
+            slabs: Vec::new(),
+            count: 0,
+            released: Vec::new(),
+            most,
+            device: Arc::clone(device),
+        })
     }
 
-    /// Makes the slots, or as many as the limit on locked memory allows.
-    pub(super) fn ensure_slots(&mut self) -> io::Result<()> {
-        let mut count = self.most;
-        while self.slots.is_none() {
+    /// Makes that many slots, or as many as the limit on locked memory allows.
+    pub(super) fn ensure_slots(&mut self, wanted: usize) -> io::Result<()> {
+        while self.count < wanted.min(self.most) {
+            let count = SLAB.min(self.most - self.count);
             match Slots::new(&self.device, count, SLOT) {
-                Ok(slots) => {
-                    self.released.extend(0..slots.count());
-                    self.slots = Some(slots);
+                Ok(slab) => {
+                    self.released.extend(self.count as u32..(self.count + count) as u32);
+                    self.count += count;
+                    self.slabs.push(slab);
                 }
+                Err(_) if self.count != 0 => self.most = self.count,
                 Err(error) if count < 4 => return Err(error),
-                Err(_) => count /= 2,
+                Err(_) => self.most = count / 2,
             }
         }
         self.post()
     }
 
+    /// A slot's slab, and its place there.
+    #[inline]
+    fn locate(&self, slot: u32) -> (&Slots, u32) {
+        (&self.slabs[slot as usize / SLAB], slot % SLAB as u32)
+    }
+
     /// For a slot whose frame has arrived.
     #[inline]
     pub(super) fn frame(&self, slot: u32, len: u32) -> &[u8] {
+        let (slab, slot) = self.locate(slot);
         // SAFETY: the device is done with the slot, and gets it back only through `&mut self`.
-        self.slots
-            .as_ref()
-            .map_or(&[], |slots| unsafe { &*slots.bytes(slot, FRAME_OFFSET, len as usize) })
+        unsafe { &*slab.bytes(slot, FRAME_OFFSET, len as usize) }
     }
 
     #[inline]
     pub(super) fn release(&mut self, slot: u32) {
         self.released.push(slot);
-        let count = self.slots.as_ref().map_or(0, Slots::count) as usize;
-        if self.released.len() >= BATCH.min(count / 8) {
+        if self.released.len() >= BATCH.min(self.count / 8) {
             // What could not be posted is tried again with the next slot.
             let _ = self.post();
         }
     }
 
     fn post(&mut self) -> io::Result<()> {
-        let (Some(slots), post) = (&self.slots, required_op(self.device.ops.post_srq_recv)?) else {
-            return Ok(());
-        };
+        let post = required_op(self.device.ops.post_srq_recv)?;
         while !self.released.is_empty() {
             let batch = &self.released[..self.released.len().min(BATCH)];
             let slot = |at: usize| batch[at.min(batch.len() - 1)];
-            let mut entries: [_; BATCH] =
-                array::from_fn(|at| slots.entry(slot(at), FRAME_OFFSET, LONGEST_FRAME));
+            let mut entries: [_; BATCH] = array::from_fn(|at| {
+                let (slab, slot) = self.locate(slot(at));
+                slab.entry(slot, FRAME_OFFSET, LONGEST_FRAME)
+            });
             let mut requests = [sys::ibv_recv_wr::default(); BATCH];
             let (first, entries, mut bad) =
                 (requests.as_mut_ptr(), entries.as_mut_ptr(), ptr::null_mut());

@@ -1,13 +1,16 @@
 //! Which ports there are, and which of them become rails.
 
-use std::{io, net::IpAddr, path::Path, sync::Arc};
+use std::{fs, io, path::Path, sync::Arc};
 
 use ibverbs_sys as sys;
-use if_addrs::{IfAddr, Interface};
+use if_addrs::Interface;
 
-use super::device::{Device, address_of};
+use super::{
+    device::{Device, NOT_ACTIVE, is_ethernet},
+    gids,
+};
 use crate::{
-    config::DeviceName,
+    config::{Config, DeviceName},
     rdma::{
         Port,
         nic::{LONGEST_DATAGRAM, MOST_RAILS},
@@ -16,15 +19,21 @@ use crate::{
 };
 
 /// A port of an open device.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct OpenPort {
     pub(super) device: Arc<Device>,
     pub(super) port: Port,
     pub(super) attributes: sys::ibv_port_attr,
     /// The preferred one first.
     pub(super) gids: Vec<Gid>,
+    /// The index of its partition's key.
+    pub(super) partition: u16,
+    /// How many links are bonded in it.
+    bonded: usize,
 }
 
+/// One queue pair cannot fill a link of this many bytes a second, which is NDR's.
+const TWO_PAIRS_FROM: f64 = 400e9 / 8.0;
 /// DSCP 26 with ECN, which is where RoCE fabrics usually have their lossless queue.
 const ROCE_CLASS: u8 = 106;
 
@@ -32,30 +41,37 @@ impl OpenPort {
     /// The class that the administrator has set for the port, or else the usual one.
     pub(super) fn traffic_class(&self) -> u8 {
         let Port { device, number, .. } = &self.port;
-        let set = std::fs::read_to_string(format!(
-            "/sys/class/infiniband/{device}/tc/{number}/traffic_class"
-        ));
-        let class =
-            |text: String| text.lines().next()?.strip_prefix("Global tclass=")?.trim().parse().ok();
-        match u32::from(self.attributes.link_layer) {
-            sys::IBV_LINK_LAYER_ETHERNET => set.ok().and_then(class).unwrap_or(ROCE_CLASS),
-            _ => 0,
+        let set = || {
+            let path = format!("/sys/class/infiniband/{device}/tc/{number}/traffic_class");
+            let text = fs::read_to_string(path).ok()?;
+            text.lines().next()?.strip_prefix("Global tclass=")?.trim().parse().ok()
+        };
+        if is_ethernet(&self.attributes) { set().unwrap_or(ROCE_CLASS) } else { 0 }
+    }
+
+    /// How many rails it makes, and the speed of each. A queue pair keeps to one link of a bond.
+    fn split(&self) -> (usize, f64) {
+        match self.port.speed {
+            speed if self.bonded == 1 && speed >= TWO_PAIRS_FROM => (2, speed / 2.0),
+            speed => (self.bonded, speed),
         }
     }
 }
 
-pub(crate) fn survey(wanted: &[DeviceName]) -> io::Result<Vec<Port>> {
-    let (found, closed) = find(wanted, &[])?;
+pub(crate) fn survey(config: &Config) -> io::Result<Vec<Port>> {
+    let (found, closed) = find(config, &[])?;
     Ok(found.into_iter().map(|found| found.port).chain(closed).collect())
 }
 
-/// In the order of `wanted`, or else by name. A name that gives no rail is `InvalidInput`.
-pub(super) fn rails(wanted: &[DeviceName]) -> io::Result<Vec<OpenPort>> {
-    let (mut found, closed) = find(wanted, wanted)?;
+/// In the order of the settings, or else by name, and then again the ports that one queue pair cannot fill. A name
+/// that gives no rail is `InvalidInput`.
+pub(super) fn rails(config: &Config) -> io::Result<Vec<OpenPort>> {
+    let wanted = &config.devices;
+    let (mut found, closed) = find(config, wanted)?;
     let ports = || found.iter().map(|found| &found.port).chain(&closed);
     for name in wanted {
         if !ports().any(|port| name.covers(&port.device, port.number)) {
-            let all = survey(&[])?.into_iter().map(|it| format!("{}:{}", it.device, it.number));
+            let all = survey(config)?.into_iter().map(|it| format!("{}:{}", it.device, it.number));
             let all = Vec::from_iter(all);
             let cause = format!("there is no {name} (valid: {})", all.join(", "));
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
@@ -69,12 +85,20 @@ pub(super) fn rails(wanted: &[DeviceName]) -> io::Result<Vec<OpenPort>> {
         return Err(io::Error::other(Vec::from_iter(lines).join("; ")));
     }
     found.retain(|found| found.port.unused.is_none());
+    for at in 0..found.len() {
+        let (rails, speed) = found[at].split();
+        if found.len() + rails - 1 <= MOST_RAILS {
+            found[at].port.speed = speed;
+            found.extend(vec![found[at].clone(); rails - 1]);
+        }
+    }
     Ok(found)
 }
 
 /// The ports of the devices that open, and a stand-in for each device that does not. Unless `only`
 /// is empty, no other device is touched.
-fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<OpenPort>, Vec<Port>)> {
+fn find(config: &Config, only: &[DeviceName]) -> io::Result<(Vec<OpenPort>, Vec<Port>)> {
+    let wanted = &config.devices;
     let none = |why: &str| {
         let cure = "load the HCA's driver and ib_uverbs, install its libibverbs provider \
                     (ibverbs-providers), and in a container pass /dev/infiniband in";
@@ -96,7 +120,7 @@ fn find(wanted: &[DeviceName], only: &[DeviceName]) -> io::Result<(Vec<OpenPort>
         }
         let ports = Device::open(name).and_then(|device| {
             let ports = 1..=device.limits.phys_port_cnt;
-            ports.map(|port| query_port(&device, &text, port, &interfaces)).collect()
+            ports.map(|port| query_port(&device, &text, port, &interfaces, config)).collect()
         });
         match ports {
             Ok::<Vec<_>, _>(ports) => found.extend(ports),
@@ -155,19 +179,24 @@ fn query_port(
     name: &str,
     number: u8,
     interfaces: &[Interface],
+    config: &Config,
 ) -> io::Result<OpenPort> {
     let attributes = device.port(number)?;
-    let ethernet = u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
-    let mut gids = Vec::from_iter(device.gids(number)?.iter().map(address_of).map(|address| Gid {
-        address,
-        prefix: if ethernet { prefix(address.to_canonical(), interfaces) } else { 64 },
-    }));
-    gids.sort_by_key(|gid| (gid.is_link_local(), gid.ip().is_ipv6()));
+    let (ethernet, table) = (is_ethernet(&attributes), device.gids(number)?);
+    let entries = gids::choose(&table, ethernet, interfaces, config);
+    let wanted = config.partition.filter(|_| !ethernet);
+    let partition = device.partition(number, attributes.pkey_tbl_len, wanted);
     let mtu = 128 << attributes.active_mtu;
     let unused = if attributes.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
-        Some("the port is not active; check its cable, and its interface or subnet manager")
-    } else if gids.is_empty() {
+        Some(NOT_ACTIVE)
+    } else if table.is_empty() {
         Some("it has no RoCE v2 GID; give its interface an IP address")
+    } else if entries.is_empty() {
+        Some(
+            "NEARWIRE_GID_INDEX or NEARWIRE_ROCE_SUBNETS leaves out all its RoCE v2 and InfiniBand GIDs",
+        )
+    } else if partition.is_none() {
+        Some("it is not in the partition that NEARWIRE_PKEY names")
     } else if mtu < LONGEST_DATAGRAM {
         Some("its MTU is below 1024; raise its interface's to 1500 or more")
     } else if device.limits.max_srq == 0 || device.limits.max_qp_rd_atom == 0 {
@@ -175,6 +204,8 @@ fn query_port(
     } else {
         None
     };
+    let bonded = entries.first().and_then(|&(index, _)| bonded_links(name, number, index));
+    let gids = Vec::from_iter(entries.into_iter().map(|(_, gid)| gid));
     let port = Port {
         kind: if ethernet { "RoCE v2" } else { "InfiniBand" },
         addresses: gids.iter().map(|gid| gid.ip()).collect(),
@@ -183,17 +214,17 @@ fn query_port(
         unused: unused.map(String::from),
         ..blank(name, number)
     };
-    Ok(OpenPort { device: Arc::clone(device), port, attributes, gids })
+    let (partition, bonded) = (partition.unwrap_or(0), bonded.unwrap_or(1));
+    Ok(OpenPort { device: Arc::clone(device), port, attributes, gids, partition, bonded })
 }
 
-/// The length of an address's subnet prefix, as a GID has it.
-fn prefix(address: IpAddr, interfaces: &[Interface]) -> u8 {
-    match interfaces.iter().find(|it| it.ip() == address).map(|it| &it.addr) {
-        Some(IfAddr::V4(it)) => 96 + it.prefixlen,
-        Some(IfAddr::V6(it)) => it.prefixlen,
-        None if address.is_ipv4() => 96 + 24,
-        None => 64,
-    }
+/// The links in the 802.3ad bond that a GID belongs to, if it does.
+fn bonded_links(device: &str, port: u8, index: u32) -> Option<usize> {
+    let read = |path: String| fs::read_to_string(path).ok();
+    let name =
+        read(format!("/sys/class/infiniband/{device}/ports/{port}/gid_attrs/ndevs/{index}"))?;
+    let count = read(format!("/sys/class/net/{}/bonding/ad_num_ports", name.trim()))?;
+    count.trim().parse().ok().filter(|&count| count != 0)
 }
 
 /// Bytes a second. Both fields are one bit of a list.

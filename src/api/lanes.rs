@@ -80,7 +80,7 @@ impl RemoteLanes {
             let (planner, (nic, alarms)) = (planner(hcas.clone()), devices.nic()?);
             alarms.into_iter().try_for_each(|alarm| local.wake_on(alarm))?;
             let own = local.roster_mut().own_mut();
-            Ok((Network::new(nic, own, &planner.rails_by_nearness(), config), planner))
+            Ok((Network::new(nic, own, &planner.farness(), config), planner))
         };
         let rails = match self.rails.as_ref().map(&mut open) {
             Err(why) => Err(why.clone()),

@@ -166,6 +166,11 @@ pub(super) fn count(value: &OsStr) -> Parsed<Option<usize>> {
     }
 }
 
+/// One is for calling a peer, and one for being called.
+pub(super) fn queue_pairs(value: &OsStr) -> Parsed<Option<usize>> {
+    count(value).and_then(|it| if it == Some(1) { Err("1 is too few".into()) } else { Ok(it) })
+}
+
 pub(super) fn optional_byte(value: &OsStr) -> Parsed<Option<u8>> {
     (value != "auto").then(|| number_up_to(value, u8::MAX)).transpose()
 }

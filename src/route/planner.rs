@@ -15,12 +15,15 @@ use crate::{
     mover::{Mover, Movers},
     numa::{Distance, Hca, Place, Site},
     protocol::{BufferKind, Class, EAGER_CEILING},
+    rdma::rail::RailAddress,
 };
 
 /// A route names its rails in a mask of this many bits.
 pub(super) const MOST_RAILS: usize = u16::BITS as usize;
 /// Half of a shorter message is copied before the sender has read the request for help.
 const HELP_FROM: usize = 16 << 10;
+/// A rail that is this many times slower than another gets the lane last, however near it is.
+const SLOW_RATIO: f64 = 4.0;
 
 /// Makes one worker's routes. Clones share the count of local peers.
 #[derive(Clone, Debug)]
@@ -60,7 +63,7 @@ impl Planner {
         self.declared = self.declared.max(ranks);
     }
 
-    /// The indexes of the rails: hardware first, then the nearest, then the fastest.
+    /// The indexes of the rails: hardware first, then those that are not slow, then the nearest, then the fastest.
     pub(crate) fn rails_by_nearness(&self) -> Vec<usize> {
         let rank = |hca: &Hca| match self.place.distance(hca.place) {
             Distance::Core | Distance::Cache | Distance::Node => 0,
@@ -68,13 +71,27 @@ impl Planner {
             Distance::Unknown => 2,
             Distance::Machine => 3,
         };
+        let key = |hca: &Hca| (hca.software, self.is_slow(hca), rank(hca));
         let mut order = Vec::from_iter(0..self.rails.len());
         order.sort_by(|&a, &b| {
             let (a, b) = (&self.rails[a], &self.rails[b]);
-            let nearer = (a.software, rank(a)).cmp(&(b.software, rank(b)));
-            nearer.then(costs::rail_rate(b).total_cmp(&costs::rail_rate(a)))
+            key(a).cmp(&key(b)).then(costs::rail_rate(b).total_cmp(&costs::rail_rate(a)))
         });
         order
+    }
+
+    /// Each rail's `farness`, as its address has it.
+    pub(crate) fn farness(&self) -> Vec<u8> {
+        let mut farness = vec![0; self.rails.len()];
+        for (place, rail) in (0..).zip(self.rails_by_nearness()) {
+            farness[rail] = place + RailAddress::SLOW * u8::from(self.is_slow(&self.rails[rail]));
+        }
+        farness
+    }
+
+    /// As a management card is beside the fabric's.
+    fn is_slow(&self, hca: &Hca) -> bool {
+        self.rails.iter().any(|other| costs::rail_rate(other) >= SLOW_RATIO * costs::rail_rate(hca))
     }
 
     /// The route from a newly connected peer.

@@ -47,9 +47,8 @@ impl Sim {
         address
             .rails
             .extend((0..self.usable_rails() as u8).map(|rail| Card::address(rank, host, rail)));
-        for (farness, rail) in (0..).zip(self.planner(rank, profile).rails_by_nearness()) {
-            address.rails[rail].farness = farness;
-        }
+        let farness = self.planner(rank, profile).farness();
+        address.rails.iter_mut().zip(farness).for_each(|(rail, it)| rail.farness = it);
         address
     }
 
@@ -60,7 +59,7 @@ impl Sim {
             let speeds = self.rails.iter().map(|rail| rail.speed());
             let software = self.all_faults().any(|fault| fault.gives_software_devices(port.rank));
             let card = Box::new(Card::new(port.clone(), speeds, software));
-            Network::new(card, &mut own.clone(), &planner.rails_by_nearness(), &self.config)
+            Network::new(card, &mut own.clone(), &planner.farness(), &self.config)
         });
         let tcp = self.has_tcp().then(|| {
             let (stack, ports) = (Box::new(Stack::new(port.clone())), [Socket(port.rank as u32)]);

@@ -64,3 +64,5 @@ pub use runner::Run;
 pub use scenario::Sim;
 pub use schedule::Schedule;
 pub use timeline::Timeline;
+
+pub use crate::transport::simulated::rails::Footprint;

@@ -79,6 +79,7 @@ impl Sim {
         words.extend((!self.config.service).then(|| "service=off".into()));
         words.extend(self.config.rdma_timeout.map(|time| format!("timeout={}", time.as_nanos())));
         words.extend(self.config.local_ranks.map(|ranks| format!("local-ranks={ranks}")));
+        words.extend(self.config.queue_pairs.map(|pairs| format!("queue-pairs={pairs}")));
         if self.stack_size != plain.stack_size {
             words.push(format!("stack={}", self.stack_size));
         }
@@ -116,6 +117,7 @@ impl Sim {
             ("service", _) => self.config.service = false,
             ("timeout", &[ns]) => self.config = set("NEARWIRE_RDMA_TIMEOUT", &format!("{ns}ns"))?,
             ("local-ranks", _) => self.config = set("NEARWIRE_LOCAL_RANKS", value)?,
+            ("queue-pairs", _) => self.config = set("NEARWIRE_QUEUE_PAIRS", value)?,
             ("stack", &[bytes]) => self.stack_size = bytes as usize,
             ("seed", &[seed]) => self = self.seed(seed as u64),
             ("trace", _) => self.pinned = Some(u32::from_str_radix(value, 16).ok()?),

@@ -13,7 +13,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    Cause, Failure, Rank, RankResult, Sim, Timeline,
+    Cause, Failure, Footprint, Rank, RankResult, Sim, Timeline,
     failure::Details,
     report,
     scheduler::{Life, Scheduler},
@@ -42,6 +42,8 @@ pub struct Run<R> {
     pub elapsed: Duration,
     /// The steps of all ranks together.
     pub steps: u64,
+    /// The most that each rank held of its RDMA cards.
+    pub footprints: Vec<Footprint>,
     /// What happened.
     pub timeline: Timeline,
 }
@@ -57,11 +59,11 @@ impl Sim {
         let keep = |rank: &mut Rank| {
             body(rank).map(|result| drop(returned.borrow_mut().insert(rank.index(), result)))
         };
-        let Run { results, elapsed, steps, timeline } = self.run_erased(&keep)?;
+        let Run { results, elapsed, steps, footprints, timeline } = self.run_erased(&keep)?;
         let mut returned = returned.into_inner();
         let results =
             results.iter().zip(0..).map(|(ended, rank)| ended.and(returned.remove(&rank)));
-        Ok(Run { results: results.collect(), elapsed, steps, timeline })
+        Ok(Run { results: results.collect(), elapsed, steps, footprints, timeline })
     }
 
     /// Not generic, so that it is compiled once, and not for each of a user's tests.
@@ -232,7 +234,8 @@ impl Stage<'_> {
             let returned = |rank| (self.scheduler.life(rank) == Life::Returned).then_some(());
             let (results, elapsed) =
                 ((0..sim.ranks).map(returned).collect(), self.medium.lock().now);
-            return Ok(Run { results, elapsed, steps: self.steps, timeline });
+            let footprints = (0..sim.ranks).map(|it| self.medium.lock().cards.peak(it)).collect();
+            return Ok(Run { results, elapsed, steps: self.steps, footprints, timeline });
         };
         let faults = [&plan.struck[..], &plan.drawn].concat();
         let ranks = (0..sim.ranks).map(|rank| self.describe(rank, &cause)).collect();

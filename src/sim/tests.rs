@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Cause, Failure, Fault, Rail, Rank, Sim};
+use super::{Cause, Failure, Fault, Layout, Rail, Rank, Sim};
 use crate::{
     rdma::{
         nic::{
@@ -204,4 +204,22 @@ fn a_read_of_bytes_that_are_no_longer_registered_is_refused() -> Result<(), Fail
         rank.work(MOMENT);
         assert_eq!(b.poll().1, [Err(nic::Fault::Access)]);
     })
+}
+
+#[test]
+fn a_port_that_gets_a_new_lid_is_found_again() -> Result<(), Failure> {
+    let sim = Sim::new(2).layout(Layout::default().ranks_per_host(1)).rails([Rail::gbps(8)]);
+    let run = sim.run(|rank| {
+        let other = rank.peer(1 - rank.index());
+        for round in 0..2 {
+            rank.worker.send(other, round, &[])?;
+            rank.worker.recv((other, round), &mut [])?;
+            if (rank.index(), round) == (0, 0) {
+                rank.port.medium.lock().cards.renumber(0);
+            }
+        }
+        Ok(rank.worker.stats(other)?.rails[0].reconnects)
+    })?;
+    assert_eq!(run.results[0], Some(1));
+    Ok(())
 }

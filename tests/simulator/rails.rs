@@ -86,6 +86,19 @@ fn unequal_rails_give_nine_tenths_of_their_sum() {
 }
 
 #[test]
+fn the_lane_leaves_a_near_rail_for_a_far_one_only_if_that_is_far_faster() {
+    for (near, expected) in [(25, "sim1:1"), (100, "sim0:1")] {
+        let sim = two_hosts(&[]).rails([Rail::gbps(near), Rail::gbps(200).on_socket(1)]);
+        let run = sim.run(|rank| {
+            meet(rank)?;
+            let rails = rank.worker.stats(rank.peer(1 - rank.index()))?.rails;
+            Ok(rails.into_iter().find(|rail| rail.frames != 0).unwrap().name)
+        });
+        assert_eq!(run.unwrap().results[0].as_deref(), Some(expected));
+    }
+}
+
+#[test]
 fn so_do_rails_that_are_slower_than_they_say() {
     for (rail, factor) in [(0, 4), (1, 10)] {
         let sim =

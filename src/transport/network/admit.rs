@@ -33,6 +33,7 @@ impl Network {
         };
         roster.note_number(peer, number);
         self.introduce(peer, from, datagram.has_lane, roster);
+        self.note_lids(peer, from);
         self.peers[peer].fallback.peer_has_taken |= datagram.has_detoured;
         Some((peer, datagram))
     }

@@ -3,7 +3,7 @@
 use super::{
     Network,
     datagram::{Body, Datagram},
-    peer::PeerStatus,
+    peer::{Link, PeerStatus},
 };
 use crate::{
     address::Address, error::Loss, protocol::PeerId, rdma::rail, secret::Purpose,
@@ -48,16 +48,19 @@ impl Network {
 
     /// Tells the peer on every rail that we will not talk to it.
     pub(super) fn reject(&mut self, peer: PeerId, reason: CloseReason, why: &str) {
+        // If it is lost, the peer's next `Connect` gets another.
         self.send_control(peer, Body::Reject(reason, why.into()));
     }
 
-    /// Sends a datagram on every rail that is paired with one of the peer's.
-    pub(super) fn send_control(&mut self, peer: PeerId, body: Body) {
+    /// Sends a datagram on every rail that is paired with one of the peer's. False if none had room for it.
+    pub(super) fn send_control(&mut self, peer: PeerId, body: Body) -> bool {
         let (theirs, bytes) = (&self.peers[peer].address, self.datagram_to(peer, body));
-        for path in rail::pair(&self.own.rails, &theirs.rails, self.own.worker < theirs.worker) {
-            // If it is lost, the peer's next `Connect` gets another.
-            self.pairs.nic.send_datagram(&path, &bytes);
-        }
+        let paths = rail::pair(&self.own.rails, &theirs.rails, self.own.worker < theirs.worker);
+        let proven = |at| self.peers[peer].links.get(at).filter(|it: &&Link| it.their_epoch != 0);
+        let ways =
+            |(at, path)| proven(at).map_or_else(|| self.choices(peer, path), |it| vec![it.path]);
+        let paths = Vec::from_iter(paths.into_iter().enumerate().flat_map(ways));
+        paths.iter().filter(|path| self.pairs.nic.send_datagram(path, &bytes)).count() != 0
     }
 
     pub(super) fn datagram_to(&self, peer: PeerId, body: Body) -> Vec<u8> {
@@ -71,6 +74,7 @@ impl Network {
             callee,
             has_lane,
             has_detoured: state.fallback.was_taken,
+            rests: state.rests,
             body,
         }
         .encode();

@@ -10,6 +10,7 @@ use std::{io, time::Duration};
 
 use super::{
     Network, TERMS,
+    budget::Seat,
     datagram::{Body, Connect},
     peer::{Link, PeerStatus, Phase},
 };
@@ -29,7 +30,7 @@ use crate::{
 pub(super) const FIRST_WAIT: Duration = Duration::from_millis(10);
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// The wait before a retry when the UD send queue is full.
-const FULL_WAIT: Duration = Duration::from_millis(1);
+pub(super) const FULL_WAIT: Duration = Duration::from_millis(1);
 /// A local peer has other movers, so its links get little time.
 const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -52,7 +53,7 @@ impl Network {
             {
                 LOOPBACK_TIMEOUT
             }
-            state if state.status == PeerStatus::Connecting => self.first_timeout,
+            state if !state.has_had_link() => self.first_timeout,
             _ => self.timeout,
         }
     }
@@ -83,8 +84,14 @@ impl Network {
 
     pub(super) fn on_datagram(&mut self, peer: PeerId, rail: u8, body: Body) {
         match (body, self.peers[peer].status) {
-            (Body::AddressRequest, _) => self.send_control(peer, Body::AddressReply),
+            (Body::AddressRequest, _) => _ = self.send_control(peer, Body::AddressReply),
             (Body::AddressReply, _) => {}
+            (Body::Wait, _) => self.on_wait(peer),
+            (Body::Drained, _) => self.on_drained(peer),
+            (Body::Goodbye(reason), _) => {
+                self.reject(peer, CloseReason::Closed, "");
+                self.lose_now(peer, loss_of(reason, ""));
+            }
             (Body::Reject(reason, why), _) => self.lose_now(peer, loss_of(reason, &why)),
             (Body::Halt(ours), _) => self.on_halt(peer, ours),
             (Body::Halted(theirs), _) => self.on_halted(peer, theirs),
@@ -96,7 +103,10 @@ impl Network {
                 self.start_connecting(peer);
                 let state = &self.peers[peer];
                 let link = state.links.iter().position(|link| link.path.rail == rail);
-                if let Some(link) = link.filter(|_| state.is_active()) {
+                if let Some(link) =
+                    link.filter(|_| state.is_active() && state.rest.goodbye.is_none())
+                    && self.seats_caller(peer)
+                {
                     self.on_connect(peer, link, msg);
                 }
             }
@@ -132,6 +142,16 @@ impl Network {
 
         let link = &self.peers[peer].links[at];
         let bound_to_ours = msg.bound_to == link.epoch;
+        if msg.choice != link.choice && (bound_to_ours || fresh) {
+            // Calls that crossed can leave the two ends bound by different GIDs. The earlier pair wins.
+            match (link.is_bound(), msg.choice < link.choice) {
+                (true, false) => return self.send_connect(peer, at),
+                (true, true) => self.fail_link(peer, at, "the peer has chosen other GIDs"),
+                (false, _) => {}
+            }
+            self.choose_gids(peer, at, msg.choice);
+        }
+        let link = &self.peers[peer].links[at];
         // A stale `Connect` with no `bound_to` may name a queue pair that has since been bound to
         // another.
         if let Phase::Connecting(pair) = link.phase
@@ -175,10 +195,14 @@ impl Network {
             self.log
                 .info(format_args!("rail {} reaches peer {} again", link.counters.name, peer.0));
         }
-        state.last_heard = self.last_tick;
+        (state.last_heard, state.last_used) = (self.last_tick, self.last_tick);
+        let had_link = state.has_had_link();
+        if let Seat::Taken(_) = state.seat {
+            state.seat = Seat::Held(self.last_tick);
+        }
         let first =
             std::mem::replace(&mut state.status, PeerStatus::Open) == PeerStatus::Connecting;
-        if first || (state.outbound.is_empty() && state.pending.is_empty()) {
+        if !had_link || (state.outbound.is_empty() && state.pending.is_empty()) {
             state.deadline = None;
         }
         if first && state.remote {
@@ -192,7 +216,9 @@ impl Network {
                 }
             }
         }
-        self.wake_at(self.peers[peer].next_probe);
+        // One call fewer is unanswered, so another may be made.
+        let is_awaited = self.budget.has_queue();
+        self.wake_at(if is_awaited { self.last_tick } else { self.peers[peer].next_probe });
         self.post_pending(peer);
     }
 
@@ -248,6 +274,7 @@ impl Network {
             bound_to: if link.is_bound() { link.their_epoch } else { 0 },
             open: link.open_pair().is_some(),
             all: state.wants_all,
+            choice: link.choice,
         };
         let bytes = self.datagram_to(peer, Body::Connect(msg));
         let sent = self.pairs.nic.send_datagram(&link.path, &bytes);

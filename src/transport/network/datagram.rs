@@ -5,11 +5,14 @@ use crate::{
     shm::lane::CloseReason,
 };
 
-const VERSION: u8 = 4;
+const VERSION: u8 = 5;
 const ADDRESS_REQUEST: u8 = 0x80;
 const ADDRESS_REPLY: u8 = 0x81;
 const HALT: u8 = 0x82;
 const HALTED: u8 = 0x83;
+const WAIT: u8 = 0x84;
+const DRAINED: u8 = 0x85;
+const GOODBYE: u8 = 0x86;
 const LONGEST_REASON: usize = 250;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub(crate) struct Datagram {
     pub(crate) has_lane: bool,
     /// Some of the sender's frames have gone over TCP, so later ones may overtake them.
     pub(crate) has_detoured: bool,
+    /// How often the sender has closed its links to us.
+    pub(crate) rests: u32,
     pub(crate) body: Body,
 }
 
@@ -40,6 +45,12 @@ pub(crate) enum Body {
     Halt(QpId),
     /// The answer to `Halt`: this queue pair of the sender's accepts no more packets.
     Halted(QpId),
+    /// The answer to a `Connect` for which the sender has no queue pair to spare. It will call back.
+    Wait,
+    /// The sender's requests have all completed, and it will post no more on these links.
+    Drained,
+    /// The sender's worker is closing, and has no link to say so on. A `Reject` answers it.
+    Goodbye(CloseReason),
 }
 
 /// Identifies a queue pair by its owner's rail index and epoch.
@@ -63,6 +74,8 @@ pub(crate) struct Connect {
     pub(crate) open: bool,
     /// The sender wants a link on every rail, and not just one for the lane.
     pub(crate) all: bool,
+    /// Which of the two ports' pairs of GIDs the sender uses.
+    pub(crate) choice: u8,
 }
 
 impl Datagram {
@@ -74,17 +87,21 @@ impl Datagram {
             [self.number, self.callee.unwrap_or(PeerId::OWN)].map(|it| it.0.to_le_bytes()).concat(),
         );
         bytes.extend([self.has_lane, self.has_detoured].map(u8::from));
+        bytes.extend(self.rests.to_le_bytes());
         bytes.extend((from.len() as u16).to_le_bytes());
         bytes.extend(from);
         match &self.body {
             Body::Connect(connect) => {
-                bytes.extend([0, connect.open.into(), connect.all.into()]);
+                bytes.extend([0, connect.open.into(), connect.all.into(), connect.choice]);
                 let keepalive = connect.keepalive.unwrap_or(0);
                 let words = [connect.epoch, connect.queue_pair, connect.bound_to, keepalive];
                 bytes.extend(words.into_iter().flat_map(u32::to_le_bytes));
             }
             Body::AddressRequest => bytes.push(ADDRESS_REQUEST),
             Body::AddressReply => bytes.push(ADDRESS_REPLY),
+            Body::Wait => bytes.push(WAIT),
+            Body::Drained => bytes.push(DRAINED),
+            Body::Goodbye(reason) => bytes.extend([GOODBYE, *reason as u8]),
             body @ (Body::Halt(end) | Body::Halted(end)) => {
                 bytes.extend([if matches!(body, Body::Halt(_)) { HALT } else { HALTED }, end.rail]);
                 bytes.extend(end.epoch.to_le_bytes());
@@ -107,22 +124,25 @@ impl Datagram {
                 .map(|it| Some(PeerId(u32::from_le_bytes(it))).filter(|&it| it != PeerId::OWN))
         };
         let (number, callee) = (peer()??, peer()?);
-        let ([has_lane, has_detoured], len) =
-            (take(bytes)?.map(|flag| flag != 0), u16::from_le_bytes(take(bytes)?));
+        let [has_lane, has_detoured] = take(bytes)?.map(|flag| flag != 0);
+        let (rests, len) = (u32::from_le_bytes(take(bytes)?), u16::from_le_bytes(take(bytes)?));
         let from = Address::from_bytes(bytes.split_off(..len.into())?)
             .ok()
             .filter(|it| it.secret.is_none())?;
         let body = match take(bytes)? {
             [0] => {
-                let [open, all] = take(bytes)?.map(|flag| flag != 0);
+                let ([open, all], [choice]) = (take(bytes)?.map(|flag| flag != 0), take(bytes)?);
                 let mut word = || take(bytes).map(u32::from_le_bytes);
                 let (epoch, queue_pair, bound_to) =
                     (word().filter(|&it| it != 0)?, word()?, word()?);
                 let keepalive = Some(word()?).filter(|&it| it != 0);
-                Body::Connect(Connect { epoch, queue_pair, keepalive, bound_to, open, all })
+                Body::Connect(Connect { epoch, queue_pair, keepalive, bound_to, open, all, choice })
             }
             [ADDRESS_REQUEST] => Body::AddressRequest,
             [ADDRESS_REPLY] => Body::AddressReply,
+            [WAIT] => Body::Wait,
+            [DRAINED] => Body::Drained,
+            [GOODBYE] => Body::Goodbye(CloseReason::from_repr(take::<1>(bytes)?[0].into())?),
             [code @ (HALT | HALTED)] => {
                 let [rail] = take(bytes)?;
                 let end = QpId { rail, epoch: u32::from_le_bytes(take(bytes)?) };
@@ -133,7 +153,7 @@ impl Datagram {
                 String::from_utf8_lossy(bytes).replace(char::is_control, " "),
             ),
         };
-        Some(Self { from, to, number, callee, has_lane, has_detoured, body })
+        Some(Self { from, to, number, callee, has_lane, has_detoured, rests, body })
     }
 }
 
@@ -167,6 +187,7 @@ mod tests {
                 callee: None,
                 has_lane: true,
                 has_detoured: false,
+                rests: 6,
                 body,
             };
             let bytes = datagram.encode();

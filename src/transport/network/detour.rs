@@ -36,6 +36,13 @@ pub(super) struct Fallback {
     verdict: Option<Loss>,
 }
 
+impl Fallback {
+    /// The time without a link counts from now.
+    pub(super) fn begin_patience(&mut self) {
+        self.since = None;
+    }
+}
+
 impl Network {
     pub(crate) fn detour(&self, peer: PeerId) -> Detour {
         self.peers.get(peer).map_or(Detour::None, |state| state.fallback.detour)
@@ -111,8 +118,7 @@ impl Network {
     pub(super) fn consider_detour(&mut self, peer: PeerId) {
         let (now, timeout, state) = (self.last_tick, self.timeout_for(peer), &mut self.peers[peer]);
         if state.fallback.is_possible && state.fallback.detour == Detour::None {
-            let patience =
-                if state.status == PeerStatus::Connecting { FIRST_PATIENCE } else { PATIENCE };
+            let patience = if state.has_had_link() { PATIENCE } else { FIRST_PATIENCE };
             let due = *state.fallback.since.get_or_insert(now) + patience.min(timeout / 2);
             if now >= due { self.want_detour(peer) } else { self.wake_at(due) }
         }

@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use super::{
     Network,
+    budget::{Caller, Seat},
     datagram::{Body, QpId},
     pairs::Posted,
-    peer::{Link, PeerStatus, Phase},
+    peer::{Link, Phase},
 };
 use crate::{
     error::Loss,
@@ -23,6 +24,8 @@ use crate::{
 
 /// A first `Connect` goes to the other rails too once the nearest has been silent for this long.
 const FAN_OUT: Duration = Duration::from_millis(250);
+/// The peers that are probed in one period, so that a job's idle traffic grows with its ranks, and not their square.
+const MOST_PROBED: usize = 128;
 /// A longer gap between two ticks means that we were not polling, so it extends the deadlines.
 const LONGEST_GAP: Duration = Duration::from_secs(2);
 /// A link that stays open this long has its earlier failures forgotten.
@@ -46,13 +49,26 @@ impl Network {
 
     pub(super) fn run_timers(&mut self) {
         self.timer = Duration::MAX;
+        if self.budget.vacating != 0 {
+            // Their last frames came before the word that the peer had drained, but perhaps on another rail.
+            self.poll_all();
+        }
         while let Some(pair) = self.pairs.destroy_next(self.last_tick) {
             // Its number may be used again, so nothing of it may be left in the completion queue.
             self.poll_all();
             self.on_done(pair, u64::MAX, Err(Fault::Link("its queue pair was destroyed")));
             self.pairs.forget(pair);
         }
-        self.peers.active().into_iter().for_each(|peer| self.run_peer_timers(peer));
+        self.budget.vacating = 0;
+        if self.budget.has_queue() {
+            self.review_seats();
+        }
+        let active = self.peers.active();
+        self.active = active.len();
+        if !active.is_empty() && self.last_tick >= self.ports_reviewed + self.timeout / 8 {
+            self.review_ports();
+        }
+        active.into_iter().for_each(|peer| self.run_peer_timers(peer));
         self.expire_writes();
         self.wake_at(self.pairs.next_destruction());
         if self.closing.is_some() {
@@ -61,6 +77,21 @@ impl Network {
     }
 
     pub(super) fn run_peer_timers(&mut self, peer: PeerId) {
+        (0..self.peers[peer].links.len()).for_each(|at| self.request_halt(peer, at));
+        let state = &self.peers[peer];
+        match (state.seat, state.rest.goodbye) {
+            (_, Some(reason)) => return self.repeat(peer, Body::Goodbye(reason)),
+            (Seat::None, _) if !state.links.is_empty() => _ = self.request_seat(peer, Caller::We),
+            (Seat::Draining(_), _) => self.drain(peer),
+            (Seat::Resting, _) if state.remote => self.watch_resting(peer),
+            _ => {}
+        }
+        if !self.peers[peer].seat.is_withheld() {
+            self.run_link_timers(peer);
+        }
+    }
+
+    fn run_link_timers(&mut self, peer: PeerId) {
         let now = self.last_tick;
         let reached = self.peers[peer].first_open().is_some();
         if !reached {
@@ -76,7 +107,6 @@ impl Network {
             return self.request_address(peer);
         }
         for at in 0..self.peers[peer].links.len() {
-            self.request_halt(peer, at);
             let state = &self.peers[peer];
             let link = &state.links[at];
             let searching = !reached && state.deadline.is_some();
@@ -91,6 +121,7 @@ impl Network {
             if now < due {
                 self.wake_at(due);
             } else if self.ensure_pair(peer, at).is_some() {
+                self.vary_gids(peer, at);
                 self.send_connect(peer, at);
             } else {
                 self.wake_at(self.peers[peer].links[at].next_attempt);
@@ -101,13 +132,14 @@ impl Network {
                 (0..self.peers[peer].links.len()).for_each(|at| self.check_stuck(peer, at));
                 self.probe_all(peer);
                 self.check_gap(peer);
-                // Aligned to a common period, so that many peers cost one wake-up.
-                let period = (self.timeout / 8).as_millis() as u64;
-                self.peers[peer].next_probe =
-                    Duration::from_millis((now.as_millis() as u64 / period + 1) * period);
+                self.peers[peer].next_probe = self.next_probe(peer);
             }
             self.wake_at(self.peers[peer].next_probe);
         }
+    }
+
+    pub(super) fn next_probe(&self, peer: PeerId) -> Duration {
+        next_turn(self.last_tick, self.timeout / 8, peer.index(), self.active)
     }
 
     /// Posts a signalled empty write on an open link, unless a completion is due anyway.
@@ -169,6 +201,7 @@ impl Network {
         let was_working = link.pair().is_some_and(|pair| self.pairs.is_working(pair));
         let was_stable = was_open && now >= link.since + STABLE_AFTER;
         self.take_down(peer, at);
+        self.review_port(self.peers[peer].links[at].path.rail);
 
         let state = &mut self.peers[peer];
         let (has_another, is_detoured) = (
@@ -203,11 +236,15 @@ impl Network {
     }
 
     pub(super) fn take_down(&mut self, peer: PeerId, at: usize) {
+        self.close_link(peer, at, false);
+    }
+
+    pub(super) fn close_link(&mut self, peer: PeerId, at: usize, is_drained: bool) {
         let state = &mut self.peers[peer];
         state.outbound.lose_link(at);
         let link = &mut state.links[at];
         let pairs = link.pair().into_iter().chain(link.keepalive.take());
-        let end = pairs.map(|pair| self.pairs.halt(pair)).min();
+        let end = pairs.map(|pair| self.pairs.halt(pair, is_drained)).min();
         if link.is_bound() {
             link.in_doubt.begin(link.their_epoch, self.pairs.nic.now());
         }
@@ -219,7 +256,8 @@ impl Network {
     pub(super) fn describe_links(&self, peer: PeerId) -> String {
         let describe = |link: &Link| {
             let (from, to) = (link.path.from.to_canonical(), link.path.to.to_canonical());
-            let fault = link.last_fault.as_deref().unwrap_or("no answer");
+            let fault = self.port_faults[usize::from(link.path.rail)].as_ref();
+            let fault = fault.or(link.last_fault.as_ref()).map_or("no answer", String::as_str);
             format!("{} from {from} to {to} ({fault})", link.counters.name)
         };
         let state = &self.peers[peer];
@@ -230,8 +268,11 @@ impl Network {
     }
 
     #[cold]
-    fn give_up(&mut self, peer: PeerId) {
-        let causes = if self.peers[peer].status == PeerStatus::Connecting {
+    pub(super) fn give_up(&mut self, peer: PeerId) {
+        self.review_ports();
+        let causes = if self.port_faults.iter().all(Option::is_some) {
+            "The fault is in this machine's ports"
+        } else if !self.peers[peer].has_had_link() {
             "Its worker has gone or made no call, or the network is down"
         } else {
             "Its process has died, or the network is down"
@@ -242,5 +283,30 @@ impl Network {
             self.describe_links(peer),
         );
         self.strand(peer, Loss::Unreachable(why.into()), false);
+    }
+}
+
+/// Probes come at multiples of one period, so that many peers cost one wake-up. Past [`MOST_PROBED`] peers, they take
+/// turns.
+fn next_turn(now: Duration, period: Duration, peer: usize, peers: usize) -> Duration {
+    let (period, rounds) = (period.as_millis() as u64, peers.div_ceil(MOST_PROBED).max(1) as u64);
+    let next = now.as_millis() as u64 / period + 1;
+    Duration::from_millis(((next + peer as u64).next_multiple_of(rounds) - peer as u64) * period)
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+
+    #[test]
+    fn every_peer_has_a_turn_and_no_period_has_too_many() {
+        let (now, period) = (Duration::from_secs(100), Duration::from_secs(7));
+        for (peers, rounds) in [(1, 1), (128, 1), (129, 2), (8064, 63)] {
+            let turns = (0..peers).map(|peer| next_turn(now, period, peer, peers)).counts();
+            assert!(turns.values().all(|&count| count <= MOST_PROBED));
+            assert!(turns.keys().all(|&time| now < time && time <= now + rounds * period));
+        }
     }
 }

@@ -13,6 +13,7 @@ use std::{
 
 use super::{
     Network,
+    budget::Caller,
     pairs::{GOODBYE_LEN, Posted},
     peer::{Peer, PeerStatus, Phase},
     pool::Slot,
@@ -280,7 +281,16 @@ impl Network {
     #[inline(never)]
     fn reserve(&mut self, peer: PeerId) -> Option<Slot> {
         let state = self.peers.get(peer).filter(|state| state.inbound.announced)?;
-        if state.outbound.has_room()
+        if !state.seat.may_post() {
+            // Its frames would pin the pool for as long as it waits.
+            self.note_time();
+            self.request_seat(peer, Caller::We);
+            if !self.peers[peer].seat.may_post() {
+                self.poll_used();
+                return None;
+            }
+        }
+        if self.peers[peer].outbound.has_room()
             && let Some(slot) = self.pool.take()
         {
             return Some(slot);
@@ -292,7 +302,8 @@ impl Network {
 
     #[inline(never)]
     fn keep(&mut self, peer: PeerId, slot: Slot, len: usize) {
-        let outbound = &mut self.peers[peer].outbound;
+        let Peer { outbound, last_used, .. } = &mut self.peers[peer];
+        *last_used = self.last_tick;
         if outbound.kept.is_empty() {
             // With nothing in flight the lane is free to move, perhaps back to a nearer rail.
             outbound.link = None;
@@ -303,8 +314,9 @@ impl Network {
     }
 
     pub(super) fn post_frames(&mut self, peer: PeerId) {
-        loop {
-            let state = &mut self.peers[peer];
+        while let state = &mut self.peers[peer]
+            && state.seat.may_post()
+        {
             let Some(&(slot, len)) = state.outbound.kept.get(state.outbound.posted) else { return };
             // A link that keeps failing is the last choice.
             let open = (0..state.links.len()).filter(|&at| state.links[at].open_pair().is_some());
@@ -348,6 +360,7 @@ impl Network {
         let Some((peer, link, _)) = owner.filter(|&(peer, ..)| self.peers[peer].remote) else {
             return self.pairs.nic.release(frame);
         };
+        self.peers[peer].last_used = self.last_tick;
         self.peers[peer].links[link].counters.frames += 1;
         if self.peers[peer].links[link].phase == Phase::Bound(on) {
             // A frame proves that the peer is bound, so its `Connect` is late or lost.

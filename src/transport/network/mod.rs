@@ -2,9 +2,11 @@
 //!
 //! Two workers pair their rails, and each pair is a *link*: a reliable queue pair that is replaced
 //! whenever it fails. `connect` and `keepalive` keep links up, `lane` carries frames over any one
-//! of them, and `transfer` spreads bytes over them all. All I/O is behind [`Nic`].
+//! of them, and `transfer` spreads bytes over them all. `budget` bounds the peers that have links, and `rest` closes
+//! those of the others. All I/O is behind [`Nic`].
 
 mod admit;
+mod budget;
 mod close;
 mod connect;
 pub(crate) mod datagram;
@@ -15,13 +17,16 @@ mod lane;
 mod pairs;
 mod peer;
 mod pool;
+mod ports;
 mod resolve;
+mod rest;
 mod sentinel;
 mod throughput;
 mod transfer;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use budget::{Budget, Seat};
 pub(crate) use detour::Detour;
 pub(crate) use lane::Turn;
 use pairs::{Pairs, Posted};
@@ -63,7 +68,13 @@ pub(crate) struct Network {
     /// Failed writes that no peer will vouch for, each with the time after which it cannot land.
     expiring: Vec<(Duration, Chunk)>,
     own: Address,
+    /// By rail, what was wrong with our own port when it was last asked.
+    port_faults: Vec<Option<String>>,
+    ports_reviewed: Duration,
     peers: Peers,
+    budget: Budget,
+    /// How many peers were active when the timers last ran.
+    active: usize,
     /// The peers whose detour has changed.
     changed: Vec<PeerId>,
     /// The lanes that may hold frames.
@@ -78,6 +89,8 @@ pub(crate) struct Network {
     events: VecDeque<Event>,
     /// There is work for a tick.
     due: bool,
+    /// A resting peer has been seated, so a send that was turned away must be tried again before the worker sleeps.
+    has_woken: bool,
     last_tick: Duration,
     /// When the next keepalive, retransmission or timeout is due.
     timer: Duration,
@@ -128,14 +141,16 @@ impl Network {
         self.poll_all();
         self.note_time();
         for (rail, bytes) in std::mem::take(&mut self.datagrams) {
-            if let Some((peer, datagram)) = self.admit(&bytes, roster) {
+            if let Some((peer, datagram)) = self.admit(&bytes, roster)
+                && self.is_current(peer, &datagram)
+            {
                 self.on_datagram(peer, rail, datagram.body);
             }
         }
         if self.last_tick >= self.timer {
             self.run_timers();
         }
-        self.due = !self.datagrams.is_empty();
+        self.due = !self.datagrams.is_empty() || std::mem::take(&mut self.has_woken);
     }
 
     pub(crate) fn longest_sleep(&self) -> Duration {
@@ -155,7 +170,11 @@ impl Network {
                 && state.status == PeerStatus::Open
                 && state.fallback.detour != Detour::Taken
             {
-                self.say_goodbye(peer, reason);
+                if state.seat.may_post() || !state.outbound.is_empty() {
+                    self.say_goodbye(peer, reason);
+                } else {
+                    self.say_goodbye_at_rest(peer, reason);
+                }
             }
         }
         self.wake_at(self.last_tick);
@@ -166,7 +185,8 @@ impl Network {
         let waited = self.closing.map_or(Duration::MAX, |start| self.last_tick - start);
         let mut waiting = false;
         for peer in self.peers.active() {
-            let outbound = &self.peers[peer].outbound;
+            let Peer { outbound, rest, .. } = &self.peers[peer];
+            let owes_goodbye = !outbound.is_empty() || rest.goodbye.is_some();
             if outbound.has_messages() && waited >= self.timeout {
                 self.log.warn(format_args!(
                     "closing without the last frames to peer {}, which took none for \
@@ -175,31 +195,34 @@ impl Network {
                 ));
                 self.leave(peer, CloseReason::Failed);
             } else {
-                waiting |=
-                    outbound.has_messages() || (!outbound.is_empty() && waited < GOODBYE_TIMEOUT);
+                waiting |= outbound.has_messages() || (owes_goodbye && waited < GOODBYE_TIMEOUT);
             }
         }
         waiting
     }
 
-    /// Adds the rails to the worker's `own` address. `nearest_first` lists them by their distance from it.
+    /// Adds the rails to the worker's `own` address. `farness` is as in a rail's address.
     pub(crate) fn new(
         nic: Box<dyn Nic>,
         own: &mut Address,
-        nearest_first: &[usize],
+        farness: &[u8],
         config: &Config,
     ) -> Self {
         own.rails = nic.rails().iter().map(|rail| rail.address.clone()).collect();
-        for (farness, &rail) in nearest_first.iter().enumerate() {
-            own.rails[rail].farness = farness as u8;
-        }
+        own.rails.iter_mut().zip(farness).for_each(|(rail, &it)| rail.farness = it);
+        let seats = nic.rails().iter().map(|rail| rail.queue_pairs).min();
         Self {
+            budget: Budget::new(config.queue_pairs.or(seats).unwrap_or_default()),
+            active: 0,
+            has_woken: false,
             last_tick: nic.now(),
             pairs: Pairs::new(nic),
             pool: Pool::default(),
             transfers: Transfers::default(),
             expiring: Vec::new(),
             own: own.clone(),
+            port_faults: vec![None; own.rails.len()],
+            ports_reviewed: Duration::ZERO,
             peers: Peers::default(),
             changed: Vec::new(),
             ready: Vec::new(),
@@ -323,6 +346,9 @@ impl Network {
         // The frames behind the last signalled request would otherwise be kept for ever.
         if self.pairs.has_unsignalled_tail(on) {
             self.probe(peer, link);
+        }
+        if let Seat::Draining(_) = self.peers[peer].seat {
+            self.drain(peer);
         }
     }
 

@@ -16,7 +16,7 @@ const SIGNAL_EVERY: u64 = 16;
 /// The length of the frame that ends a lane, which is shorter than any other. It is always
 /// signalled, since the peer would not acknowledge a later probe.
 pub(super) const GOODBYE_LEN: u32 = 1;
-/// A halted pair is kept this long. Destroying it drops its completions on some devices, and with
+/// Unless both ends have drained, a halted pair is kept this long. Destroying it drops its completions on some devices, and with
 /// them frames that it has acknowledged, and their slots.
 const GRACE: Duration = Duration::from_millis(250);
 
@@ -190,11 +190,11 @@ impl Pairs {
     }
 
     /// Moves it to the error state, and returns the time at which it is to be destroyed.
-    pub(super) fn halt(&mut self, pair: QueuePair) -> Duration {
+    pub(super) fn halt(&mut self, pair: QueuePair, is_drained: bool) -> Duration {
         self.nic.halt(pair);
         self.pairs.entry(pair).and_modify(|state| state.live = false);
-        let end = self.nic.now() + GRACE;
-        self.halted.push_back((end, pair));
+        let end = if is_drained { Duration::ZERO } else { self.nic.now() + GRACE };
+        self.halted.insert(self.halted.partition_point(|&(other, _)| other <= end), (end, pair));
         end
     }
 

@@ -7,9 +7,11 @@ use std::{
 };
 
 use super::{
+    budget::Seat,
     detour::Fallback,
     in_doubt::InDoubtWrites,
     lane::{Inbound, Outbound},
+    rest::Rest,
     throughput::Throughput,
     transfer::Chunk,
 };
@@ -49,6 +51,12 @@ pub(super) struct Peer {
     pub(super) status: PeerStatus,
     /// Nearest first. Empty while it is only known.
     pub(super) links: Vec<Link>,
+    pub(super) seat: Seat,
+    pub(super) rest: Rest,
+    /// How often its links have been closed. The two ends differ only while one waits to hear of the last.
+    pub(super) rests: u32,
+    /// The tick before its last frame or chunk, either way.
+    pub(super) last_used: Duration,
     /// Until a transfer or a fault, one link is enough.
     pub(super) wants_all: bool,
     pub(super) outbound: Outbound,
@@ -74,6 +82,10 @@ impl Peer {
             remote,
             status: PeerStatus::Known,
             links: Vec::new(),
+            seat: Seat::None,
+            rest: Rest::default(),
+            rests: 0,
+            last_used: Duration::ZERO,
             wants_all: false,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
@@ -87,6 +99,12 @@ impl Peer {
 
     pub(super) fn is_active(&self) -> bool {
         matches!(self.status, PeerStatus::Connecting | PeerStatus::Open)
+    }
+
+    /// Whether a link has opened since it was first called, or last rested. Until then only its software can answer.
+    pub(super) fn has_had_link(&self) -> bool {
+        self.status != PeerStatus::Connecting
+            && (self.rests == 0 || matches!(self.seat, Seat::Held(_) | Seat::Draining(_)))
     }
 
     /// The nearest open link.
@@ -109,6 +127,8 @@ pub(super) enum Phase {
 #[derive(Debug)]
 pub(super) struct Link {
     pub(super) path: Path,
+    /// Which of the two ports' pairs of GIDs that has.
+    pub(super) choice: u8,
     pub(super) phase: Phase,
     /// A second queue pair that carries only probes. It is made, bound and halted with the first.
     pub(super) keepalive: Option<QueuePair>,
@@ -149,6 +169,7 @@ impl Link {
     pub(super) fn new(path: Path, rail: &Rail, remote: bool) -> Self {
         Self {
             path,
+            choice: 0,
             phase: Phase::Down,
             keepalive: None,
             needs_keepalive: remote && rail.software,

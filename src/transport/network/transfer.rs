@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Detour, Network,
+    budget::{Caller, Seat},
     pairs::Posted,
     peer::{Link, Peer, PeerStatus},
     sentinel::Sentinel,
@@ -141,7 +142,12 @@ impl Network {
         let state = &mut self.peers[peer];
         state.pending.push_back(chunk);
         state.pending_bytes += chunk.len;
-        if unreached || chunk.len > LEAST_CHUNK {
+        state.last_used = self.last_tick;
+        if state.seat == Seat::Resting {
+            self.note_time();
+            self.request_seat(peer, Caller::We);
+        }
+        if (unreached && self.peers[peer].rests == 0) || chunk.len > LEAST_CHUNK {
             self.want_all(peer);
         }
         if self.peers[peer].links.is_empty()
@@ -178,7 +184,7 @@ impl Network {
     }
 
     pub(super) fn post_chunks(&mut self, peer: PeerId) {
-        if self.peers[peer].pending.is_empty() {
+        if self.peers[peer].pending.is_empty() || !self.peers[peer].seat.may_post() {
             return;
         }
         let now = self.pairs.nic.now();
@@ -249,6 +255,7 @@ impl Network {
             (Ok(()), _) => {
                 link.counters.bytes += chunk.len as u64;
                 (link.failure_streak, state.deadline) = (0, None);
+                state.last_used = self.last_tick;
                 Ok(())
             }
             (Err(_), Some(error)) => Err(error),

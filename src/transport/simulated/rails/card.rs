@@ -6,15 +6,15 @@ use std::{cell::Cell, io, net::Ipv6Addr, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Body, Cards, Command, End, Entry, Limits, Packet, PairId,
+    Body, Cards, Command, End, Entry, FIRST_LID, Limits, Packet, PairId,
     pins::Use,
     reliable::{FLUSHED, Pair, Peer, Request, local},
 };
 use crate::{
     rdma::{
         nic::{
-            Arrived, Completion, LONGEST_DATAGRAM, LONGEST_FRAME, Nic, QueuePair, Rail, SEND_QUEUE,
-            Work,
+            Arrived, Completion, LONGEST_DATAGRAM, LONGEST_FRAME, MOST_QUEUE_PAIRS, Nic, QueuePair,
+            Rail, SEND_QUEUE, Work, slots_for,
         },
         rail::{Gid, Path, RailAddress},
         registry::Registry,
@@ -46,6 +46,7 @@ impl Card {
             address: address.clone(),
             longest,
             requests,
+            queue_pairs: MOST_QUEUE_PAIRS,
             speed,
             software,
         };
@@ -60,7 +61,7 @@ impl Card {
         let address = Ipv6Addr::new(0xfd00, 0, 0, rail.into(), 0, 0, 0, host as u16 + 1);
         RailAddress {
             gids: vec![Gid { address, prefix: 64 }],
-            lid: 0,
+            lid: FIRST_LID,
             datagrams: rank as u32,
             mtu: 5,
             // They differ, so that the two ends have to agree.
@@ -139,6 +140,10 @@ impl Nic for Card {
         state.now.saturating_add(self.overtime.get())
     }
 
+    fn port_state(&self, _: u8) -> Result<u16, String> {
+        Ok(self.port.medium.lock().cards.lid(self.port.rank))
+    }
+
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool {
         let send = |cards: &mut Cards, from| {
             require(bytes.len() <= LONGEST_DATAGRAM, "sent a datagram that is too long")?;
@@ -147,7 +152,14 @@ impl Nic for Card {
             if room {
                 cards.queues(from).datagrams_out += 1;
                 let (len, body, bytes) = (bytes.len(), Body::Datagram, bytes.into());
-                cards.commands.push(Command::Send(Packet { from, to, len, body, bytes }));
+                cards.commands.push(Command::Send(Packet {
+                    from,
+                    to,
+                    len,
+                    lid: path.lid,
+                    body,
+                    bytes,
+                }));
             }
             Ok(room)
         };
@@ -161,10 +173,14 @@ impl Nic for Card {
             let (serial, slots, queues) = (cards.serials, cards.limits.slots, cards.queues(end));
             let number = (2..).find(|number| !queues.pairs.contains_key(number)).unwrap_or(0);
             queues.pairs.insert(number, Pair::new(PairId { end, number, serial }));
+            if frames {
+                queues.slots = queues.slots.max(slots_for(queues.pairs.len()));
+            }
             if frames && queues.free_slots.is_none() {
                 queues.free_slots = Some((0..slots).collect());
                 cards.retry_rnr(end);
             }
+            cards.note_footprint(end.rank);
             Ok(QueuePair { rail, number })
         })
     }
@@ -177,7 +193,10 @@ impl Nic for Card {
             require((1..=most).contains(&path.reads), "asked for more reads than the card has")?;
             let pair = pair(cards, end, ours.number)?;
             require(pair.peer.is_none() && !pair.failed, "connected a queue pair that is not new")?;
-            pair.connect(Peer { end: far, number: theirs, reads: path.reads }, first);
+            pair.connect(
+                Peer { end: far, lid: path.lid, number: theirs, reads: path.reads },
+                first,
+            );
             Ok(())
         })
     }

@@ -16,7 +16,10 @@ use reliable::Pair;
 use rustc_hash::FxHashMap;
 
 use super::FrameSummary;
-use crate::rdma::nic::{Fault, Work};
+use crate::rdma::nic::{Fault, QUEUE_PAIR_BYTES, SLOT, Work};
+
+/// Packets find their port by its GID, but must have its LID right too.
+const FIRST_LID: u16 = 1;
 
 /// One rank's end of one rail.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -60,6 +63,7 @@ pub(crate) struct Packet {
     pub(crate) from: End,
     pub(crate) to: End,
     pub(crate) len: usize,
+    lid: u16,
     body: Body,
     bytes: Vec<u8>,
 }
@@ -163,6 +167,8 @@ struct Queues {
     completions: VecDeque<Entry>,
     /// Requests whose completions, or later ones, have not been polled.
     requests: usize,
+    /// How many receive slots a real card would have.
+    slots: usize,
     /// `None` until a queue pair is to receive frames.
     free_slots: Option<VecDeque<u32>>,
     /// Senders that got an RNR NAK. Real ones retry on a timer; these retry when a slot is posted.
@@ -182,6 +188,20 @@ struct RankQueues {
     /// It has posted or polled something since this was last asked.
     active: bool,
     gone: bool,
+    /// How often its ports have been given new LIDs.
+    renumberings: u16,
+    /// The most queue pairs that it has had on one rail, and the most memory that it has had pinned.
+    peak: Footprint,
+}
+
+/// What a rank holds of its cards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// On its fullest rail.
+    pub queue_pairs: usize,
+    /// Registered memory, receive slots and queue pairs, as mlx5 would pin them.
+    pub pinned_bytes: usize,
 }
 
 /// The cards of all ranks.
@@ -203,6 +223,28 @@ impl Cards {
             ..RankQueues::default()
         };
         Self { limits, ranks: (0..ranks).map(queues).collect(), ..Self::default() }
+    }
+
+    /// The most that a rank has held.
+    pub(crate) fn peak(&self, rank: usize) -> Footprint {
+        self.ranks[rank].peak
+    }
+
+    /// Gives a rank's ports new LIDs, as a subnet manager may.
+    #[cfg(test)]
+    pub(crate) fn renumber(&mut self, rank: usize) {
+        self.ranks[rank].renumberings += 1;
+    }
+
+    fn lid(&self, rank: usize) -> u16 {
+        FIRST_LID + self.ranks[rank].renumberings
+    }
+
+    fn note_footprint(&mut self, rank: usize) {
+        let RankQueues { rails, peak, .. } = &mut self.ranks[rank];
+        let queues = rails.iter().map(|it| it.pairs.len() * QUEUE_PAIR_BYTES + it.slots * SLOT);
+        peak.pinned_bytes = peak.pinned_bytes.max(self.pins.locked(rank) + queues.sum::<usize>());
+        peak.queue_pairs = rails.iter().map(|it| it.pairs.len()).fold(peak.queue_pairs, usize::max);
     }
 
     /// Whether a completion event is pending, so that the rank must not sleep.

@@ -53,6 +53,10 @@ fn region_of(key: u32) -> u32 {
 }
 
 impl Pins {
+    pub(super) fn locked(&self, rank: usize) -> usize {
+        self.locked.get(&rank).copied().unwrap_or(0)
+    }
+
     /// Where the span lies, if its key allows this use of it.
     pub(super) fn locate(&self, end: End, span: Span, to: Use) -> Option<*mut u8> {
         let region = self.regions.get(&region_of(span.key))?;
@@ -106,6 +110,7 @@ impl Pinner for Port {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
         }
         *locked += len;
+        cards.note_footprint(rank);
         cards.pins.made += 1;
         let region = cards.pins.freed.pop().unwrap_or(cards.pins.made);
         let start = shift.wrapping_add(address as u64);

@@ -24,6 +24,7 @@ pub(super) struct Request {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Peer {
     pub(super) end: End,
+    pub(super) lid: u16,
     pub(super) number: u32,
     pub(super) reads: u8,
 }
@@ -70,7 +71,14 @@ impl Pair {
             peer.number,
         );
         let len = source(work).map_or(0, |span| span.len as usize);
-        Some(Packet { from: self.id.end, to: peer.end, len, body, bytes: Vec::new() })
+        Some(Packet {
+            from: self.id.end,
+            to: peer.end,
+            len,
+            lid: peer.lid,
+            body,
+            bytes: Vec::new(),
+        })
     }
 
     /// Where the attempt's request is in the queue, if it is not over.
@@ -157,6 +165,9 @@ impl Cards {
     }
 
     pub(crate) fn deliver(&mut self, packet: Packet) {
+        if packet.lid != self.lid(packet.to.rank) {
+            return self.lose(&packet);
+        }
         match packet.body {
             Body::Datagram => {
                 let (room, gone) = (self.limits.datagrams, self.ranks[packet.to.rank].gone);
@@ -251,7 +262,14 @@ impl Cards {
             pair.expected = (expected + 1) % SEQUENCES;
         }
         let (from, to) = (packet.to, packet.from);
-        self.commands.push(Command::Send(Packet { from, to, len, body, bytes: Vec::new() }));
+        self.commands.push(Command::Send(Packet {
+            from,
+            to,
+            len,
+            lid: peer.lid,
+            body,
+            bytes: Vec::new(),
+        }));
     }
 
     /// Receiver not ready. That is an answer, so it uses up no retry.
