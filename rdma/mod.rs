@@ -8,6 +8,7 @@ mod verbs;
 #[cfg(feature = "rdma")]
 mod verbs;
 
+pub(crate) mod atomics;
 pub(crate) mod nic;
 pub(crate) mod rail;
 pub(crate) mod registry;

@@ -7,11 +7,12 @@
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
-pub(crate) use super::{rail::MOST_RAILS, registry::Span};
 use super::{
+    atomics::{AtomicLoopback, CardAtomic},
     rail::{Path, RailAddress},
     registry::Registry,
 };
+pub(crate) use super::{rail::MOST_RAILS, registry::Span};
 
 /// The room for one frame. The frame starts at [`FRAME_OFFSET`], so its payload starts on a cache
 /// line.
@@ -58,6 +59,7 @@ pub(crate) struct Rail {
     pub(crate) speed: f64,
     /// It is emulated, and drops packets if it is given too many.
     pub(crate) software: bool,
+    pub(crate) has_atomics: bool,
 }
 
 /// A reliable queue pair.
@@ -76,6 +78,8 @@ pub(crate) enum Work {
     /// Our bytes, and the peer's.
     Read(Span, Span),
     Write(Span, Span),
+    /// Our bytes get the old value. It counts as a read among those that are outstanding.
+    Atomic(Span, Span, CardAtomic),
 }
 
 /// Why a request failed. Its queue pair is then in the error state.
@@ -122,6 +126,9 @@ pub(crate) trait Nic: Send + fmt::Debug {
     fn now(&self) -> Duration;
     /// The port's LID as it is now, or what is wrong with it or its device, with the cure. It makes system calls.
     fn port_state(&self, rail: u8) -> Result<u16, String>;
+
+    /// For a rail that has atomics. The result may outlive this.
+    fn atomic_loopback(&self, rail: u8) -> io::Result<Box<dyn AtomicLoopback>>;
 
     /// Sends a datagram, which may be lost. False if it should be tried again in a moment.
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool;

@@ -36,6 +36,8 @@ pub(crate) enum Access {
     Buffer,
     /// Local and remote reads and writes.
     Window,
+    /// Local reads and writes, and remote atomics.
+    Word,
 }
 
 /// Registers bytes with all the rails of a context.
@@ -86,6 +88,13 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
+    /// `None` if there can be no such rail.
+    pub(crate) fn on_rail(address: u64, rail: u8, key: u32) -> Option<Self> {
+        let mut by_rail = [0; MOST_RAILS];
+        *by_rail.get_mut(usize::from(rail))? = key;
+        Some(Self { address, by_rail, rails: rail + 1 })
+    }
+
     pub(crate) fn write(&self, bytes: &mut Vec<u8>) {
         bytes.extend(self.address.to_le_bytes());
         bytes.push(self.rails);
@@ -134,7 +143,11 @@ impl Registry {
         len: usize,
         access: Access,
     ) -> io::Result<Arc<Pinned>> {
-        let shift = if access == Access::Window { self.window_shift(address, len) } else { 0 };
+        let shift = if matches!(access, Access::Window | Access::Word) {
+            self.window_shift(address, len)
+        } else {
+            0
+        };
         self.pinner.pin(address, len, access, shift).map(Arc::new).map_err(name_limit)
     }
 

@@ -1,5 +1,5 @@
 //! What local peers consult before they touch a window: whether it is still there, whether its
-//! owner wants to be woken, and the locks by which the owner knows that they have left.
+//! owner wants to be woken, who may do its atomics, and the locks by which the owner knows that they have left.
 //!
 //! A gate lies in its owner's heap. It may serve one window after another, but is never anything
 //! else, since a peer with an old key may look at it at any time.
@@ -30,6 +30,13 @@ const ID: usize = 0;
 const WATCHED: usize = 8;
 /// The open window's [`Seal::layout`].
 const LAYOUT: [usize; 3] = [16, 24, 32];
+/// Who does the window's atomics. Whichever comes first decides, until the window closes.
+const ATOMICS: usize = 40;
+const UNDECIDED: u64 = 0;
+/// Any CPU, with no lock.
+const BY_CPUS: u64 = 1;
+/// Only the owner, which has lent some words to a card.
+const BY_OWNER: u64 = 2;
 /// Two lines on, because cores fetch lines in pairs.
 const LOCKS: usize = 2 * LINE;
 /// How many peers may be inside at once.
@@ -149,8 +156,9 @@ impl Gate {
     }
 
     /// For the owner, while the gate is closed.
-    pub(crate) fn open(self, seal: &Seal) {
-        // Relaxed: the release of the id covers it.
+    pub(crate) fn open(self, seal: &Seal, is_lent: bool) {
+        // Relaxed, twice: the release of the id covers them.
+        self.word(ATOMICS).store(if is_lent { BY_OWNER } else { UNDECIDED }, Relaxed);
         self.word(WATCHED).store(0, Relaxed);
         for (offset, word) in LAYOUT.into_iter().zip(seal.layout) {
             // Release: pairs with the fence in `was_open`, so whoever reads this sees the last close.
@@ -199,6 +207,25 @@ impl Gate {
         let take = |lock| Pass::new(lock, unsafe { libc::pthread_mutex_trylock(lock) });
         let pass = self.locks().find_map(take).ok_or(Shut::Crowded)?;
         check().map(|()| pass)
+    }
+
+    /// Whether any CPU may do the window's atomics. If so, no word of it is ever lent to a card.
+    #[inline(always)]
+    pub(crate) fn claim_for_cpus(self) -> bool {
+        // Relaxed: as in `decide`.
+        self.word(ATOMICS).load(Relaxed) == BY_CPUS || self.decide(BY_CPUS)
+    }
+
+    /// For the owner: whether words may be lent to a card. If so, all other atomics come to the owner.
+    pub(crate) fn claim_for_owner(self) -> bool {
+        self.decide(BY_OWNER)
+    }
+
+    #[cold]
+    fn decide(self, way: u64) -> bool {
+        // Relaxed: the word changes once, so all agree on it, and it guards nothing that came before.
+        let found = self.word(ATOMICS).compare_exchange(UNDECIDED, way, Relaxed, Relaxed);
+        found.err().is_none_or(|found| found == way)
     }
 
     /// For the owner: asks to be told of the next atomic. Look at the word again before sleeping.
@@ -260,7 +287,7 @@ mod tests {
         let gate = unsafe { Gate::at(NonNull::from(&mut words[..]).cast()) };
         // SAFETY: as above.
         unsafe { gate.initialise() };
-        gate.open(&seal(7));
+        gate.open(&seal(7), false);
         test(gate);
     }
 
@@ -291,7 +318,7 @@ mod tests {
             thread::spawn(die_inside).join().unwrap();
             gate.close();
             gate.drain();
-            gate.open(&seal(9));
+            gate.open(&seal(9), false);
             assert_eq!(gate.enter(&seal(7)).unwrap_err(), Shut::Closed);
             let passes: Result<Vec<_>, _> = (0..LOCK_COUNT).map(|_| gate.enter(&seal(9))).collect();
             assert!(passes.is_ok());

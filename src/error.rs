@@ -172,9 +172,13 @@ pub enum WindowError {
     /// An atomic's word does not lie at a multiple of its size. Nothing was done.
     #[error("the word is misaligned; put it at an address that is a multiple of its size")]
     Misaligned,
-    /// A link failed under a put, so some of its bytes may be missing. Until the next flush, signals
-    /// and whatever follows a fence fail too, and have no effect.
-    #[error("a link failed under a put, which may be incomplete; flush, and then repeat it")]
+    /// A link failed under a put, so some of its bytes may be missing, or under an atomic, which may or may not have
+    /// taken effect. Unless that was a fetch, signals and whatever follows a fence fail too until the next flush, and
+    /// have no effect.
+    #[error(
+        "a link failed under a put, which may be incomplete, or an atomic, which may have taken effect; \
+         flush, and then repeat the put or read the word"
+    )]
     Interrupted,
 }
 

@@ -93,6 +93,15 @@ impl Device {
         Ok(attributes)
     }
 
+    pub(super) fn has_atomics(&self) -> bool {
+        self.limits.atomic_cap != sys::IBV_ATOMIC_NONE
+    }
+
+    /// A device without atomics refuses the flag.
+    pub(super) fn atomic_access(&self) -> Flags {
+        if self.has_atomics() { Flags::IBV_ACCESS_REMOTE_ATOMIC } else { Flags(0) }
+    }
+
     /// The port's LID, which is zero on RoCE, or why it cannot be used now.
     pub(super) fn port_state(&self, port: u8) -> Result<u16, String> {
         let failed = |why| format!("its device has failed ({why}); see the kernel's log");
@@ -203,6 +212,7 @@ impl Device {
             Access::Target => write | relaxed,
             Access::Buffer => read | write | relaxed,
             Access::Window => read | write | Flags::IBV_ACCESS_REMOTE_WRITE,
+            Access::Word => write | self.atomic_access(),
         };
         let start = ptr::with_exposed_provenance_mut(address);
         let alias = shift.wrapping_add(address as u64);

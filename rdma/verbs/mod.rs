@@ -9,6 +9,7 @@ mod events;
 mod extended;
 mod gids;
 mod handle;
+mod loopback;
 mod port_queues;
 mod queue_pair;
 mod srq;
@@ -22,12 +23,14 @@ use std::{
 };
 
 use device::{Device, Service};
+use loopback::Loopback;
 use port_queues::PortQueues;
 use survey::OpenPort;
 pub(super) use survey::survey;
 
 use super::{
     Port,
+    atomics::AtomicLoopback,
     nic::{Arrived, Completion, Nic, QueuePair, Rail, Work},
     rail::Path,
     registry::{Access, Pinned, Pinner, Registry, name_limit},
@@ -139,6 +142,11 @@ impl Nic for Verbs {
 
     fn port_state(&self, rail: u8) -> Result<u16, String> {
         self.queues[usize::from(rail)].port_state()
+    }
+
+    fn atomic_loopback(&self, rail: u8) -> io::Result<Box<dyn AtomicLoopback>> {
+        let at = usize::from(rail);
+        Ok(Box::new(Loopback::new(&self.queues[at].shared, &self.rails[at].address)?))
     }
 
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool {

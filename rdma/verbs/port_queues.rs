@@ -37,7 +37,7 @@ pub(super) struct PortQueues {
     /// Made with the first reliable pair, so that a job within one machine pays nothing for it.
     pub(super) srq: Option<Srq>,
     pub(super) datagrams: Datagrams,
-    shared: PortShared,
+    pub(super) shared: PortShared,
     channel: Handle<sys::ibv_comp_channel>,
     _device: Arc<Device>,
     polled: [ibv_wc; POLL_BATCH],
@@ -108,6 +108,7 @@ impl PortQueues {
             queue_pairs,
             speed: port.speed,
             software: port.software,
+            has_atomics: device.has_atomics(),
         };
         let queues = Self {
             pairs: FxHashMap::default(),
@@ -143,7 +144,7 @@ impl PortQueues {
         if frames {
             srq.ensure_slots(slots_for(self.pairs.len() + 1))?;
         }
-        let pair = Qp::reliable(&self.shared, &srq.queue)?;
+        let pair = Qp::reliable(&self.shared, Some(&srq.queue))?;
         let number = pair.number();
         self.pairs.insert(number, pair);
         Ok(number)
@@ -206,7 +207,7 @@ impl PortQueues {
 }
 
 #[cold]
-fn fault(status: Status::Type) -> Fault {
+pub(super) fn fault(status: Status::Type) -> Fault {
     if let Status::IBV_WC_REM_ACCESS_ERR | Status::IBV_WC_LOC_PROT_ERR = status {
         return Fault::Access;
     }

@@ -15,6 +15,7 @@ use super::{
     handle::{Handle, check},
 };
 use crate::rdma::{
+    atomics::CardAtomic,
     nic::{SEND_QUEUE, Work},
     rail::Path,
 };
@@ -30,14 +31,16 @@ const RNR_TIMER: u8 = 13;
 const SOFTWARE_RNR_TIMER: u8 = 20;
 /// Verbs cannot be asked for `max_inline_data`, so these are tried in turn. The first fills four of
 /// mlx5's WQE blocks.
-const INLINE: [u32; 4] = [220, 128, 32, 0];
-/// mlx5 makes each entry of a send queue long enough for every operation that is asked for. With these it adds 36 bytes
+const INLINE: [u32; 4] = [204, 128, 32, 0];
+/// mlx5 makes each entry of a send queue long enough for every operation that is asked for. With these and the atomics it adds 52 bytes
 /// to the inline ones, and with its default set 196.
 const OPERATIONS: u32 = sys::IBV_QP_EX_WITH_SEND_WITH_IMM
     | sys::IBV_QP_EX_WITH_RDMA_WRITE
     | sys::IBV_QP_EX_WITH_RDMA_READ;
+const ATOMICS: u32 =
+    sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP;
 const _: () = assert!(
-    (SEND_QUEUE * (36 + INLINE[0] as usize).next_multiple_of(64)).next_power_of_two() <= 32 << 10
+    (SEND_QUEUE * (52 + INLINE[0] as usize).next_multiple_of(64)).next_power_of_two() <= 32 << 10
 );
 
 /// What all of a worker's queue pairs on one port share.
@@ -60,7 +63,10 @@ pub(super) struct Qp {
 
 impl Qp {
     /// A reliable pair that receives into `srq`, which must outlive it.
-    pub(super) fn reliable(shared: &PortShared, srq: &Handle<sys::ibv_srq>) -> io::Result<Self> {
+    pub(super) fn reliable(
+        shared: &PortShared,
+        srq: Option<&Handle<sys::ibv_srq>>,
+    ) -> io::Result<Self> {
         let make = |max_inline_data| {
             let cap = sys::ibv_qp_cap {
                 max_send_wr: SEND_QUEUE as u32,
@@ -68,11 +74,18 @@ impl Qp {
                 max_inline_data,
                 ..Default::default()
             };
-            Self::new(shared, ibv_qp_type::IBV_QPT_RC, srq.raw(), cap)
+            Self::new(
+                shared,
+                ibv_qp_type::IBV_QPT_RC,
+                srq.map_or(ptr::null_mut(), Handle::raw),
+                cap,
+            )
         };
         let pair =
             INLINE[1..].iter().fold(make(INLINE[0]), |pair, &less| pair.or_else(|_| make(less)))?;
-        let access = Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_WRITE;
+        let access = Flags::IBV_ACCESS_REMOTE_READ
+            | Flags::IBV_ACCESS_REMOTE_WRITE
+            | shared.device.atomic_access();
         let attributes = sys::ibv_qp_attr { qp_access_flags: access.0, ..Default::default() };
         pair.initialise(attributes, Mask::IBV_QP_ACCESS_FLAGS)?;
         Ok(pair)
@@ -98,11 +111,12 @@ impl Qp {
         let (send_cq, recv_cq) = (shared.completions.raw(), shared.completions.raw());
         let mut wanted =
             sys::ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..Default::default() };
+        let operations = OPERATIONS | if shared.device.has_atomics() { ATOMICS } else { 0 };
         // SAFETY: the pair keeps the domain and the completion queue, and is dropped first.
         let handle = unsafe {
             let is_reliable = qp_type == ibv_qp_type::IBV_QPT_RC;
             let narrow =
-                is_reliable.then(|| extended::create_qp(&shared.device, &mut wanted, OPERATIONS));
+                is_reliable.then(|| extended::create_qp(&shared.device, &mut wanted, operations));
             // Not every provider has that call.
             let pair = narrow
                 .flatten()
@@ -181,22 +195,39 @@ impl Qp {
     #[inline]
     pub(super) unsafe fn post(&self, id: u64, signal: bool, work: Work) -> io::Result<()> {
         let mut request = sys::ibv_send_wr { wr_id: id, ..Default::default() };
-        let (opcode, span, remote_addr, rkey) = match work {
+        let (opcode, span) = match work {
             Work::Frame(bytes, number) => {
                 request.__bindgen_anon_1.imm_data = number.to_be();
-                (Opcode::IBV_WR_SEND_WITH_IMM, Some(bytes), 0, 0)
+                (Opcode::IBV_WR_SEND_WITH_IMM, Some(bytes))
             }
             // The key of an empty write is not checked.
-            Work::Probe => (Opcode::IBV_WR_RDMA_WRITE, None, 0, 0),
-            Work::Read(to, from) => (Opcode::IBV_WR_RDMA_READ, Some(to), from.address, from.key),
-            Work::Write(from, to) => (Opcode::IBV_WR_RDMA_WRITE, Some(from), to.address, to.key),
+            Work::Probe => (Opcode::IBV_WR_RDMA_WRITE, None),
+            Work::Read(ours, theirs) | Work::Write(ours, theirs) => {
+                (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (theirs.address, theirs.key);
+                let is_read = matches!(work, Work::Read(..));
+                (
+                    if is_read { Opcode::IBV_WR_RDMA_READ } else { Opcode::IBV_WR_RDMA_WRITE },
+                    Some(ours),
+                )
+            }
+            Work::Atomic(ours, theirs, atomic) => {
+                let (opcode, compare_add, swap) = match atomic {
+                    CardAtomic::Add(value) => (Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0),
+                    CardAtomic::CompareSwap { expected, new } => {
+                        (Opcode::IBV_WR_ATOMIC_CMP_AND_SWP, expected, new)
+                    }
+                };
+                (request.wr.atomic.remote_addr, request.wr.atomic.rkey) =
+                    (theirs.address, theirs.key);
+                (request.wr.atomic.compare_add, request.wr.atomic.swap) = (compare_add, swap);
+                (opcode, Some(ours))
+            }
         };
         request.opcode = opcode;
-        (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (remote_addr, rkey);
         // An entry of no bytes would mean 2 GiB to some devices, so a probe has none.
         let mut list = span.map(entry);
         if let Some(entry) = &mut list {
-            if entry.length <= self.inline && opcode != Opcode::IBV_WR_RDMA_READ {
+            if entry.length <= self.inline && matches!(work, Work::Frame(..) | Work::Write(..)) {
                 request.send_flags |= Send::IBV_SEND_INLINE.0;
             }
             (request.sg_list, request.num_sge) = (entry, 1);

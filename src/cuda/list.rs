@@ -52,11 +52,11 @@ impl GpuList {
         worker.fetch(window, plan.counter, Atomic::Add(0u64))?;
         let mapped = worker.core.lock().mapped_bytes(&window.remote);
         let target = match mapped {
-            Some(start) => {
+            Some((start, true)) => {
                 let bytes = std::ptr::slice_from_raw_parts_mut(start, window.len());
                 Target::Mapped(gpu.pin_shared(bytes)?, window.remote)
             }
-            None => Target::Queued(window.remote),
+            _ => Target::Queued(window.remote),
         };
         Self::new(gpu, worker, window.endpoint(), target, plan, source)
     }

@@ -92,7 +92,7 @@ impl Engine {
 
     /// Where a window's bytes lie until the next call, if they can be mapped and are never reused.
     /// `None` for a key that is stale or forged.
-    pub(crate) fn mapped_bytes(&mut self, to: &Remote) -> Option<*mut u8> {
+    pub(crate) fn mapped_bytes(&mut self, to: &Remote) -> Option<(*mut u8, bool)> {
         self.rma.mapped_bytes(&mut self.base, to)
     }
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The longest sleep while something must be watched that cannot wake us: a lost peer's helper that
-/// holds a chunk, a queue of puts that a device fills, or the delivery of a closing endpoint's last bytes.
+/// holds a chunk, a queue of puts that a device fills, a word that is lent to a card, or the delivery of a closing endpoint's last bytes.
 const NAP: Duration = Duration::from_millis(1);
 
 /// The state of one blocking call.
@@ -226,6 +226,7 @@ impl Engine {
 
     pub(super) fn longest_sleep(&mut self) -> Duration {
         let must_watch = self.rendezvous.any_aborting()
+            || self.rma.is_watching()
             || self.rma.has_feeds()
             || self.closings.iter().any(|it| it.is_delivering);
         self.knock(true)
@@ -234,11 +235,11 @@ impl Engine {
             .min(self.lending.longest_sleep(&self.base.protocol))
     }
 
-    /// Whether another thread has asked to end this sleep. That counts as news.
+    /// Whether another thread has asked to end this sleep, or a card has changed a watched word. That counts as news.
     pub(super) fn is_woken(&mut self) -> bool {
         let woken = self.alarms.wakeup.as_ref().is_some_and(|wakeup| wakeup.take());
         self.alarms.is_interrupted |= woken && self.alarms.is_interruptible;
-        let woken = woken | std::mem::take(&mut self.alarms.is_nudged);
+        let woken = woken | std::mem::take(&mut self.alarms.is_nudged) | self.rma.take_change();
         self.base.events += u64::from(woken);
         woken
     }

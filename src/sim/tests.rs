@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Cause, Failure, Fault, Layout, Rail, Rank, Sim};
 use crate::{
+    Atomic, Error, WindowError, WindowKey,
     rdma::{
         nic::{
             self, Arrived, Completion, LONGEST_FRAME, Nic, QueuePair, RETRY_SPAN, SEND_QUEUE, Span,
@@ -221,5 +222,39 @@ fn a_port_that_gets_a_new_lid_is_found_again() -> Result<(), Failure> {
         Ok(rank.worker.stats(other)?.rails[0].reconnects)
     })?;
     assert_eq!(run.results[0], Some(1));
+    Ok(())
+}
+
+#[test]
+fn a_card_that_fails_under_its_owners_atomic_gives_its_words_back() -> Result<(), Failure> {
+    let sim = Sim::new(2).layout(Layout::default().ranks_per_host(1)).rails([Rail::gbps(8)]);
+    let run = sim.run(|rank| {
+        let (other, worker) = (rank.peer(1 - rank.index()), &mut rank.worker);
+        if rank.port.rank == 0 {
+            let window = worker.window(8)?;
+            worker.send(other, 0, &window.key().to_bytes())?;
+            worker.recv(other, &mut [])?;
+            rank.port.medium.lock().cards.break_loopback(0);
+            let unknown = window.fetch(0, Atomic::Add(100u64));
+            assert!(matches!(unknown, Err(Error::Window(WindowError::Interrupted))), "{unknown:?}");
+            assert_eq!(window.fetch(0, Atomic::Add(100u64))?, 110);
+            worker.send(other, 0, &[])?;
+            worker.recv(other, &mut [])?;
+            return Ok(window.load::<u64>(0)?);
+        }
+        let key = worker.recv_with(other, |_, key| WindowKey::from_bytes(key))??;
+        let window = worker.attach(&key)?;
+        (0..10).try_for_each(|_| worker.fetch(&window, 0, Atomic::Add(1u64)).map(drop))?;
+        worker.send(other, 0, &[])?;
+        worker.recv(other, &mut [])?;
+        // The card refuses these. They take effect only in their order.
+        for expected in 210u64..220 {
+            worker.atomic(&window, 0, Atomic::CompareSwap { expected, new: expected + 1 })?;
+        }
+        worker.flush_all()?;
+        worker.send(other, 0, &[])?;
+        Ok(worker.stats(other)?.rails[0].failures)
+    })?;
+    assert_eq!(run.results, [Some(220), Some(1)]);
     Ok(())
 }

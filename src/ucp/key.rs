@@ -166,7 +166,7 @@ impl RemoteKey {
             engine.dial(peer);
             engine.wait_without_handlers(|engine| engine.has_answered(peer)).ok()?;
             // SAFETY: the window lies in the view of the peer's heap.
-            unsafe { Alias::new(engine.mapped_bytes(&self.remote)?, layout.len as usize, None) }
+            unsafe { Alias::new(engine.mapped_bytes(&self.remote)?.0, layout.len as usize, None) }
                 .ok()
         };
         worker.run(map).ok()?

@@ -94,6 +94,20 @@ impl Links {
         let queue = format!("tbf rate {rate} burst 64k limit 64m");
         assert!(run(&format!("tc qdisc replace dev rail{link} root {queue}")));
     }
+
+    /// Gives it the same address in 10.78.0.0/24 as it has in 10.77.0.0/24.
+    pub fn add_second_subnet(&self, link: usize) {
+        assert!(run(&format!("ip address add 10.78.0.{}/24 dev rail{link}", link + 1)));
+    }
+
+    /// Loses the IP packets that it sends to 10.77.0.0/24.
+    pub fn drop_first_subnet(&self, link: usize) {
+        assert!(run("modprobe -a sch_prio cls_u32"));
+        assert!(run(&format!("tc qdisc add dev rail{link} root handle 1: prio")));
+        assert!(run(&format!("tc qdisc add dev rail{link} parent 1:3 netem loss 100%")));
+        let filter = "protocol ip u32 match ip dst 10.77.0.0/24 flowid 1:3";
+        assert!(run(&format!("tc filter add dev rail{link} parent 1: {filter}")));
+    }
 }
 
 impl Drop for Links {
@@ -103,6 +117,7 @@ impl Drop for Links {
             // This fails where there was no limit.
             run(&format!("tc qdisc del dev rail{link} root"));
         }
+        run("ip address flush to 10.78.0.0/24");
     }
 }
 

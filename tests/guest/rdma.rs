@@ -43,7 +43,7 @@ fn pinned_bytes() -> usize {
 }
 
 /// The reliable queue pairs that this thread has made.
-fn queue_pairs() -> usize {
+pub fn queue_pairs() -> usize {
     let pid = rustix::thread::gettid().as_raw_nonzero().to_string();
     let shown = Command::new("rdma").args(["resource", "show", "qp", "pid", &pid]).output();
     String::from_utf8_lossy(&shown.unwrap().stdout).matches("type RC").count()

@@ -72,7 +72,14 @@ fn an_all_to_all_keeps_within_any_budget_with_no_fault() {
             Ok(stats.flat_map(|it| it.rails).map(|rail| rail.failures).sum::<u64>())
         });
         let run = run.unwrap();
-        assert_eq!(most_queue_pairs(&run), queue_pairs, "{sim:?}");
+        assert_eq!(
+            most_queue_pairs(&run),
+            queue_pairs,
+            "{sim:?} {:?} {:?} {:?}",
+            run.results,
+            run.footprints,
+            run.elapsed
+        );
         assert!(run.results.iter().all(|&failures| failures == Some(0)), "{sim:?}");
     }
 }
@@ -146,8 +153,8 @@ fn a_resting_peer_that_closes_or_dies_is_noticed_and_one_that_idles_is_not_lost(
         let run = sim.run(|rank| {
             tour(rank)?;
             if rank.index() != 0 {
-                    serve(rank, 60 * SECOND);
-                    return if dies { rank.die() } else { Ok(()) };
+                serve(rank, 60 * SECOND);
+                return if dies { rank.die() } else { Ok(()) };
             }
             let Err(Error::Peer { cause, .. }) = rank.worker.recv(rank.peer(1), &mut []) else {
                 panic!("it ended another way");
@@ -178,7 +185,6 @@ fn peers_that_are_stopped_keep_nobody_from_a_link() {
     let met = run.unwrap().results[4].unwrap();
     assert!(met < 20 * SECOND, "{met:?}");
 }
-
 
 /// Returns the most that a rank has pinned.
 fn full_nodes(nodes: usize, ranks_per_host: u32, queue_pairs: usize) -> usize {

@@ -1,5 +1,6 @@
 //! The simulator itself: its faults, reports, replays, and how it treats the ranks' code.
 
+mod atomics;
 mod budget;
 mod busy;
 mod ethernet;

@@ -197,6 +197,6 @@ impl Window {
 
     #[inline]
     pub(crate) fn update(&self, offset: usize, update: Update) -> Result<u64> {
-        Ok(self.exposure.memory()?.update(offset as u64, update)?)
+        self.exposure.update(offset as u64, update)
     }
 }

@@ -33,6 +33,8 @@ impl Rma {
         (link.clear && to.is_plain && to.check(order).is_ok()).then_some(())?;
         link.unflushed = true;
         let (heap, gate) = approach(&mut base.transport, to, Mover::Mapped, action).ok()??;
+        let has_atomic = signal.is_some() || !action.is_copy();
+        (!has_atomic || gate.claim_for_cpus()).then_some(())?;
         let signalled = signal.map_or(0, |(_, update)| update.width as usize);
         link.accessed[Mover::Mapped as usize] += (action.len() + signalled) as u64;
 
@@ -48,7 +50,7 @@ impl Rma {
             old
         };
         (!action.reads() || gate.was_open(&to.seal)).then_some(())?;
-        if (signal.is_some() || !action.is_copy()) && gate.take_watch() {
+        if has_atomic && gate.take_watch() {
             self.wake_owner(base, to.peer);
         }
         Some(old)
@@ -140,6 +142,9 @@ impl Transmit<'_> {
         let Some((heap, gate)) = approach(self.transport, to, mover, action)? else {
             return Ok(Bypass::Stale);
         };
+        if !action.is_copy() && !gate.claim_for_cpus() {
+            return Ok(Bypass::Declined);
+        }
         let pass = match (to.layout.lent || mover == Mover::Cma).then(|| gate.enter(&to.seal)) {
             Some(Err(Shut::Crowded)) => {
                 self.moved = ROUND_BYTES;

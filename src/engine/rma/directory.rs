@@ -14,6 +14,7 @@ use super::{Exposure, Order, Remote, Rma, WindowMemory, table::Table};
 use crate::{
     codec::take,
     engine::{base::Base, memory::RawSlice},
+    error::WindowError,
     key::{Layout, MAX_LEN},
     protocol::{
         PeerId,
@@ -123,8 +124,8 @@ impl Windows for Record {
         Some(())
     }
 
-    fn update(&mut self, _: Spot, _: Update) -> Option<u64> {
-        None
+    fn update(&mut self, _: Spot, _: Update) -> Result<u64, WindowError> {
+        Err(WindowError::Stale)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
     key::{Layout, RailKeys},
     mover::{Mover, Movers},
     numa::{Home, Place},
-    protocol::rma::WindowId,
+    protocol::rma::{Spot, Update, WindowId, Windows},
     rdma::registry::{Access, Pinned, Registry},
     secret,
     shm::{
@@ -143,8 +143,7 @@ impl Exposer {
             lent: owned.as_ref().is_none_or(Block::is_reusable),
             rails,
         };
-        gate.open(&layout.seal());
-        table.insert(backing, layout.seal());
+        table.insert(backing, &layout, gate);
         Ok(Exposure { memory, layout, gate, heap, table, origin, pinned, _owned: owned })
     }
 
@@ -176,10 +175,22 @@ impl Exposure {
         if self.origin.is_ancestor() { Err(Error::Forked) } else { Ok(&self.memory) }
     }
 
-    /// Has the next atomic by a local peer send the worker a frame.
+    #[inline]
+    pub(crate) fn update(&self, offset: u64, update: Update) -> Result<u64, Error> {
+        let (memory, window) = (self.memory()?, WindowId(self.layout.id.get()));
+        Ok(match self.gate.claim_for_cpus() {
+            true => memory.update(offset, update),
+            false => (&*self.table).update(Spot { window, offset }, update),
+        }?)
+    }
+
+    /// Has the next atomic send the worker a frame. One by a card sends none, so the window is lent to none from now on.
     pub(crate) fn watch(&self) {
         if !self.origin.is_ancestor() {
             self.gate.watch();
+            if !self.gate.claim_for_cpus() {
+                self.table.watch();
+            }
         }
     }
 }

@@ -59,19 +59,20 @@ impl Rma {
         self.feeds.push(Feed { queue, peer, window, next: 0, flights, halted: false });
     }
 
+    /// Also says whether atomics may be done on them.
     pub(in crate::engine) fn mapped_bytes(
         &mut self,
         base: &mut Base,
         to: &Remote,
-    ) -> Option<*mut u8> {
+    ) -> Option<(*mut u8, bool)> {
         to.is_plain.then_some(())?;
         if to.peer == PeerId::OWN {
-            return self.table.host_bytes(to);
+            return self.table.host_bytes(to).map(|(start, gate)| (start, gate.claim_for_cpus()));
         }
         let allowed = self.link(to.peer).movers.contains(Mover::Mapped);
         (allowed && base.transport.is_near(to.peer)).then_some(())?;
-        let (heap, _) = find_window(&mut base.transport, to).ok()??;
-        Some(heap.wrapping_add(to.heap_offset))
+        let (heap, gate) = find_window(&mut base.transport, to).ok()??;
+        Some((heap.wrapping_add(to.heap_offset), gate.claim_for_cpus()))
     }
 
     /// A put to `peer` may be missing. Once a flush has reported that, adds would pass again.

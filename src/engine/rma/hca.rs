@@ -1,4 +1,4 @@
-//! Puts and gets through the HCA, with no progress at the target.
+//! Puts, gets and atomics through the HCA, with no progress at the target.
 //!
 //! A registered buffer is used where it lies, and a long plain one is registered piece by piece.
 //! A short one is staged, as is a long one under a low memlock limit; a staged put is over for its
@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Remote, Rma,
+    borrow::{Borrowed, Loan},
     pins::{Pages, SLOT, Staging},
     transmit::{Ends, Transmit},
 };
@@ -55,6 +56,7 @@ struct Load {
     stale: FxHashSet<WindowId>,
     /// The peer's, from the last put.
     flush_word: Option<Keys>,
+    borrowed: Borrowed,
 }
 
 #[derive(Debug)]
@@ -62,16 +64,24 @@ struct Flight {
     peer: PeerId,
     direction: Direction,
     len: usize,
-    /// `None` for a read back.
+    /// `None` for a read back, and for an atomic, which has a key of its own.
     window: Option<WindowId>,
     /// The operation that waits for it, and where in its buffer the bytes belong.
     holder: Option<(OpId, usize)>,
     slot: Option<usize>,
-    /// For a get, its own part, which can take the lane if the rails cannot carry it.
+    /// For a get or an atomic, its own part, which can take the lane if the rails cannot carry it.
     part: Option<Box<Access<Remote>>>,
 }
 
 impl Hca {
+    pub(super) fn borrowed(&self, peer: PeerId) -> Option<&Borrowed> {
+        self.loads.get(&peer).map(|load| &load.borrowed)
+    }
+
+    pub(super) fn borrowed_mut(&mut self, peer: PeerId) -> &mut Borrowed {
+        &mut self.loads.entry(peer).or_default().borrowed
+    }
+
     pub(super) fn release(&mut self, peer: PeerId) {
         self.loads.remove(&peer);
         self.starved.retain(|&other| other != peer);
@@ -128,6 +138,23 @@ impl Transmit<'_> {
         unsafe { self.launch(transfer, flight) };
         self.accessed[Mover::Rdma as usize] += len as u64;
         Bypass::Begun { len, holds }
+    }
+
+    pub(super) fn launch_atomic(&mut self, access: &Access<Remote>, loan: Loan) -> Bypass {
+        let (slot, room, pinned) = match self.take_slot() {
+            Ok(taken) => taken,
+            Err(bypass) => return bypass,
+        };
+        let (direction, len, peer) =
+            (Direction::Atomic(loan.atomic), access.action.len(), self.ends.peer);
+        let (ours, theirs, rails) = (room.expose_provenance(), loan.theirs, 1 << loan.rail);
+        let transfer = Transfer { direction, ours, pinned, theirs, len, rails };
+        let (slot, part) = (Some(slot), Some(Box::new(*access)));
+        let flight = Flight { peer, direction, len, window: None, holder: None, slot, part };
+        // SAFETY: the slot is freed only when the transfer has ended.
+        unsafe { self.launch(transfer, flight) };
+        self.accessed[Mover::Rdma as usize] += len as u64;
+        Bypass::Launched
     }
 
     /// An HCA acknowledges a write before it is in memory. Only what comes later through the same
@@ -227,18 +254,32 @@ impl Rma {
                 load.stale.extend(window);
                 WindowError::Stale
             }
-            TransferError::Unknown | TransferError::Unreachable => WindowError::Interrupted,
+            _ => WindowError::Interrupted,
         });
 
         let ends = &mut Ends { requests: &mut base.requests, peer };
+        let mut old = 0;
         if let (Some(slot), Some(Some(staging))) = (slot, &mut hca.staging) {
+            // SAFETY: the transfer has ended, and the slot has `len` bytes.
+            let bytes = unsafe { slice::from_raw_parts(staging.pages.at(slot), len) };
+            old = bytes.first_chunk().map_or(0, |&word| u64::from_ne_bytes(word));
             if let (Some((op, offset)), Ok(())) = (holder, outcome) {
-                // SAFETY: the read has ended, and left `len` bytes in the slot.
-                let bytes = unsafe { slice::from_raw_parts(staging.pages.at(slot), len) };
                 ends.write(op, offset, bytes);
             }
             staging.free.push(slot);
             hca.starved.drain(..).for_each(|starved| base.protocol.schedule(starved));
+        }
+        if let (Direction::Atomic(_), Some(access)) = (direction, &part) {
+            // Only the owner can say why a key was refused.
+            let is_undone =
+                matches!(result, Err(TransferError::Refused | TransferError::Withdrawn));
+            if result == Err(TransferError::Refused) {
+                hca.borrowed_mut(peer).forget(access.spot);
+            }
+            let is_repeated = is_undone && base.peers.loss(peer).is_none();
+            let outcome = (!is_repeated).then(|| outcome.map(|()| old));
+            self.exchange(peer).origin.on_atomic(**access, outcome, ends);
+            return base.protocol.schedule(peer);
         }
         if let Some(part) = part.filter(|_| {
             result == Err(TransferError::Unreachable)

@@ -99,25 +99,36 @@ unsafe fn update(at: *mut u8, Update { operator, width, operand, expected }: Upd
 ///
 /// # Safety
 /// The word is aligned, and valid for the update.
-unsafe fn update_racy(at: *mut u32, Update { operator, operand, expected, .. }: Update) -> u32 {
-    let operand = operand as u32;
+unsafe fn update_racy(at: *mut u32, update: Update) -> u32 {
     // SAFETY: the caller's promise. Both this and the swap are SeqCst, for the reasons in `update`.
     let mut old = unsafe { racy::load_u32(at) };
     loop {
-        let new = match operator {
-            Operator::Or if operand == 0 => return old,
-            Operator::CompareSwap if old != expected as u32 => return old,
-            Operator::Add => old.wrapping_add(operand),
-            Operator::And => old & operand,
-            Operator::Or => old | operand,
-            Operator::Xor => old ^ operand,
-            Operator::Swap | Operator::CompareSwap => operand,
+        let is_read = match update.operator {
+            Operator::Or => update.operand as u32 == 0,
+            Operator::CompareSwap => old != update.expected as u32,
+            _ => false,
         };
+        if is_read {
+            return old;
+        }
         // SAFETY: the caller's promise.
-        match unsafe { racy::compare_swap_u32(at, old, new) } {
+        match unsafe { racy::compare_swap_u32(at, old, updated(old.into(), update) as u32) } {
             found if found == old => return old,
             found => old = found,
         }
+    }
+}
+
+/// What an update makes of a word, before that is cut to its width.
+pub(super) fn updated(old: u64, Update { operator, width, operand, expected }: Update) -> u64 {
+    let expected = if width == Width::Four { (expected as u32).into() } else { expected };
+    match operator {
+        Operator::Add => old.wrapping_add(operand),
+        Operator::And => old & operand,
+        Operator::Or => old | operand,
+        Operator::Xor => old ^ operand,
+        Operator::CompareSwap if old != expected => old,
+        Operator::Swap | Operator::CompareSwap => operand,
     }
 }
 
@@ -205,7 +216,7 @@ impl WindowMemory {
     }
 
     #[inline(always)]
-    fn locate(self, offset: u64, action: Action) -> Result<*mut u8, WindowError> {
+    pub(super) fn locate(self, offset: u64, action: Action) -> Result<*mut u8, WindowError> {
         check(self.0.addr() as u64, self.0.len() as u64, offset, action)?;
         Ok(self.0.cast::<u8>().wrapping_add(offset as usize))
     }

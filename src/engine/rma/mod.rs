@@ -5,11 +5,13 @@
 //! so a worker with no windows pays nothing for them.
 
 mod attention;
+mod borrow;
 mod direct;
 mod directory;
 mod exposure;
 mod feed;
 mod hca;
+mod lent;
 mod memory;
 mod order;
 mod pins;
@@ -37,7 +39,7 @@ use crate::{
     mover::{ByMover, Mover, Movers},
     protocol::{
         OpId, PeerId,
-        rma::{Access, Buffers, Ending, Exchange, Spot, WindowId},
+        rma::{Access, Buffers, Ending, Exchange, Frame, Spot, WindowId},
         wire::Violation,
     },
 };
@@ -53,6 +55,8 @@ pub(super) struct Rma {
     table: Arc<Table>,
     hca: Hca,
     movers: Movers,
+    /// The launcher has put other ranks on this machine.
+    has_neighbours: bool,
     feeds: Vec<feed::Feed>,
     /// The peers whose answers are being watched. `None` if no target is asked for what CMA can do.
     asked: Option<Vec<PeerId>>,
@@ -86,7 +90,8 @@ fn movers(config: &Config) -> Movers {
 
 impl Rma {
     pub(super) fn new(config: &Config) -> Self {
-        Self { movers: movers(config), ..Self::default() }
+        let has_neighbours = config.local_ranks.is_some_and(|ranks| ranks > 1);
+        Self { movers: movers(config), has_neighbours, ..Self::default() }
     }
 
     /// For a worker that has opened no window of its own.
@@ -110,6 +115,16 @@ impl Rma {
 
     pub(super) fn accessed(&self, peer: PeerId) -> ByMover<u64> {
         self.links.get(peer.index()).map(|link| link.accessed).unwrap_or_default()
+    }
+
+    /// Whether a card may end what the worker is about to sleep for, with no frame.
+    pub(super) fn is_watching(&self) -> bool {
+        self.table.is_watching()
+    }
+
+    /// Whether it has, which ends the watch.
+    pub(super) fn take_change(&self) -> bool {
+        self.table.take_change()
     }
 
     pub(super) fn is_in_use(&self) -> bool {
@@ -177,6 +192,7 @@ impl Rma {
             for (offset, action) in order.parts() {
                 let access =
                     Access { op, window: to, spot: Spot { window, offset }, action, done: 0 };
+                self.consider_borrowing(base, &access);
                 self.exchange(peer).origin.push(access);
             }
             self.advance(base, peer);
@@ -235,6 +251,11 @@ impl Rma {
         let record = asked.and_then(|spot| self.record_at(base, spot));
         let Some(frame) = base.transport.peek(peer, false)? else { return Ok(()) };
         self.link(peer);
+        if let Some(frame) = Frame::about_lease(frame) {
+            base.transport.pop(peer);
+            self.take_lease_frame(base, peer, frame);
+            return Ok(());
+        }
         let Self { links, table, .. } = self;
         let exchange = links[peer.index()].exchange.get_or_insert_default();
         let ends = &mut Ends { requests: &mut base.requests, peer };

@@ -11,13 +11,19 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{Order, Remote, WindowMemory, pins::Pages};
+use super::{
+    Order, Remote, WindowMemory,
+    lent::{LentWords, overlaps},
+    pins::Pages,
+};
 use crate::{
     engine::memory::Memory,
     error::WindowError,
-    protocol::rma::{Action, Spot, Update, WindowId, Windows},
+    key::Layout,
+    protocol::rma::{Action, Lease, Spot, Update, Width, WindowId, Windows},
     rdma::registry::{Access, Registry},
-    shm::gate::Seal,
+    shm::gate::{Gate, Seal},
+    transport::network::Network,
 };
 
 /// Bytes that the CPU cannot touch, such as a GPU's. Any thread may be asked to copy them.
@@ -37,7 +43,9 @@ pub(super) enum Backing {
 #[derive(Debug, Default)]
 pub(super) struct Table {
     /// A worker holds the lock while it touches a window, since any thread may drop that.
-    windows: Mutex<FxHashMap<WindowId, (Backing, Seal)>>,
+    open: Mutex<Open>,
+    /// Relaxed throughout: it is changed under that lock, and a worker is told of a watch by its own thread, or a lock.
+    is_watched: AtomicBool,
     /// Relaxed throughout: it is changed under that lock, and only decides how eagerly lanes are read.
     is_in_use: AtomicBool,
     /// A few bytes that outlive the windows, for reading back: peers read them, and we read into them.
@@ -46,21 +54,104 @@ pub(super) struct Table {
     refusal: Mutex<Option<io::Error>>,
 }
 
+#[derive(Debug, Default)]
+struct Open {
+    windows: FxHashMap<WindowId, Entry>,
+    lent: LentWords,
+    /// The lent words' values, when one of their windows was watched.
+    watched: Option<Vec<u64>>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    backing: Backing,
+    seal: Seal,
+    gate: Gate,
+    /// Local peers may map it.
+    is_mappable: bool,
+}
+
+impl Entry {
+    fn host(&self) -> Option<WindowMemory> {
+        if let Backing::Host(memory) = self.backing { Some(memory) } else { None }
+    }
+}
+
+impl Open {
+    fn lent_values(&self) -> Vec<u64> {
+        let load = |(window, address): (WindowId, usize)| {
+            let memory = self.windows.get(&window)?.host()?;
+            memory.load((address - memory.bytes().addr()) as u64, Width::Eight).ok()
+        };
+        self.lent.words().filter_map(load).collect()
+    }
+
+    fn update(&mut self, spot: Spot, update: Update) -> Result<u64, WindowError> {
+        let memory = self.windows.get(&spot.window).and_then(Entry::host);
+        let memory = memory.ok_or(WindowError::Stale)?;
+        let at = memory.locate(spot.offset, Action::Fetch(update))?;
+        self.lent.update(at.addr(), update).unwrap_or_else(|| memory.update(spot.offset, update))
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Table {
-    pub(super) fn insert(&self, backing: Backing, seal: Seal) {
-        let mut windows = lock(&self.windows);
-        windows.insert(WindowId(seal.id.get()), (backing, seal));
+    /// Opens the window's gate too.
+    pub(super) fn insert(&self, backing: Backing, layout: &Layout, gate: Gate) {
+        let (mut open, is_mappable) = (lock(&self.open), layout.heap_offset.is_some());
+        let entry = Entry { backing, seal: layout.seal(), gate, is_mappable };
+        // Windows may overlap.
+        gate.open(&entry.seal, entry.host().is_some_and(|it| open.lent.any_in(it.bytes())));
+        open.windows.insert(WindowId(layout.id.get()), entry);
         self.is_in_use.store(true, Relaxed);
     }
 
     pub(super) fn remove(&self, id: WindowId) {
-        let mut windows = lock(&self.windows);
-        windows.remove(&id);
-        self.is_in_use.store(!windows.is_empty(), Relaxed);
+        let mut open = lock(&self.open);
+        open.windows.remove(&id);
+        open.lent.take_back(id);
+        self.is_in_use.store(!open.windows.is_empty(), Relaxed);
+    }
+
+    /// Lends a word to a card, unless a CPU may be doing atomics on it without the lock. With `has_neighbours` a window
+    /// that they could map is not lent, since they would lose far more than remote peers gain.
+    pub(super) fn lend(
+        &self,
+        spot: Spot,
+        network: &Network,
+        has_neighbours: bool,
+    ) -> Option<Lease> {
+        let Open { windows, lent, .. } = &mut *lock(&self.open);
+        let entry = windows.get(&spot.window).filter(|it| !(it.is_mappable && has_neighbours))?;
+        let at = entry.host()?.locate(spot.offset, Action::Fetch(Update::add(0))).ok()?;
+        let address = at.expose_provenance();
+        let holds = |it: WindowMemory| overlaps(it.bytes(), address);
+        let mut holders = windows.values().filter(|entry| entry.host().is_some_and(holds));
+        lent.lend(network, (spot.window, address), || holders.all(|it| it.gate.claim_for_owner()))
+    }
+
+    /// For a window that has lent words, whose changes send no frame.
+    pub(super) fn watch(&self) {
+        let mut open = lock(&self.open);
+        open.watched = open.watched.take().or_else(|| Some(open.lent_values()));
+        self.is_watched.store(true, Relaxed);
+    }
+
+    pub(super) fn is_watching(&self) -> bool {
+        self.is_watched.load(Relaxed) && lock(&self.open).lent.words().next().is_some()
+    }
+
+    pub(super) fn take_change(&self) -> bool {
+        self.is_watched.load(Relaxed) && {
+            let mut open = lock(&self.open);
+            let values = open.lent_values();
+            let has_changed = open.watched.take_if(|before| *before != values).is_some();
+            self.is_watched.store(!has_changed && open.watched.is_some(), Relaxed);
+            has_changed
+        }
     }
 
     #[inline(always)]
@@ -83,35 +174,36 @@ impl Table {
         lock(&self.refusal)
     }
 
-    /// Where the window of one of the table's own keys begins, if that is host memory.
-    pub(super) fn host_bytes(&self, key: &Remote) -> Option<*mut u8> {
-        match lock(&self.windows).get(&WindowId(key.layout.id.get()))? {
-            (Backing::Host(memory), seal) if *seal == key.seal => Some(memory.bytes().cast()),
-            _ => None,
-        }
+    /// Where the window of one of the table's own keys begins, if that is host memory, and its gate.
+    pub(super) fn host_bytes(&self, key: &Remote) -> Option<(*mut u8, Gate)> {
+        let open = lock(&self.open);
+        let entry = open.windows.get(&WindowId(key.layout.id.get()))?;
+        Some((entry.host().filter(|_| entry.seal == key.seal)?.bytes().cast(), entry.gate))
     }
 
     /// Carries out an order that has been checked against one of the table's own keys.
     pub(super) fn perform(&self, key: &Remote, order: Order) -> Result<u64, WindowError> {
-        let windows = lock(&self.windows);
-        let window = windows.get(&WindowId(key.layout.id.get())).filter(|it| it.1 == key.seal);
-        let (backing, _) = window.ok_or(WindowError::Stale)?;
-        let mut parts = order.parts().map(|(offset, action)| match (backing, action) {
-            // SAFETY: a copy is of the order's buffer.
-            (Backing::Host(memory), _) => unsafe {
-                memory.perform(offset, action, order.buffer.start())
-            },
-            (Backing::Staged(staged), Action::Put(_)) => {
-                staged.write(offset, order.buffer.bytes()).map(|()| 0).ok_or(WindowError::Stale)
-            }
-            (Backing::Staged(staged), Action::Get(len)) => {
-                let mut bytes = vec![0; len];
-                staged.read(offset, &mut bytes).ok_or(WindowError::Stale)?;
-                Memory::Contiguous(order.buffer).write(0, &bytes);
-                Ok(0)
-            }
-            (Backing::Staged(_), _) => Err(WindowError::Stale),
-        });
+        let (mut open, window) = (lock(&self.open), WindowId(key.layout.id.get()));
+        open.windows.get(&window).filter(|it| it.seal == key.seal).ok_or(WindowError::Stale)?;
+        let mut parts =
+            order.parts().map(|(offset, action)| match (&open.windows[&window].backing, action) {
+                (_, Action::Atomic(update) | Action::Fetch(update) | Action::Signal(update)) => {
+                    open.update(Spot { window, offset }, update)
+                }
+                // SAFETY: a copy is of the order's buffer.
+                (Backing::Host(memory), _) => unsafe {
+                    memory.perform(offset, action, order.buffer.start())
+                },
+                (Backing::Staged(staged), Action::Put(_)) => {
+                    staged.write(offset, order.buffer.bytes()).map(|()| 0).ok_or(WindowError::Stale)
+                }
+                (Backing::Staged(staged), Action::Get(len)) => {
+                    let mut bytes = vec![0; len];
+                    staged.read(offset, &mut bytes).ok_or(WindowError::Stale)?;
+                    Memory::Contiguous(order.buffer).write(0, &bytes);
+                    Ok(0)
+                }
+            });
         let old = parts.next().unwrap_or(Ok(0))?;
         parts.try_fold(old, |old, signal| signal.map(|_| old))
     }
@@ -119,23 +211,20 @@ impl Table {
 
 impl Windows for &Table {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Option<()> {
-        match &lock(&self.windows).get(&spot.window)?.0 {
+        match &lock(&self.open).windows.get(&spot.window)?.backing {
             Backing::Host(memory) => memory.write(spot.offset, bytes).ok(),
             Backing::Staged(staged) => staged.write(spot.offset, bytes),
         }
     }
 
     fn read(&mut self, spot: Spot, buffer: &mut [u8]) -> Option<()> {
-        match &lock(&self.windows).get(&spot.window)?.0 {
+        match &lock(&self.open).windows.get(&spot.window)?.backing {
             Backing::Host(memory) => memory.read(spot.offset, buffer).ok(),
             Backing::Staged(staged) => staged.read(spot.offset, buffer),
         }
     }
 
-    fn update(&mut self, spot: Spot, update: Update) -> Option<u64> {
-        match &lock(&self.windows).get(&spot.window)?.0 {
-            Backing::Host(memory) => memory.update(spot.offset, update).ok(),
-            Backing::Staged(_) => None,
-        }
+    fn update(&mut self, spot: Spot, update: Update) -> Result<u64, WindowError> {
+        lock(&self.open).update(spot, update)
     }
 }

@@ -91,7 +91,13 @@ impl Ways<Remote> for Transmit<'_> {
     }
 
     fn may_bypass(&self, access: &Access<Remote>) -> bool {
-        self.direct_mover(access).is_some() || self.rail_keys(access).is_some()
+        self.direct_mover(access).is_some()
+            || self.rail_keys(access).is_some()
+            || self.is_for_card(access)
+    }
+
+    fn is_for_card(&self, access: &Access<Remote>) -> bool {
+        self.loan(access).is_some()
     }
 
     fn prefers_lane(&self, access: &Access<Remote>) -> bool {
@@ -104,7 +110,9 @@ impl Ways<Remote> for Transmit<'_> {
         match (self.direct_mover(access), self.rail_keys(access)) {
             (Some(mover), _) => self.bypass_directly(access, mover),
             (None, Some(keys)) => self.bypass_by_hca(access, keys),
-            (None, None) => Bypass::Declined,
+            (None, None) => {
+                self.loan(access).map_or(Bypass::Declined, |loan| self.launch_atomic(access, loan))
+            }
         }
     }
 

@@ -97,6 +97,8 @@ pub(crate) enum Bypass {
     /// A transfer has them. Its outcome goes to [`Origin::on_transfer`](super::Origin::on_transfer),
     /// with the operation only if it `holds` its buffer.
     Begun { len: usize, holds: bool },
+    /// A transfer has the atomic. Its outcome goes to [`Origin::on_atomic`](super::Origin::on_atomic).
+    Launched,
     /// The window is gone.
     Stale,
     /// Try again in the next round.
@@ -113,6 +115,8 @@ pub(crate) trait Ways<W>: Buffers {
     fn transmit(&mut self, frame: Frame, payload: Payload<'_>) -> bool;
     /// Whether [`bypass`](Self::bypass) is worth a try.
     fn may_bypass(&self, access: &Access<W>) -> bool;
+    /// Whether that would be an atomic by a card, which is in no order with the lane.
+    fn is_for_card(&self, access: &Access<W>) -> bool;
     /// Whether the target is likely to carry out `access` sooner than a bypass would.
     fn prefers_lane(&self, access: &Access<W>) -> bool;
     /// Carries out the next part of `access` with no help from the target.

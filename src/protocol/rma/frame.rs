@@ -5,7 +5,7 @@
 //! |---|---|
 //! | 0 | a byte each for the kind, the request, the operator and the width |
 //! | 1, 2 | the window and the offset; a reply's value and refusals |
-//! | 3, 4 | a get's length; an atomic's operand and comparand |
+//! | 3, 4 | a get's length; an atomic's operand and comparand; a lease's address, and its key and rail |
 
 use crate::protocol::wire::{
     Head, LONG_HEAD, ONE_SIDED, SHORT_HEAD, SHORT_PAYLOAD, Violation, to_bytes, to_words,
@@ -16,7 +16,7 @@ use crate::protocol::wire::{
 pub(crate) struct WindowId(pub(crate) u64);
 
 /// A place in one of the target's windows. Nothing about it has been checked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Spot {
     pub(crate) window: WindowId,
     pub(crate) offset: u64,
@@ -73,6 +73,17 @@ pub(crate) enum Frame {
     Reply(Reply),
     /// A window has changed through mapped memory, and its owner had asked to be told.
     Wake,
+    /// Asks to do atomics on this word by the card. It is answered only if that is granted.
+    Borrow(Spot),
+    Lent(Spot, Lease),
+}
+
+/// How a card reaches one word, through one rail of its owner's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lease {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+    pub(crate) rail: u8,
 }
 
 /// Answers the oldest unanswered request, and confirms all that came before it.
@@ -83,6 +94,8 @@ pub(crate) struct Reply {
     pub(crate) refused: bool,
     /// So did one that has no reply, since the last reply.
     pub(crate) refused_earlier: bool,
+    /// The cause was not that, but a card that failed under an atomic.
+    pub(crate) interrupted: bool,
 }
 
 const PUT: u8 = 1;
@@ -93,12 +106,20 @@ const FLUSH: u8 = 5;
 const REPLY: u8 = 6;
 const WAKE: u8 = 7;
 const CONFIRMED_PUT: u8 = 8;
+const BORROW: u8 = 9;
+const LENT: u8 = 10;
 
 impl Frame {
     /// Whether these bytes are for [`decode`](Self::decode), and not part of a message.
     #[inline]
     pub(crate) fn is_one_sided(frame: &[u8]) -> bool {
         frame.first() == Some(&ONE_SIDED)
+    }
+
+    /// The frame, if it is one of those that lend words to a card, which are the engine's business.
+    #[inline]
+    pub(crate) fn about_lease(frame: &[u8]) -> Option<Self> {
+        matches!(frame.get(1), Some(&(BORROW | LENT))).then(|| Some(Self::decode(frame).ok()?.0))?
     }
 
     pub(crate) fn name(&self) -> &'static str {
@@ -109,6 +130,8 @@ impl Frame {
             Self::Flush => "a flush",
             Self::Reply(_) => "a window's reply",
             Self::Wake => "news of a signal",
+            Self::Borrow(_) => "a request for a word",
+            Self::Lent(..) => "the key of a word",
         }
     }
 
@@ -130,11 +153,18 @@ impl Frame {
             Self::Atomic(spot, update) => atomic(ATOMIC, spot, update),
             Self::Fetch(spot, update) => atomic(FETCH, spot, update),
             Self::Flush => long(&[first(FLUSH)]),
-            Self::Reply(Reply { value, refused, refused_earlier }) => {
-                let refusals = u64::from(refused) | u64::from(refused_earlier) << 1;
+            Self::Reply(Reply { value, refused, refused_earlier, interrupted }) => {
+                let refusals = u64::from(refused)
+                    | u64::from(refused_earlier) << 1
+                    | u64::from(interrupted) << 2;
                 least([first(REPLY), value, refusals])
             }
             Self::Wake => long(&[first(WAKE)]),
+            Self::Borrow(spot) => long(&[first(BORROW), spot.window.0, spot.offset]),
+            Self::Lent(spot, Lease { address, key, rail }) => {
+                let way = u64::from(key) | u64::from(rail) << 32;
+                long(&[first(LENT), spot.window.0, spot.offset, address, way])
+            }
         }
     }
 
@@ -165,6 +195,7 @@ impl Frame {
                 value: window,
                 refused: offset & 1 != 0,
                 refused_earlier: offset & 2 != 0,
+                interrupted: offset & 4 != 0,
             }),
             _ if !payload.is_empty() => return Err(Violation("a control frame has a payload")),
             GET => Self::Get(spot, operand.try_into().map_err(|_| UNKNOWN)?),
@@ -172,6 +203,11 @@ impl Frame {
             FETCH => Self::Fetch(spot, update()?),
             FLUSH => Self::Flush,
             WAKE => Self::Wake,
+            BORROW => Self::Borrow(spot),
+            LENT => {
+                let (key, rail) = (expected as u32, (expected >> 32) as u8);
+                Self::Lent(spot, Lease { address: operand, key, rail })
+            }
             _ => return Err(UNKNOWN),
         };
         Ok((frame, payload))

@@ -20,7 +20,7 @@ mod target;
 mod tests;
 
 pub(crate) use access::{Access, Action, Buffers, Bypass, Ending, Payload, Ways};
-pub(crate) use frame::{Frame, Operator, Reply, Spot, Update, Width, WindowId};
+pub(crate) use frame::{Frame, Lease, Operator, Reply, Spot, Update, Width, WindowId};
 pub(crate) use origin::Origin;
 pub(crate) use target::Windows;
 

@@ -46,11 +46,11 @@ impl Windows for Memory {
         self.at(spot, buffer.len()).map(|bytes| buffer.copy_from_slice(bytes))
     }
 
-    fn update(&mut self, spot: Spot, update: Update) -> Option<u64> {
-        let word = self.at(spot, 8)?.first_chunk_mut()?;
+    fn update(&mut self, spot: Spot, update: Update) -> Result<u64, WindowError> {
+        let word = self.at(spot, 8).and_then(<[u8]>::first_chunk_mut).ok_or(WindowError::Stale)?;
         let old = u64::from_le_bytes(*word);
         *word = old.wrapping_add(update.operand).to_le_bytes();
-        Some(old)
+        Ok(old)
     }
 }
 
@@ -79,7 +79,7 @@ impl Host {
             Action::Put(_) => self.memory.write(spot, &buffer[range]).map(|()| 0),
             Action::Get(_) => self.memory.read(spot, &mut buffer[range]).map(|()| 0),
             Action::Atomic(update) | Action::Fetch(update) | Action::Signal(update) => {
-                self.memory.update(spot, update)
+                self.memory.update(spot, update).ok()
             }
         }
     }
@@ -115,6 +115,10 @@ impl Ways<Way> for Host {
 
     fn may_bypass(&self, access: &Access<Way>) -> bool {
         access.window != Way::Lane
+    }
+
+    fn is_for_card(&self, _: &Access<Way>) -> bool {
+        false
     }
 
     fn prefers_lane(&self, access: &Access<Way>) -> bool {
@@ -246,7 +250,7 @@ pub(crate) fn play(choices: &[u8]) {
                 } else {
                     // The engine maps a signal only if it maps the put.
                     let way = if way == Way::Direct { way } else { Way::Lane };
-                    serial.update(spot, Update::add(1));
+                    serial.update(spot, Update::add(1)).unwrap();
                     pair.start(&[put, (way, spot, Action::Signal(Update::add(1)))])
                 }
             }

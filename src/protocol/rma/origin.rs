@@ -2,7 +2,8 @@
 //!
 //! Steps begin in order, but may end out of it: the lane keeps order among frames, a direct copy is
 //! over when it returns, and transfers are ordered against nothing. So a fence waits for the
-//! transfers, and then holds back whatever would pass frames that the target has yet to serve.
+//! transfers, and then holds back whatever would pass frames that the target has yet to serve. Atomics keep their
+//! order, so those by a card and those in the lane wait for each other.
 
 use std::{collections::VecDeque, mem::take, ops::Range};
 
@@ -60,7 +61,13 @@ pub(crate) struct Origin<W> {
     /// The cost of those replies.
     asked_cost: usize,
     transfers: usize,
-    /// One of them has been a put, since the last read back.
+    /// How many of them are atomics.
+    atomics: usize,
+    /// Those that were never carried out, oldest first. They take the lane once the others have ended.
+    withdrawn: Vec<Access<W>>,
+    /// An atomic may be among the frames that are unserved.
+    has_sent_atomic: bool,
+    /// A transfer has been a put, since the last read back.
     wrote: bool,
     /// A frame with no reply has been sent since the last that has one.
     unconfirmed: bool,
@@ -86,6 +93,9 @@ impl<W> Default for Origin<W> {
             asked: VecDeque::new(),
             asked_cost: 0,
             transfers: 0,
+            atomics: 0,
+            withdrawn: Vec::new(),
+            has_sent_atomic: false,
             wrote: false,
             unconfirmed: false,
             fenced: false,
@@ -178,6 +188,32 @@ impl<W: Copy> Origin<W> {
         self.end_failing(buffers);
     }
 
+    /// Takes the outcome of an atomic that was [`Launched`](Bypass::Launched): `None` if it is certain not to have been
+    /// carried out, and otherwise it is never repeated.
+    pub(crate) fn on_atomic(
+        &mut self,
+        access: Access<W>,
+        outcome: Option<Result<u64, WindowError>>,
+        buffers: &mut impl Buffers,
+    ) {
+        (self.transfers, self.atomics) = (self.transfers - 1, self.atomics - 1);
+        match outcome {
+            None => self.withdrawn.push(access),
+            Some(outcome) => {
+                if let (Err(error), false) = (outcome, access.action.reads()) {
+                    self.defer(error);
+                }
+                let ending = outcome.map_or_else(Ending::Failed, Ending::Done);
+                self.end_part(access.op, ending, buffers);
+            }
+        }
+        if self.atomics == 0 && !self.withdrawn.is_empty() {
+            self.withdrawn.drain(..).rev().for_each(|it| self.steps.push_front(Step::Access(it)));
+            self.declined = false;
+        }
+        self.end_failing(buffers);
+    }
+
     /// Takes back a transfer that has moved nothing that matters, and does `rest` in its place, before all else.
     pub(crate) fn repeat(&mut self, rest: Access<W>) {
         self.transfers -= 1;
@@ -206,15 +242,17 @@ impl<W: Copy> Origin<W> {
         self.asked.pop_front();
         self.asked_cost -= reply_cost(range.len());
         self.fenced &= !self.is_served();
+        self.has_sent_atomic &= !self.is_served();
+        let error = if reply.interrupted { WindowError::Interrupted } else { WindowError::Stale };
         if reply.refused_earlier {
-            self.defer(WindowError::Stale);
+            self.defer(error);
         }
         let Some(op) = op else { return Ok(()) };
         if !payload.is_empty() {
             buffers.write(op, range.start, payload);
         }
         let ending = match reply.refused {
-            true => Ending::Failed(WindowError::Stale),
+            true => Ending::Failed(error),
             false => Ending::Done(reply.value),
         };
         self.end_part(op, ending, buffers);
@@ -238,13 +276,14 @@ impl<W: Copy> Origin<W> {
                 .for_each(|op| self.fail(op, buffers));
         }
         let queued = take(&mut self.steps).into_iter().filter_map(|step| step.op());
+        let queued = queued.chain(take(&mut self.withdrawn).into_iter().map(|access| access.op));
         for op in take(&mut self.asked).into_iter().filter_map(|(op, _)| op).chain(queued) {
             self.end_part(op, Ending::Lost, buffers);
         }
         let (mut unfinished, transfers) = (take(&mut self.unfinished), self.transfers);
         unfinished.values_mut().for_each(|op| op.ending = Ending::Lost);
         let failing = take(&mut self.failing);
-        *self = Self { unfinished, transfers, failing, ..Self::default() };
+        *self = Self { unfinished, transfers, atomics: self.atomics, failing, ..Self::default() };
     }
 
     fn end_failing(&mut self, buffers: &mut impl Buffers) {
@@ -316,7 +355,11 @@ impl<W: Copy> Origin<W> {
         }
         let is_choice = !self.declined && ways.prefers_lane(access);
         if !is_choice && !self.declined && ways.may_bypass(access) {
-            if self.fenced {
+            let is_for_card = ways.is_for_card(access);
+            if is_for_card && !self.withdrawn.is_empty() {
+                return Err(Held::ForNews);
+            }
+            if self.fenced || (is_for_card && self.has_sent_atomic) {
                 self.await_service(ways)?;
             }
             match ways.bypass(access) {
@@ -332,11 +375,21 @@ impl<W: Copy> Origin<W> {
                     }
                     return Ok(Ending::Done(0));
                 }
+                Bypass::Launched => {
+                    access.done = access.action.len();
+                    (self.transfers, self.atomics) = (self.transfers + 1, self.atomics + 1);
+                    self.add_part(access.op);
+                    return Ok(Ending::Done(0));
+                }
                 Bypass::Stale => return Ok(Ending::Failed(WindowError::Stale)),
                 Bypass::Later => return Err(Held::ForATurn),
                 Bypass::Wait => return Err(Held::ForNews),
                 Bypass::Declined => self.declined = true,
             }
+        }
+        let is_atomic = !access.action.is_copy();
+        if is_atomic && self.atomics != 0 {
+            return Err(Held::ForNews);
         }
         let (op, spot, range) = (access.op, access.next_spot(), access.next(frame_payload));
         let mut post = |frame, payload| {
@@ -364,6 +417,7 @@ impl<W: Copy> Origin<W> {
         }?;
         // A bypass would have been over by now, so none may pass it.
         self.fenced |= is_choice;
+        self.has_sent_atomic |= is_atomic;
         access.done = range.end;
         Ok(Ending::Done(0))
     }

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use super::{Frame, Payload, REPLY_BUDGET, Reply, Spot, Update, Ways, reply_cost};
-use crate::protocol::wire::Violation;
+use crate::{error::WindowError, protocol::wire::Violation};
 
 /// The worker's windows. Each call checks the spot, and does nothing if it is no place in one.
 pub(crate) trait Windows {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Option<()>;
     fn read(&mut self, spot: Spot, buffer: &mut [u8]) -> Option<()>;
     /// Returns the old value.
-    fn update(&mut self, spot: Spot, update: Update) -> Option<u64>;
+    fn update(&mut self, spot: Spot, update: Update) -> Result<u64, WindowError>;
 }
 
 #[derive(Debug, Default)]
@@ -20,6 +20,7 @@ pub(super) struct Target {
     /// Their cost.
     held: usize,
     refused_earlier: bool,
+    interrupted: bool,
 }
 
 impl Target {
@@ -33,7 +34,7 @@ impl Target {
         match request {
             Frame::Put(spot) => self.refused_earlier |= windows.write(spot, payload).is_none(),
             Frame::Atomic(spot, update) => {
-                self.refused_earlier |= windows.update(spot, update).is_none();
+                self.refused_earlier |= self.update(spot, update, windows).is_none();
             }
             Frame::Get(_, len) if len as usize > frame_payload => {
                 return Err(Violation("a get asks for more than a frame holds"));
@@ -41,7 +42,10 @@ impl Target {
             Frame::Get(spot, len) => {
                 self.answer(len as usize, |room| windows.read(spot, room).map(|()| 0))?;
             }
-            Frame::Fetch(spot, update) => self.answer(0, |_| windows.update(spot, update))?,
+            Frame::Fetch(spot, update) => {
+                let old = self.update(spot, update, windows);
+                self.answer(0, |_| old)?;
+            }
             Frame::ConfirmedPut(spot) => {
                 // As for any put, the next flush reports a refusal too.
                 let written = windows.write(spot, payload);
@@ -49,9 +53,15 @@ impl Target {
                 self.answer(0, |_| written.map(|()| 0))?;
             }
             Frame::Flush => self.answer(0, |_| Some(0))?,
-            Frame::Wake | Frame::Reply(_) => {}
+            Frame::Wake | Frame::Reply(_) | Frame::Borrow(_) | Frame::Lent(..) => {}
         }
         Ok(())
+    }
+
+    fn update(&mut self, spot: Spot, update: Update, windows: &mut impl Windows) -> Option<u64> {
+        let old = windows.update(spot, update);
+        self.interrupted |= old == Err(WindowError::Interrupted);
+        old.ok()
     }
 
     fn answer(
@@ -67,7 +77,13 @@ impl Target {
         let bytes = if value.is_some() { bytes } else { Vec::new() };
         self.held += reply_cost(bytes.len());
         let refused_earlier = std::mem::take(&mut self.refused_earlier);
-        let reply = Reply { value: value.unwrap_or(0), refused: value.is_none(), refused_earlier };
+        let interrupted = std::mem::take(&mut self.interrupted);
+        let reply = Reply {
+            value: value.unwrap_or(0),
+            refused: value.is_none(),
+            refused_earlier,
+            interrupted,
+        };
         self.replies.push_back((reply, bytes));
         Ok(())
     }

@@ -72,7 +72,13 @@ struct Census {
 
 impl Budget {
     pub(super) fn new(seats: usize) -> Self {
-        Self { seats, seated: Vec::new(), vacating: 0, queues: Default::default(), next: Caller::Peer }
+        Self {
+            seats,
+            seated: Vec::new(),
+            vacating: 0,
+            queues: Default::default(),
+            next: Caller::Peer,
+        }
     }
 
     pub(super) fn has_queue(&self) -> bool {
@@ -104,7 +110,9 @@ impl Network {
             }
             _ => return !seat.is_withheld(),
         }
-        if self.budget.seated.len() + self.budget.vacating < self.budget.seats / 2 && !self.budget.has_queue() {
+        if self.budget.seated.len() + self.budget.vacating < self.budget.seats / 2
+            && !self.budget.has_queue()
+        {
             self.seat(peer, caller);
             return true;
         }

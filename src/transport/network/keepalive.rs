@@ -243,12 +243,16 @@ impl Network {
         let state = &mut self.peers[peer];
         state.outbound.lose_link(at);
         let link = &mut state.links[at];
+        // One that was never bound has received nothing.
+        let is_drained = is_drained || !link.is_bound();
         let pairs = link.pair().into_iter().chain(link.keepalive.take());
         let end = pairs.map(|pair| self.pairs.halt(pair, is_drained)).min();
         if link.is_bound() {
             link.in_doubt.begin(link.their_epoch, self.pairs.nic.now());
         }
         (link.phase, link.attempts) = (Phase::Down, 0);
+        let rail = link.path.rail;
+        self.withdraw_atomics(peer, rail);
         self.wake_at(end.unwrap_or(Duration::MAX));
     }
 

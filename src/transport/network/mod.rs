@@ -6,6 +6,7 @@
 //! those of the others. All I/O is behind [`Nic`].
 
 mod admit;
+mod atomics;
 mod budget;
 mod close;
 mod connect;

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     protocol::PeerId,
     rdma::{
+        atomics::CardAtomic,
         nic::{Fault, QueuePair, Span, Work},
         registry::{Keys, Pinned},
     },
@@ -33,6 +34,8 @@ const IDLE_FACTOR: f64 = 30.0;
 pub(crate) enum Direction {
     Read,
     Write,
+    /// Our 8 bytes get the old value. It takes the one rail that is named, whose link must be open.
+    Atomic(CardAtomic),
 }
 
 #[derive(Debug)]
@@ -56,10 +59,12 @@ pub(crate) struct TransferId(u64);
 pub(crate) enum TransferError {
     /// The keys do not cover the bytes.
     Refused,
-    /// A link failed under a write, which may or may not have arrived. It cannot arrive later.
+    /// A link failed under a write or an atomic, which may or may not have arrived. It cannot arrive later.
     Unknown,
     /// The peer has been left, or no rail reaches it.
     Unreachable,
+    /// An atomic's link has closed, and it is certain not to have been carried out.
+    Withdrawn,
 }
 
 /// Part of a transfer.
@@ -101,6 +106,10 @@ impl Transfers {
         self.running.values().any(|running| running.peer == peer)
     }
 
+    pub(super) fn of(&self, chunk: Chunk) -> &Transfer {
+        &self.running[&chunk.transfer].transfer
+    }
+
     pub(super) fn settle(&mut self, chunk: Chunk, result: Result<(), TransferError>) {
         let Some(running) = self.running.get_mut(&chunk.transfer) else { return };
         running.error = running.error.or(result.err());
@@ -116,7 +125,7 @@ impl Network {
     /// Starts a transfer with a known peer. Its end comes from [`next_ended`](Self::next_ended).
     ///
     /// # Safety
-    /// Until then our bytes stay valid, and for a read, nothing else touches them unless they mean
+    /// Until then our bytes stay valid, and for a read or an atomic, nothing else touches them unless they mean
     /// nothing. A read that fails may leave anything there.
     pub(crate) unsafe fn start(&mut self, peer: PeerId, transfer: Transfer) -> TransferId {
         self.transfers.count += 1;
@@ -200,7 +209,7 @@ impl Network {
                 return;
             };
             let mut chunk = Chunk { len, sentinel: None, ..rest };
-            if transfer.direction == Direction::Read
+            if transfer.direction != Direction::Write
                 && self.pairs.nic.rails()[usize::from(pair.rail)].software
             {
                 self.transfers.sentinels += 1;
@@ -214,6 +223,9 @@ impl Network {
             let key = transfer.theirs.by_rail[usize::from(state.links[at].path.their_rail)];
             let work = match transfer.direction {
                 Direction::Read => Work::Read(ours, Span { address, key, ..ours }),
+                Direction::Atomic(atomic) => {
+                    Work::Atomic(ours, Span { address, key, ..ours }, atomic)
+                }
                 Direction::Write => Work::Write(ours, Span { address, key, ..ours }),
             };
             // SAFETY: the transfer holds the registration, and by `start` the bytes, until every
@@ -250,6 +262,7 @@ impl Network {
         let link = &mut state.links[at];
         link.throughput.end(chunk.len, self.pairs.nic.now(), result.is_ok());
         let may_repeat = transfer.direction == Direction::Read || self.pairs.was_refused(on);
+        let is_atomic = matches!(transfer.direction, Direction::Atomic(_));
         let (peer, may_land) = (*peer, !may_repeat && matches!(result, Err(Fault::Link(_))));
         let result = match (result, *error) {
             (Ok(()), _) => {
@@ -261,6 +274,7 @@ impl Network {
             (Err(_), Some(error)) => Err(error),
             (Err(Fault::Access), _) => Err(TransferError::Refused),
             (Err(Fault::Link(_)), _) if !may_repeat => Err(TransferError::Unknown),
+            (Err(Fault::Link(_)), _) if is_atomic => Err(TransferError::Withdrawn),
             (Err(Fault::Link(_)), _) => {
                 state.pending.push_front(chunk);
                 state.pending_bytes += chunk.len;

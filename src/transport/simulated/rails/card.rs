@@ -8,13 +8,14 @@ use rustc_hash::FxHashMap;
 use super::{
     Body, Cards, Command, End, Entry, FIRST_LID, Limits, Packet, PairId,
     pins::Use,
-    reliable::{FLUSHED, Pair, Peer, Request, local},
+    reliable::{FLUSHED, Pair, Peer, Request, is_answered, local},
 };
 use crate::{
     rdma::{
+        atomics::{AtomicLoopback, CardAtomic},
         nic::{
             Arrived, Completion, LONGEST_DATAGRAM, LONGEST_FRAME, MOST_QUEUE_PAIRS, Nic, QueuePair,
-            Rail, SEND_QUEUE, Work, slots_for,
+            Rail, SEND_QUEUE, Span, Work, slots_for,
         },
         rail::{Gid, Path, RailAddress},
         registry::Registry,
@@ -49,6 +50,7 @@ impl Card {
             queue_pairs: MOST_QUEUE_PAIRS,
             speed,
             software,
+            has_atomics: true,
         };
         let addresses = &port.medium.addresses[port.rank].rails;
         let rails = speeds.zip(addresses).enumerate().map(describe).collect();
@@ -103,7 +105,7 @@ fn pair(cards: &mut Cards, end: End, number: u32) -> Result<&mut Pair, String> {
 }
 
 fn check_post(cards: &mut Cards, end: End, number: u32, id: u64, work: Work) -> Result<(), String> {
-    let (limits, is_read) = (cards.limits, |work| matches!(work, Work::Read(..)));
+    let (limits, is_read) = (cards.limits, is_answered);
     require(id < IDS, "gave a request an id with a reserved bit")?;
     if let Some(span) = local(work) {
         let longest = if matches!(work, Work::Frame(..)) { LONGEST_FRAME } else { limits.longest };
@@ -142,6 +144,10 @@ impl Nic for Card {
 
     fn port_state(&self, _: u8) -> Result<u16, String> {
         Ok(self.port.medium.lock().cards.lid(self.port.rank))
+    }
+
+    fn atomic_loopback(&self, rail: u8) -> io::Result<Box<dyn AtomicLoopback>> {
+        Ok(Box::new(Loopback { port: self.port.clone(), rail }))
     }
 
     fn send_datagram(&mut self, path: &Path, bytes: &[u8]) -> bool {
@@ -299,6 +305,23 @@ impl Nic for Card {
             let queues = &mut state.cards.ranks[self.port.rank];
             (queues.armed, queues.rung) = (true, false);
         }
+    }
+}
+
+/// It takes no time.
+#[derive(Debug)]
+struct Loopback {
+    port: Port,
+    rail: u8,
+}
+
+impl AtomicLoopback for Loopback {
+    fn apply(&mut self, word: Span, atomic: CardAtomic) -> io::Result<u64> {
+        let (rank, cards) = (self.port.rank, &mut self.port.medium.lock().cards);
+        let old = cards.pins.begin_atomic(End { rank, rail: self.rail }, word, atomic);
+        cards.pins.end_atomic(rank);
+        old.filter(|_| !cards.ranks[rank].has_lost_loopback)
+            .ok_or_else(|| io::ErrorKind::TimedOut.into())
     }
 }
 

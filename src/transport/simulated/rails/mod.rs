@@ -87,6 +87,7 @@ impl Packet {
                 Work::Frame(..) => return FrameSummary::of(&self.bytes),
                 Work::Probe => "a probe",
                 Work::Read(..) => "a request to read",
+                Work::Atomic(..) => "an atomic for the card",
                 Work::Write(..) => return FrameSummary::Bytes(self.len),
             },
             Body::Ack(..) if self.len != 0 => return FrameSummary::Bytes(self.len),
@@ -190,6 +191,8 @@ struct RankQueues {
     gone: bool,
     /// How often its ports have been given new LIDs.
     renumberings: u16,
+    /// Its atomics by loopback take effect, but then fail.
+    has_lost_loopback: bool,
     /// The most queue pairs that it has had on one rail, and the most memory that it has had pinned.
     peak: Footprint,
 }
@@ -236,6 +239,11 @@ impl Cards {
         self.ranks[rank].renumberings += 1;
     }
 
+    #[cfg(test)]
+    pub(crate) fn break_loopback(&mut self, rank: usize) {
+        self.ranks[rank].has_lost_loopback = true;
+    }
+
     fn lid(&self, rank: usize) -> u16 {
         FIRST_LID + self.ranks[rank].renumberings
     }
@@ -259,6 +267,7 @@ impl Cards {
     /// Destroys all that a rank holds, as the kernel does when a process ends.
     pub(crate) fn remove(&mut self, rank: usize) {
         self.ranks[rank].gone = true;
+        self.pins.end_atomic(rank);
         for rail in 0..self.ranks[rank].rails.len() as u8 {
             self.retry_rnr(End { rank, rail });
             *self.queues(End { rank, rail }) = Queues::default();

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::End;
 use crate::{
     rdma::{
+        atomics::CardAtomic,
         nic::{MOST_RAILS, Span},
         registry::{Access, Pinned, Pinner},
     },
@@ -21,6 +22,7 @@ pub(super) enum Use {
     OwnWrite,
     PeerRead,
     PeerWrite,
+    PeerAtomic,
 }
 
 #[derive(Debug)]
@@ -41,6 +43,8 @@ pub(super) struct Pins {
     /// As on mlx5, the last number to be freed is the next to be used.
     freed: Vec<u32>,
     locked: FxHashMap<usize, usize>,
+    /// By rank, the atomic whose word a card has read and not yet written. A CPU's change in between is lost.
+    unwritten: FxHashMap<usize, (End, Span, u64)>,
 }
 
 /// Every rail has its own keys, and the local one is not the remote one.
@@ -63,10 +67,11 @@ impl Pins {
         let permitted = match to {
             Use::OwnRead => true,
             Use::OwnWrite => region.access != Access::Source,
-            Use::PeerRead => region.access != Access::Target,
+            Use::PeerRead => !matches!(region.access, Access::Target | Access::Word),
             Use::PeerWrite => region.access == Access::Window,
+            Use::PeerAtomic => region.access == Access::Word && span.address.is_multiple_of(8),
         };
-        let remote = matches!(to, Use::PeerRead | Use::PeerWrite);
+        let remote = !matches!(to, Use::OwnRead | Use::OwnWrite);
         let allowed = permitted
             && region.rank == end.rank
             && span.key == key(region_of(span.key), end.rail, remote)
@@ -88,6 +93,28 @@ impl Pins {
         let start = self.locate(end, span, to).filter(|_| bytes.len() == span.len as usize);
         // SAFETY: as in `read`, and they are registered for writing.
         start.map(|start| unsafe { move_racy(bytes.as_ptr(), start, bytes.len()) }).is_some()
+    }
+
+    /// Returns the old value, unless the key is wrong.
+    pub(super) fn begin_atomic(&mut self, end: End, word: Span, atomic: CardAtomic) -> Option<u64> {
+        // Another card knows nothing of this one's.
+        if self.unwritten.get(&end.rank).is_some_and(|&(other, ..)| other == end) {
+            self.end_atomic(end.rank);
+        }
+        let old = u64::from_ne_bytes(self.read(end, word, Use::PeerAtomic)?.try_into().ok()?);
+        self.end_atomic(end.rank);
+        let new = match atomic {
+            CardAtomic::Add(value) => Some(old.wrapping_add(value)),
+            CardAtomic::CompareSwap { expected, new } => (old == expected).then_some(new),
+        };
+        self.unwritten.extend(new.map(|new| (end.rank, (end, word, new))));
+        Some(old)
+    }
+
+    pub(super) fn end_atomic(&mut self, rank: usize) {
+        if let Some((end, word, new)) = self.unwritten.remove(&rank) {
+            self.write(end, word, Use::PeerAtomic, &new.to_ne_bytes());
+        }
     }
 
     /// Counts a request that begins or ends.
@@ -131,6 +158,7 @@ struct Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let cards = &mut self.port.medium.lock().cards;
+        cards.pins.end_atomic(self.port.rank);
         let Some(MrEntry { rank, bytes, holds, .. }) = cards.pins.regions.remove(&self.region)
         else {
             return;

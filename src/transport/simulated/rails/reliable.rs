@@ -6,7 +6,10 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{Attempt, Body, Cards, Command, End, Entry, Packet, PairId, Timer, pins::Use};
-use crate::rdma::nic::{Fault, RETRY_SPAN, Span, Work};
+use crate::rdma::{
+    atomics::CardAtomic,
+    nic::{Fault, RETRY_SPAN, Span, Work},
+};
 
 /// The first try, and three more.
 const TRIES: u32 = 4;
@@ -49,6 +52,8 @@ pub(super) struct Pair {
     waiting: bool,
     /// Rounds lost since the last answer.
     losses: u32,
+    /// The last atomics' sequence numbers and old values, with which their duplicates are answered.
+    answers: VecDeque<(u32, u64)>,
 }
 
 impl Pair {
@@ -92,12 +97,20 @@ fn ahead(sequence: u32, of: u32) -> u32 {
 }
 
 fn source(work: Work) -> Option<Span> {
-    local(work).filter(|_| !matches!(work, Work::Read(..)))
+    local(work).filter(|_| !is_answered(work))
+}
+
+/// Whether its acknowledgement brings bytes.
+pub(super) fn is_answered(work: Work) -> bool {
+    matches!(work, Work::Read(..) | Work::Atomic(..))
 }
 
 pub(super) fn local(work: Work) -> Option<Span> {
     match work {
-        Work::Frame(span, _) | Work::Read(span, _) | Work::Write(span, _) => Some(span),
+        Work::Frame(span, _)
+        | Work::Read(span, _)
+        | Work::Write(span, _)
+        | Work::Atomic(span, ..) => Some(span),
         Work::Probe => None,
     }
 }
@@ -150,6 +163,7 @@ impl Cards {
 
     /// The packet has not arrived, or was not answered.
     pub(crate) fn lose(&mut self, packet: &Packet) {
+        self.pins.end_atomic(packet.from.rank);
         let (Body::Request(attempt, _) | Body::Ack(attempt, _) | Body::Nak(attempt)) = packet.body
         else {
             return;
@@ -165,6 +179,14 @@ impl Cards {
     }
 
     pub(crate) fn deliver(&mut self, packet: Packet) {
+        // What a card has sent since an atomic finds that in memory, and so does any other access through it.
+        self.pins.end_atomic(packet.from.rank);
+        if matches!(
+            packet.body,
+            Body::Request(Attempt { work: Work::Read(..) | Work::Write(..), .. }, _)
+        ) {
+            self.pins.end_atomic(packet.to.rank);
+        }
         if packet.lid != self.lid(packet.to.rank) {
             return self.lose(&packet);
         }
@@ -233,12 +255,20 @@ impl Cards {
         if !fresh && ahead(attempt.sequence, expected) < SEQUENCES / 2 {
             return self.lose(&packet);
         }
-        let (mut body, mut len) = (Body::Ack(attempt, id), 0);
+        let (mut body, mut len, mut bytes) = (Body::Ack(attempt, id), 0, Vec::new());
         match attempt.work {
             Work::Read(..) if reads > peer.reads => {
                 self.breach(packet.from.rank, "allows itself more reads than its peer does");
             }
             Work::Read(to, _) => len = to.len as usize,
+            Work::Atomic(_, word, atomic) => {
+                match self.answer(id, attempt.sequence, fresh, word, atomic) {
+                    Some(old) => (len, bytes) = (size_of::<u64>(), old.to_ne_bytes().into()),
+                    None if fresh => body = self.refuse(id, attempt),
+                    // Its requester has long had the answer.
+                    None => return,
+                }
+            }
             // A duplicate is acknowledged again, and nothing else.
             _ if !fresh => {}
             Work::Probe => {}
@@ -262,14 +292,23 @@ impl Cards {
             pair.expected = (expected + 1) % SEQUENCES;
         }
         let (from, to) = (packet.to, packet.from);
-        self.commands.push(Command::Send(Packet {
-            from,
-            to,
-            len,
-            lid: peer.lid,
-            body,
-            bytes: Vec::new(),
-        }));
+        self.commands.push(Command::Send(Packet { from, to, len, lid: peer.lid, body, bytes }));
+    }
+
+    fn answer(
+        &mut self,
+        by: PairId,
+        sequence: u32,
+        fresh: bool,
+        word: Span,
+        atomic: CardAtomic,
+    ) -> Option<u64> {
+        if fresh {
+            let (old, pair) = (self.pins.begin_atomic(by.end, word, atomic)?, self.pair(by)?);
+            pair.answers.push_front((sequence, old));
+            pair.answers.truncate(pair.peer?.reads.into());
+        }
+        self.pair(by)?.answers.iter().find(|answer| answer.0 == sequence).map(|answer| answer.1)
     }
 
     /// Receiver not ready. That is an answer, so it uses up no retry.
@@ -292,13 +331,13 @@ impl Cards {
         let Some(pair) = self.working(attempt.pair) else { return };
         let Some(at) = pair.place(attempt) else { return };
         // The answer to an earlier read has been lost.
-        if pair.queue.range(..at).any(|request| matches!(request.work, Work::Read(..))) {
+        if pair.queue.range(..at).any(|request| is_answered(request.work)) {
             return;
         }
         pair.losses = 0;
         (0..at).for_each(|_| self.retire(attempt.pair, Ok(())));
         let Some(bytes) = bytes else { return self.fail(attempt.pair, Fault::Access) };
-        if let Work::Read(to, _) = attempt.work {
+        if let Work::Read(to, _) | Work::Atomic(to, ..) = attempt.work {
             self.pins.write(attempt.pair.end, to, Use::OwnWrite, bytes);
         }
         self.retire(attempt.pair, Ok(()));
