@@ -72,14 +72,7 @@ fn an_all_to_all_keeps_within_any_budget_with_no_fault() {
             Ok(stats.flat_map(|it| it.rails).map(|rail| rail.failures).sum::<u64>())
         });
         let run = run.unwrap();
-        assert_eq!(
-            most_queue_pairs(&run),
-            queue_pairs,
-            "{sim:?} {:?} {:?} {:?}",
-            run.results,
-            run.footprints,
-            run.elapsed
-        );
+        assert_eq!(most_queue_pairs(&run), queue_pairs, "{sim:?}");
         assert!(run.results.iter().all(|&failures| failures == Some(0)), "{sim:?}");
     }
 }

@@ -55,8 +55,6 @@ pub(super) struct Budget {
     seats: usize,
     /// Some may have gone since the last census.
     seated: Vec<PeerId>,
-    /// The seats of peers whose queue pairs have closed, but are not destroyed yet.
-    pub(super) vacating: usize,
     /// By [`Caller`]. An entry counts only while its peer's seat agrees.
     queues: [VecDeque<PeerId>; 2],
     /// The queues take turns, so that neither starves.
@@ -67,18 +65,13 @@ pub(super) struct Budget {
 struct Census {
     taken: usize,
     unanswered: usize,
+    /// Those that will be free soon.
     draining: usize,
 }
 
 impl Budget {
     pub(super) fn new(seats: usize) -> Self {
-        Self {
-            seats,
-            seated: Vec::new(),
-            vacating: 0,
-            queues: Default::default(),
-            next: Caller::Peer,
-        }
+        Self { seats, seated: Vec::new(), queues: Default::default(), next: Caller::Peer }
     }
 
     pub(super) fn has_queue(&self) -> bool {
@@ -87,7 +80,6 @@ impl Budget {
 
     pub(super) fn unseat(&mut self, peer: PeerId) {
         self.seated.retain(|&other| other != peer);
-        self.vacating += 1;
     }
 
     /// How many of a queue could be seated, if there were room.
@@ -110,7 +102,7 @@ impl Network {
             }
             _ => return !seat.is_withheld(),
         }
-        if self.budget.seated.len() + self.budget.vacating < self.budget.seats / 2
+        if self.budget.seated.len() + self.pairs.most_halted() < self.budget.seats / 2
             && !self.budget.has_queue()
         {
             self.seat(peer, caller);
@@ -196,7 +188,7 @@ impl Network {
     fn census(&mut self) -> Census {
         self.budget.seated.retain(|&peer| self.peers.get(peer).is_some_and(Peer::is_active));
         let is_recent = |time: Duration| self.last_tick < time + self.timeout / 8;
-        let vacating = self.budget.vacating;
+        let vacating = self.pairs.most_halted();
         let mut census = Census { taken: vacating, unanswered: 0, draining: vacating };
         for state in self.budget.seated.iter().map(|&peer| &self.peers[peer]) {
             match state.seat {

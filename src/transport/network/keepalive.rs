@@ -49,8 +49,8 @@ impl Network {
 
     pub(super) fn run_timers(&mut self) {
         self.timer = Duration::MAX;
-        if self.budget.vacating != 0 {
-            // Their last frames came before the word that the peer had drained, but perhaps on another rail.
+        if self.pairs.next_destruction() <= self.last_tick {
+            // A resting peer's last frames came before the word that it had drained, but perhaps on another rail.
             self.poll_all();
         }
         while let Some(pair) = self.pairs.destroy_next(self.last_tick) {
@@ -59,7 +59,6 @@ impl Network {
             self.on_done(pair, u64::MAX, Err(Fault::Link("its queue pair was destroyed")));
             self.pairs.forget(pair);
         }
-        self.budget.vacating = 0;
         if self.budget.has_queue() {
             self.review_seats();
         }

@@ -214,6 +214,13 @@ impl Pairs {
         }
     }
 
+    /// How many wait to be destroyed, on the rail that has most of those.
+    pub(super) fn most_halted(&self) -> usize {
+        let mut counts = [0; MOST_RAILS];
+        self.halted.iter().for_each(|(_, pair)| counts[usize::from(pair.rail)] += 1);
+        counts.into_iter().fold(0, usize::max)
+    }
+
     pub(super) fn next_destruction(&self) -> Duration {
         self.halted.front().map_or(Duration::MAX, |&(end, _)| end)
     }
