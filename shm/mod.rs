@@ -21,6 +21,7 @@ pub(crate) mod preempted;
 pub(crate) mod racy;
 pub mod ring;
 pub(crate) mod segment;
+pub(crate) mod signals;
 pub(crate) mod socket;
 pub(crate) mod xpmem;
 pub(crate) mod yama;

@@ -7,7 +7,7 @@
 use std::{
     cell::Cell,
     io,
-    mem::{self, ManuallyDrop, MaybeUninit},
+    mem::{self, ManuallyDrop},
     ptr,
     sync::{
         Arc, Mutex, MutexGuard, Once, PoisonError,
@@ -28,6 +28,7 @@ use crate::shm::{
     alarm::Wakeup,
     fork::Origin,
     poller::{Echo, Poller},
+    signals::with_signals_blocked,
 };
 
 /// The pause between two looks at an owner that is there doubles from the first of these. It ends at the
@@ -211,19 +212,6 @@ fn lock() -> MutexGuard<'static, Option<Service>> {
     // A forked child has neither the thread nor the workers' memory.
     mem::forget(service.take_if(|service| service.origin.is_ancestor()));
     service
-}
-
-/// A new thread starts with its maker's mask.
-fn with_signals_blocked<R>(spawn: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let result = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        result
-    }
 }
 
 /// A fork waits for the visit that is under way, whose locks would stay held in the child. An exit ends
