@@ -9,6 +9,7 @@ mod verbs;
 mod verbs;
 
 pub(crate) mod atomics;
+mod cache;
 pub(crate) mod nic;
 pub(crate) mod rail;
 pub(crate) mod registry;
@@ -42,6 +43,24 @@ pub struct Port {
     pub software: bool,
     /// Why it is not a rail, and what would make it one.
     pub unused: Option<String>,
+}
+
+/// A context's registration cache, which keeps ordinary memory registered between messages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// The most bytes that it holds. Zero if there is no cache.
+    pub bound: usize,
+    /// Why there is none, so that ordinary memory is registered for each message.
+    pub unused: Option<String>,
+    /// The registrations that it holds now.
+    pub entries: usize,
+    /// Their bytes.
+    pub bytes: usize,
+    /// How often an operation has found its memory registered.
+    pub hits: u64,
+    /// How often ordinary memory has been registered, whether or not it was then kept.
+    pub misses: u64,
 }
 
 /// Every RDMA port of this machine, and for each that a context with `config` would not use, why.

@@ -1,11 +1,12 @@
 //! Registered memory.
 //!
-//! A registration is owned by a heap buffer or a registered slice, and ends with it. The table only
-//! maps an address to its living owner, so unlike a registration cache it cannot go stale.
+//! A heap buffer or a registered slice owns its registration, which ends with it. The table here only
+//! maps an address to its living owner, so it cannot go stale. Other memory is left to the cache.
 
 use std::{
     collections::BTreeMap,
     fmt, io,
+    ops::Range,
     sync::{
         Arc, OnceLock, PoisonError, RwLock,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -17,8 +18,12 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::rail::MOST_RAILS;
-use crate::codec::take;
+use super::{
+    CacheStats,
+    cache::{self, Cache},
+    rail::MOST_RAILS,
+};
+use crate::{codec::take, config::Config};
 
 /// The first IOVA given to a window. It is above the process's own addresses.
 const FIRST_WINDOW: u64 = 1 << 48;
@@ -117,6 +122,8 @@ struct Entry {
     start: usize,
     len: usize,
     access: Access,
+    /// Its owner lends it for one call, so its registration may as well come from the cache.
+    is_brief: bool,
     pinned: OnceLock<Arc<Pinned>>,
 }
 
@@ -127,13 +134,33 @@ pub(crate) struct Registry {
     entries: RwLock<BTreeMap<usize, Arc<Entry>>>,
     /// Relaxed: it only hands out numbers.
     next_window: AtomicU64,
+    /// Or why there is none.
+    cache: Result<Cache, String>,
+    /// Relaxed, both: they only count, for [`CacheStats`].
+    hits: AtomicU64,
+    misses: AtomicU64,
 }
 
 impl Registry {
-    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
+    /// For simulated devices. It has no cache, whose hits would depend on the real allocator.
+    #[cfg_attr(not(feature = "sim"), allow(dead_code))]
     pub(crate) fn new(pinner: impl Pinner + 'static) -> Arc<Self> {
-        let next_window = FIRST_WINDOW.into();
-        Arc::new(Self { pinner: Box::new(pinner), entries: RwLock::default(), next_window })
+        Self::with(Box::new(pinner), Err("the devices are simulated".into()))
+    }
+
+    /// It has a cache, if the settings want one and the machine can keep it from going stale.
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
+    pub(crate) fn caching(pinner: impl Pinner + 'static, config: &Config) -> Arc<Self> {
+        let cache = Cache::new(config, &pinner).map_err(|why| why.to_string());
+        if let Err(why) = &cache {
+            config.log.info(format_args!("ordinary memory is registered for each message: {why}"));
+        }
+        Self::with(Box::new(pinner), cache)
+    }
+
+    fn with(pinner: Box<dyn Pinner>, cache: Result<Cache, String>) -> Arc<Self> {
+        let (entries, next_window) = (RwLock::default(), FIRST_WINDOW.into());
+        Arc::new(Self { pinner, entries, next_window, cache, hits: 0.into(), misses: 0.into() })
     }
 
     /// Registers bytes for as long as the result is held. An error names the limit, if that is why.
@@ -148,7 +175,75 @@ impl Registry {
         } else {
             0
         };
-        self.pinner.pin(address, len, access, shift).map(Arc::new).map_err(name_limit)
+        self.with_eviction(|| self.pinner.pin(address, len, access, shift)).map(Arc::new)
+    }
+
+    /// Runs a step that locks memory. If there is no room for it, the cache gives up what is idle,
+    /// and it runs again. An error names the limit, if that is why.
+    pub(crate) fn with_eviction<T>(
+        &self,
+        mut step: impl FnMut() -> io::Result<T>,
+    ) -> io::Result<T> {
+        match (step(), &self.cache) {
+            (Err(error), Ok(cache)) if error.kind() == io::ErrorKind::OutOfMemory => {
+                cache.evict_idle();
+                step()
+            }
+            (result, _) => result,
+        }
+        .map_err(name_limit)
+    }
+
+    /// The cache's registration of an operation's bytes, if it has one.
+    pub(crate) fn find_cached(&self, address: usize, len: usize) -> Option<Arc<Pinned>> {
+        let pinned = self.cache.as_ref().ok()?.find(address, len)?;
+        self.hits.fetch_add(1, Relaxed);
+        Some(pinned)
+    }
+
+    /// The same, and makes one if the cache can keep it.
+    pub(crate) fn cached(&self, address: usize, len: usize) -> Option<Arc<Pinned>> {
+        self.find_cached(address, len).or_else(|| {
+            let pin =
+                |pages: Range<usize>| self.pin_missed(pages.start, pages.len(), cache::ACCESS).ok();
+            self.cache.as_ref().ok()?.add(address, len, pin)
+        })
+    }
+
+    /// The same, or else a registration that lasts only for as long as the result is held.
+    pub(crate) fn pin_ordinary(
+        &self,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> io::Result<Arc<Pinned>> {
+        self.cached(address, len).map_or_else(|| self.pin_missed(address, len, access), Ok)
+    }
+
+    fn pin_missed(&self, address: usize, len: usize, access: Access) -> io::Result<Arc<Pinned>> {
+        self.pin(address, len, access).inspect(|_| _ = self.misses.fetch_add(1, Relaxed))
+    }
+
+    /// Deregisters cached memory that has been freed. It costs a few loads if there is none.
+    pub(crate) fn sweep(&self) {
+        self.cache.iter().for_each(Cache::sweep);
+    }
+
+    /// The most bytes that the cache holds. Zero if there is none.
+    pub(crate) fn cache_bound(&self) -> usize {
+        self.cache.as_ref().map_or(0, Cache::bound)
+    }
+
+    pub(crate) fn cache_stats(&self) -> CacheStats {
+        let (entries, bytes) = self.cache.as_ref().map_or((0, 0), Cache::size);
+        CacheStats {
+            bound: self.cache_bound(),
+            unused: self.cache.as_ref().err().cloned(),
+            entries,
+            bytes,
+            hits: self.hits.load(Relaxed),
+            misses: self.misses.load(Relaxed),
+        }
     }
 
     /// mlx5 reuses a freed rkey at once. So every window gets IOVAs that no other has had, and an
@@ -161,22 +256,43 @@ impl Registry {
 
     /// Adds a buffer to the table. It is registered with the devices on first use.
     pub(crate) fn register(self: &Arc<Self>, start: usize, len: usize) -> Registration {
-        let entry = Arc::new(Entry { start, len, access: Access::Buffer, pinned: OnceLock::new() });
+        let (access, pinned) = (Access::Buffer, OnceLock::new());
+        let entry = Arc::new(Entry { start, len, access, is_brief: false, pinned });
         self.entries.write().unwrap_or_else(PoisonError::into_inner).insert(start, entry);
         Registration { registry: Arc::clone(self), start }
     }
 
     /// The same for bytes that are only borrowed, unless some are in the table already.
+    #[cfg_attr(not(feature = "ucp"), allow(dead_code))]
     pub(crate) fn register_borrowed(
         self: &Arc<Self>,
         bytes: *const [u8],
         access: Access,
     ) -> Option<Registration> {
+        self.borrow(bytes, access, false)
+    }
+
+    /// The same for the bytes of one call. Their registration stays in the cache afterwards.
+    pub(crate) fn register_for_call(
+        self: &Arc<Self>,
+        bytes: *const [u8],
+        access: Access,
+    ) -> Option<Registration> {
+        self.borrow(bytes, access, true)
+    }
+
+    fn borrow(
+        self: &Arc<Self>,
+        bytes: *const [u8],
+        access: Access,
+        is_brief: bool,
+    ) -> Option<Registration> {
         let (start, len) = (bytes.expose_provenance(), bytes.len());
         let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
         let last = entries.range(..start + len).next_back();
         last.is_none_or(|(_, entry)| entry.start + entry.len <= start).then(|| {
-            entries.insert(start, Arc::new(Entry { start, len, access, pinned: OnceLock::new() }));
+            let entry = Entry { start, len, access, is_brief, pinned: OnceLock::new() };
+            entries.insert(start, Arc::new(entry));
             Registration { registry: Arc::clone(self), start }
         })
     }
@@ -196,11 +312,14 @@ impl Registry {
         if let Some(pinned) = entry.pinned.get() {
             return Some(Ok(Arc::clone(pinned)));
         }
-        let pinned = self.pin(entry.start, entry.len, entry.access);
+        let pinned = match entry.is_brief {
+            true => self.pin_ordinary(entry.start, entry.len, entry.access),
+            false => self.pin(entry.start, entry.len, entry.access),
+        };
         Some(pinned.map(|pinned| Arc::clone(entry.pinned.get_or_init(|| pinned))))
     }
 
-    /// The buffer's registration if that can be had, and otherwise one for these bytes alone.
+    /// The buffer's registration if that can be had, and otherwise one as for ordinary memory.
     pub(crate) fn cover(
         &self,
         address: usize,
@@ -209,7 +328,7 @@ impl Registry {
     ) -> io::Result<Arc<Pinned>> {
         self.lasting(address, len)
             .and_then(Result::ok)
-            .map_or_else(|| self.pin(address, len, access), Ok)
+            .map_or_else(|| self.pin_ordinary(address, len, access), Ok)
     }
 
     fn entry(&self, address: usize, len: usize) -> Option<Arc<Entry>> {

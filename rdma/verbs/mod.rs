@@ -33,7 +33,7 @@ use super::{
     atomics::AtomicLoopback,
     nic::{Arrived, Completion, Nic, QueuePair, Rail, Work},
     rail::Path,
-    registry::{Access, Pinned, Pinner, Registry, name_limit},
+    registry::{Access, Pinned, Pinner, Registry},
 };
 use crate::config::Config;
 
@@ -63,7 +63,7 @@ impl Devices {
         let services = rails.iter().map(service).collect();
         let devices = Vec::from_iter(rails.iter().map(|rail| Arc::clone(&rail.device)));
         let sharers = config.local_ranks.unwrap_or(USUAL_SHARERS);
-        Ok(Self { rails, services, sharers, registry: Registry::new(devices) })
+        Ok(Self { rails, services, sharers, registry: Registry::caching(devices, config) })
     }
 
     pub(crate) fn ports(&self) -> Vec<Port> {
@@ -85,8 +85,8 @@ impl Devices {
                 self.services[index],
             )
         };
-        let opened: io::Result<Vec<_>> = self.rails.iter().enumerate().map(open).collect();
-        let (queues, rails): (Vec<_>, _) = opened.map_err(name_limit)?.into_iter().unzip();
+        let open_all = || self.rails.iter().enumerate().map(open).collect();
+        let (queues, rails): (Vec<_>, _) = self.registry.with_eviction(open_all)?;
         let alarms = queues.iter().map(|it: &PortQueues| it.alarm().try_clone_to_owned());
         let alarms = alarms.collect::<io::Result<_>>()?;
         let registry = Arc::clone(&self.registry);
@@ -154,7 +154,8 @@ impl Nic for Verbs {
     }
 
     fn create(&mut self, rail: u8, frames: bool) -> io::Result<QueuePair> {
-        let number = self.queues(rail).create(frames).map_err(name_limit)?;
+        let queues = &mut self.queues[usize::from(rail)];
+        let number = self.registry.with_eviction(|| queues.create(frames))?;
         Ok(QueuePair { rail, number })
     }
 

@@ -8,6 +8,7 @@ use crate::{
     engine::{Engine, Registration, rma::Exposer},
     error::{Error, Result},
     mover::Mover,
+    rdma::CacheStats,
     route::{Planner, Profile},
     shm::{fork::Origin, yama},
     transport::{
@@ -19,7 +20,8 @@ use crate::{
 /// A process's settings, topology, RDMA devices and shared heap. One is enough, and clones share it.
 ///
 /// It installs no signal handler and hooks no allocator. A process has one service thread while it has
-/// a worker, unless `NEARWIRE_SERVICE` is `off`.
+/// a worker, unless `NEARWIRE_SERVICE` is `off`. The first use of the [registration
+/// cache](Self::registration_cache) starts another, which lasts as long as the process.
 #[derive(Clone, Debug)]
 pub struct Context {
     machine: Arc<Machine>,
@@ -60,7 +62,10 @@ impl Context {
         let mut local =
             Local::new(Arc::clone(&self.machine), service.as_ref().map(|it| it.echo.clone()))?;
         let Machine { config, heap, topology, fences, .. } = &*self.machine;
-        let planner = |hcas| Planner::new(config, Arc::clone(&self.profile), topology.here(), hcas);
+        let cache = self.lanes.registry().map_or(0, |registry| registry.cache_bound());
+        let planner = |hcas| {
+            Planner::new(config, Arc::clone(&self.profile), topology.here(), hcas).with_cache(cache)
+        };
         let (planner, remote) = self.lanes.join(config, planner, &mut local)?;
         let transport = Transport::new(AnyNode::Local(local), remote);
         let engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
@@ -73,6 +78,11 @@ impl Context {
     /// Allocates `len` zero bytes in the shared heap.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         self.allocator.allocate(len)
+    }
+
+    /// What keeps ordinary memory registered between messages. `None` if there are no rails.
+    pub fn registration_cache(&self) -> Option<CacheStats> {
+        self.lanes.registry().map(|registry| registry.cache_stats())
     }
 
     /// Opens windows that any of the context's workers can be told to serve.

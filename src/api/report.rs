@@ -2,7 +2,7 @@
 
 use super::{Lane, RouteEntry, Stats, Traffic, Worker};
 use crate::{
-    error::Result, mover::Mover, protocol::PeerId, route::Way, status::Endpoint,
+    error::Result, mover::Mover, protocol::PeerId, rdma::CacheStats, route::Way, status::Endpoint,
     transport::network::RailStats,
 };
 
@@ -16,6 +16,12 @@ impl Worker {
             };
             let (process, own, place) = (std::process::id(), name(PeerId::OWN), engine.place());
             let mut text = format!("worker {} of process {process}{own}: {place}\n", self.id);
+            let cache = engine.registry().map(|registry| registry.cache_stats());
+            if let Some(CacheStats { hits, misses: misses @ 1.., bytes, bound, .. }) = cache {
+                text += &format!(
+                    "  registration cache: {hits} hits, {misses} misses, {bytes} of {bound} B\n"
+                );
+            }
             for peer in engine.peers_in_use() {
                 let stats = Stats::of(engine, peer);
                 if stats.lane == Lane::Own && stats.eager.messages == 0 {

@@ -73,6 +73,8 @@ pub struct Stats {
     pub helped_bytes: u64,
     /// Messages whose first mover gave up.
     pub fallbacks: u64,
+    /// Messages that came without their memory keys, so that reading them took a round trip more.
+    pub key_requests: u64,
     /// Messages that arrived before their receive.
     pub unexpected: u64,
     /// The payload that is held now for such messages.
@@ -129,6 +131,7 @@ impl Stats {
             eager: Traffic { messages: counts.eager_messages, bytes: counts.eager_bytes },
             helped_bytes: counters.helped_bytes,
             fallbacks: counters.fallbacks,
+            key_requests: counters.key_requests,
             unexpected: counts.unexpected,
             unexpected_bytes: counts.held_bytes,
             unhandled,

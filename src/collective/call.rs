@@ -136,7 +136,7 @@ impl<'c> Call<'c> {
         // The output goes first, since it may be the input too.
         for (bytes, access) in [(output.source(), Access::Buffer), (input, Access::Source)] {
             let registry = engine.registry().filter(|_| bytes.len() >= LEAST_REGISTERED);
-            let registration = registry.and_then(|it| it.register_borrowed(bytes.raw(), access));
+            let registration = registry.and_then(|it| it.register_for_call(bytes.raw(), access));
             collectives.registrations.extend(registration);
         }
     }

@@ -111,8 +111,13 @@ impl Transmit<'_> {
                 if let Header::Offer { len: len @ EAGER_FLOOR.., .. } = *header {
                     self.transport.note_offer(peer, len);
                 }
-                let keys = self.rendezvous.keys_for(self.transport, self.requests, peer, header);
-                (self.transport.send(peer, &head, &keys), keys.len())
+                let (keys, cached) =
+                    self.rendezvous.keys_for(self.transport, self.requests, peer, header);
+                let sent = self.transport.send(peer, &head, &keys);
+                if let Some((op, pinned)) = cached.filter(|_| sent) {
+                    self.requests.keep(self.requests.id_of(op), Box::new(pinned));
+                }
+                (sent, keys.len())
             }
         };
         self.full = !sent;

@@ -38,6 +38,7 @@ pub(crate) struct Counters {
     pub(crate) moved: ByMover<(u64, u64)>,
     pub(crate) helped_bytes: u64,
     pub(crate) fallbacks: u64,
+    pub(crate) key_requests: u64,
     pub(crate) stalls: u64,
     stalled: bool,
 }

@@ -26,6 +26,8 @@ const STAGING: f64 = 6.0;
 const TCP: (f64, f64) = (15_000.0, 3.0);
 /// Registering a plain buffer with one device: the call, and the rate at which pages are pinned.
 const REGISTRATION: (f64, f64) = (20_000.0, 80.0);
+/// Finding a plain buffer in the registration cache, at both ends. Each makes two short system calls.
+const CACHE_HITS: f64 = 600.0;
 
 /// The time for a cache line to change cores, and the rate of a stream of them.
 fn link(distance: Distance) -> (f64, f64) {
@@ -71,12 +73,14 @@ pub(super) fn by_tcp(class: Class) -> f64 {
     TCP.0 + class.longest() as f64 / TCP.1
 }
 
-/// The same by RDMA reads, on a number of `rails` that together have this `rate`.
-pub(super) fn by_rdma(class: Class, rails: u32, rate: f64) -> f64 {
+/// The same by RDMA reads, on a number of `rails` that together have this `rate`. A plain buffer that
+/// `is_cached` is taken to be used again and again.
+pub(super) fn by_rdma(class: Class, rails: u32, rate: f64, is_cached: bool) -> f64 {
     let len = class.longest() as f64;
     let registration = match class.kind {
         BufferKind::Heap => 0.0,
-        BufferKind::Private => REGISTRATION.0 + len / REGISTRATION.1,
+        BufferKind::Private if is_cached => CACHE_HITS,
+        BufferKind::Private => f64::from(rails) * (REGISTRATION.0 + len / REGISTRATION.1),
     };
-    2.0 * WIRE + f64::from(rails) * registration + len / rate
+    2.0 * WIRE + registration + len / rate
 }

@@ -9,6 +9,7 @@ use crate::{
     mover::Mover,
     numa::{Distance, Hca, Place, Site, Topology},
     protocol::{BufferKind, Class, EAGER_CEILING, EAGER_FLOOR},
+    rdma::Devices,
 };
 
 /// The route that a receiver would start with, worked out by the code that workers use.
@@ -66,7 +67,8 @@ impl Forecast {
             return Err(Error::Setting(format!("no lane would reach a remote peer: {cause}")));
         }
         let profile = Arc::new(Profile::of(config, Some(machine))?);
-        let planner = Planner::new(config, profile, receiver, rails);
+        let cache = if rails.is_empty() { 0 } else { cache_bound(config, machine) };
+        let planner = Planner::new(config, profile, receiver, rails).with_cache(cache);
         Ok(Self { planner, site, config: config.clone() })
     }
 
@@ -170,8 +172,12 @@ impl Forecast {
             _ if loopback.rate(2) <= bar => {
                 format!("it is slower than the {bar} GB/s between sockets")
             }
-            _ if class.kind == BufferKind::Heap => "its start-up outweighs its speed".into(),
-            _ => "each message would be registered with it".into(),
+            _ if class.kind == BufferKind::Heap || self.planner.is_cached(class) => {
+                "its start-up outweighs its speed".into()
+            }
+            _ => {
+                "no registration cache holds this size, so each message would be registered".into()
+            }
         };
         let rate = figure(rate(class, self.planner.loopback_time(sender, loopback, class)));
         format!("loopback through {name}{side} would give only {rate} GB/s: {cause}")
@@ -185,6 +191,14 @@ fn rate(class: Class, time: f64) -> f64 {
 
 fn figure(rate: f64) -> String {
     format!("{rate:.*}", if rate < 1.0 { 3 } else { 1 })
+}
+
+/// The bytes that a context's registration cache would hold. Another machine is taken to allow one.
+fn cache_bound(config: &Config, machine: &Topology) -> usize {
+    match machine.is_live() {
+        true => Devices::open(config).map_or(0, |devices| devices.registry().cache_bound()),
+        false => config.registration_cache.unwrap_or(usize::MAX),
+    }
 }
 
 /// The ports that a context would open.

@@ -33,6 +33,8 @@ pub(crate) struct Planner {
     profile: Arc<Profile>,
     pub(crate) place: Place,
     pub(super) rails: Arc<[Hca]>,
+    /// The bytes that the registration cache holds. Peers are taken to have the same.
+    cache: usize,
     /// The local ranks that the settings speak of.
     declared: usize,
     /// This worker, and the local peers that have had a route.
@@ -53,9 +55,21 @@ impl Planner {
             place,
             profile,
             rails: rails.into_iter().take(MOST_RAILS).collect(),
+            cache: 0,
             declared: config.local_ranks.unwrap_or_default().max(2),
             met: Arc::new(AtomicUsize::new(1)),
         }
+    }
+
+    /// For a worker whose registration cache holds up to `bytes`.
+    pub(crate) fn with_cache(self, bytes: usize) -> Self {
+        Self { cache: bytes, ..self }
+    }
+
+    /// Whether a plain buffer of this class stays registered between messages.
+    pub(super) fn is_cached(&self, class: Class) -> bool {
+        // A buffer is seldom aligned, so one of just the cache's size would not fit.
+        class.longest() < self.cache
     }
 
     /// For routes that are made from now on.
@@ -185,7 +199,7 @@ impl Planner {
         match self.curve(theirs, Way::RDMA, class) {
             // A curve is of one pair that has the rails to itself.
             Some((_, curve)) => curve.time(class.longest()) * loopback.rate(2) / rate,
-            None => costs::by_rdma(class, loopback.rails.count_ones(), rate),
+            None => costs::by_rdma(class, loopback.rails.count_ones(), rate, self.is_cached(class)),
         }
     }
 
@@ -204,7 +218,8 @@ impl Planner {
             return vec![(Way::RING, 1.0)];
         };
         let rate = rails.iter().map(costs::rail_rate).sum();
-        let rdma = (Way::RDMA, costs::by_rdma(class, rails.len() as u32, rate));
+        let rdma =
+            (Way::RDMA, costs::by_rdma(class, rails.len() as u32, rate, self.is_cached(class)));
         let lane = (Way::RING, costs::by_lane(class, &rails[nearest]));
         // For a long message, a trial of the lane would idle the other rails.
         let tries_lane = movers.contains(Mover::Ring) && class.longest() <= EAGER_CEILING;

@@ -7,6 +7,8 @@ mod common;
 #[cfg(feature = "rdma")]
 mod busy;
 #[cfg(feature = "rdma")]
+mod cache;
+#[cfg(feature = "rdma")]
 mod cards;
 #[cfg(all(feature = "placement", feature = "rdma"))]
 mod detours;

@@ -30,7 +30,7 @@ pub fn apart<'a>(job: Job<'a>) -> Job<'a> {
     (0..2).fold(remote(job), share)
 }
 
-fn limit_memlock(bytes: usize) {
+pub fn limit_memlock(bytes: usize) {
     let limit = Some(bytes as u64);
     setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
     let mut held = capabilities(None).unwrap();
@@ -38,7 +38,7 @@ fn limit_memlock(bytes: usize) {
     set_capabilities(None, held).unwrap();
 }
 
-fn pinned_bytes() -> usize {
+pub fn pinned_bytes() -> usize {
     system::proc_field("/proc/self/status", "VmPin").parse::<usize>().unwrap() * KIB
 }
 
@@ -106,7 +106,7 @@ fn a_registered_buffer_is_read_while_its_sender_makes_no_call() {
 }
 
 #[test]
-fn a_registration_ends_with_its_value_or_its_message() {
+fn a_registration_ends_with_its_value_or_with_no_cache_its_message() {
     if !need_devices(1) {
         return;
     }
@@ -132,6 +132,7 @@ fn a_registration_ends_with_its_value_or_its_message() {
     };
     // More rails would pin more slots as they open.
     let job = Job::new().env("NEARWIRE_DEVICES", &machine::devices()[0]);
+    let job = job.env("NEARWIRE_REGISTRATION_CACHE", "0");
     remote(job).env("MALLOC_MMAP_THRESHOLD_", "65536").rank(role).rank(role).run();
 }
 

@@ -6,7 +6,11 @@ use nearwire::{
     route::{Buffers, Forecast},
 };
 
-use crate::{EPYC, by_loopback, common::KIB, forecast, sizes_from};
+use crate::{
+    EPYC, by_loopback,
+    common::{KIB, MIB},
+    forecast, sizes_from,
+};
 
 fn machines(cards: &str) -> impl Iterator<Item = (Topology, usize)> {
     ["numa:1 l3:16 core:4 pu:1", "numa:4 l3:2 core:3 pu:2", "numa:1 core:2 pu:1"].into_iter().map(
@@ -25,19 +29,26 @@ fn across_sockets_a_fast_card_on_either_takes_over_from_128_kib() {
         for (machine, far) in machines(cards) {
             for cpus in [[0, far], [2 * far - 1, far - 1]] {
                 let forecast = forecast(&Config::default(), &machine, cpus);
-                let sizes = by_loopback(&forecast, Buffers::Heap);
-                assert_eq!(sizes, sizes_from(128 * KIB), "{machine}, {cards}");
+                for buffers in [Buffers::Heap, Buffers::Malloc] {
+                    let sizes = by_loopback(&forecast, buffers);
+                    assert_eq!(sizes, sizes_from(128 * KIB), "{machine}, {cards}, {buffers}");
+                }
             }
         }
     }
 }
 
 #[test]
-fn plain_buffers_must_be_longer_to_repay_their_registration() {
-    let forecast = forecast(&Config::default(), &Topology::synthetic(EPYC).unwrap(), [0, 64]);
-    let sizes = by_loopback(&forecast, Buffers::Malloc);
-    assert!(sizes[0] > 128 * KIB && sizes == sizes_from(sizes[0]), "{sizes:?}");
-    assert!(forecast.choice(128 * KIB, Buffers::Malloc).why.contains("registered"));
+fn plain_buffers_that_no_cache_holds_must_be_longer_to_repay_their_registration() {
+    for (bound, cached) in [("0", &[][..]), ("300k", &[128 * KIB, 256 * KIB])] {
+        let config = Config::default().set("NEARWIRE_REGISTRATION_CACHE", bound).unwrap();
+        let forecast = forecast(&config, &Topology::synthetic(EPYC).unwrap(), [0, 64]);
+        assert_eq!(
+            by_loopback(&forecast, Buffers::Malloc),
+            [cached, &sizes_from(8 * MIB)].concat()
+        );
+        assert!(forecast.choice(MIB, Buffers::Malloc).why.contains("would be registered"));
+    }
 }
 
 #[test]

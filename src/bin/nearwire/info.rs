@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use nearwire::{
     Config, Context, Mover,
     numa::{self, Topology},
-    rdma,
+    rdma::{self, CacheStats},
 };
 
 use crate::{libraries, print};
@@ -112,7 +112,16 @@ fn rails(machine: &Topology, config: &Config) -> Result<()> {
         facts.extend(port.unused.map(|why| format!("not used: {why}")));
         print(format_args!("  {}:{}  {}", port.device, port.number, facts.join("; ")))?;
     }
-    Ok(())
+    // A setting that no context accepts is reported at the end.
+    match Context::with_config(config.clone()).ok().and_then(|it| it.registration_cache()) {
+        None => Ok(()),
+        Some(CacheStats { unused: Some(why), .. }) => {
+            print(format_args!("  no registration cache: {why}"))
+        }
+        Some(CacheStats { bound, .. }) => {
+            print(format_args!("  registration cache: up to {} KiB, by userfaultfd", bound >> 10))
+        }
+    }
 }
 
 /// Rising numbers as `taskset -c` takes them: `0-3,8`.

@@ -42,6 +42,7 @@ pub(super) struct Rendezvous {
     peers: FxHashMap<PeerId, Peer>,
     /// Whether a local peer may read our buffers through an HCA.
     loopback: bool,
+    allows_rdma: bool,
 }
 
 #[derive(Debug, Default)]
@@ -59,7 +60,8 @@ struct Peer {
 
 impl Rendezvous {
     pub(super) fn new(config: &Config) -> Self {
-        Self { loopback: config.loopback, ..Self::default() }
+        let allows_rdma = config.movers.contains(Mover::Rdma);
+        Self { loopback: config.loopback, allows_rdma, ..Self::default() }
     }
 
     #[inline(always)]

@@ -1,7 +1,8 @@
 //! A rendezvous by the `rdma` mover: the receiver's rails read the sender's buffer.
 //!
-//! An offer from a registered buffer brings its keys. For any other, the receiver asks, and only
-//! then does the sender register it. So no memory is pinned for a message that nobody wants yet.
+//! An offer brings its keys if its buffer is registered, or fits in the registration cache. For any
+//! other, the receiver asks, and only then does the sender register it. So the messages that nobody
+//! wants yet pin no more than the cache's bound.
 //! Whatever goes wrong, the message comes through the lane instead.
 #![allow(unsafe_code)]
 
@@ -15,14 +16,14 @@ use crate::{
     engine::{base::Base, requests::Requests},
     mover::Mover,
     protocol::{
-        EAGER_FLOOR, Fetch, OpId, PeerId, Region, Ticket,
+        BufferKind, EAGER_FLOOR, Fetch, OpId, PeerId, Ticket,
         wire::{Control, Header},
     },
     rdma::registry::{Access, Keys, Pinned},
     route::Way,
     transport::{
         Transport,
-        network::{Direction, Transfer, TransferId},
+        network::{Detour, Direction, Transfer, TransferId},
     },
 };
 
@@ -71,36 +72,49 @@ impl Rendezvous {
         self.reads.exposed.remove(&op);
     }
 
-    /// The keys that go with a frame, if any do.
+    /// The keys that go with a frame, if any do. If they are the cache's, the send must keep their
+    /// registration, which could otherwise be evicted while the peer reads.
     pub(in crate::engine) fn keys_for(
         &self,
         transport: &Transport,
         requests: &Requests,
         peer: PeerId,
         header: &Header,
-    ) -> Vec<u8> {
-        let mut keys = Vec::new();
+    ) -> (Vec<u8>, Option<(OpId, Arc<Pinned>)>) {
+        let (mut keys, mut cached) = (Vec::new(), None);
         match *header {
             Header::Control(Control::Keys(ticket)) => {
                 keys.extend(self.reads.exposed.get(&ticket.op()).into_iter().flat_map(|it| &it.2))
             }
-            Header::Offer { ticket, len, region: Region { heap_offset: Some(_), .. }, .. }
-                if len > EAGER_FLOOR =>
-            {
-                let Some(network) = transport.rails().filter(|it| it.is_in_touch(peer)) else {
-                    return keys;
+            Header::Offer { ticket, len, region, .. } if len > EAGER_FLOOR => {
+                let network = transport.rails().filter(|it| it.is_in_touch(peer));
+                let (Some(network), Some(start)) = (network, requests.memory(ticket.op()).start())
+                else {
+                    return (keys, cached);
                 };
-                let address = requests.slice(ticket.op()).start().expose_provenance();
+                let (registry, address) = (network.registry(), start.expose_provenance());
                 // A local receiver may well choose another mover, so nothing is registered for it.
-                let pinned = match network.carries(peer) {
-                    true => network.registry().lasting(address, len).and_then(Result::ok),
-                    false => network.registry().existing(address, len),
+                let registers = network.carries(peer);
+                let pinned = match region.kind() {
+                    BufferKind::Heap if registers => {
+                        registry.lasting(address, len).and_then(Result::ok)
+                    }
+                    BufferKind::Heap => registry.existing(address, len),
+                    BufferKind::Private if !self.allows_rdma => None,
+                    BufferKind::Private => {
+                        let pinned = match registers && network.detour(peer) != Detour::Taken {
+                            true => registry.cached(address, len),
+                            false => registry.find_cached(address, len),
+                        };
+                        cached = pinned.clone().map(|pinned| (ticket.op(), pinned));
+                        pinned
+                    }
                 };
                 pinned.inspect(|pinned| pinned.keys(address).write(&mut keys));
             }
             _ => {}
         }
-        keys
+        (keys, cached)
     }
 
     /// Answers a receiver that wants the keys to the first `len` bytes of a send.
@@ -140,6 +154,7 @@ impl Rendezvous {
         if let Some(keys) = fetch.keys.take() {
             return self.read(base, fetch, pinned, &keys);
         }
+        base.peers.link_mut(peer).into_iter().for_each(|link| link.counters.key_requests += 1);
         base.protocol.ask_for_keys(&fetch, &mut base.requests);
         // A peer that reuses a ticket too soon is at fault, but a receive must not be lost.
         if let Some((old, _)) = self.reads.asking.insert((peer, fetch.ticket), (fetch, pinned)) {

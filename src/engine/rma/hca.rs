@@ -189,7 +189,9 @@ impl Transmit<'_> {
         (len > SLOT && access.done.is_multiple_of(PIECE)).then_some(())?;
         let rights = if is_put { registry::Access::Source } else { registry::Access::Target };
         let lasting = registry.lasting(address, len).and_then(Result::ok);
-        lasting.or_else(|| (len > MOST_STAGED).then(|| registry.pin(address, len, rights).ok())?)
+        lasting.or_else(|| {
+            (len > MOST_STAGED).then(|| registry.pin_ordinary(address, len, rights).ok())?
+        })
     }
 
     fn take_slot(&mut self) -> Result<(usize, *mut u8, Arc<Pinned>), Bypass> {

@@ -141,6 +141,7 @@ impl Network {
     pub(crate) fn tick(&mut self, roster: &mut Roster) {
         self.poll_all();
         self.note_time();
+        self.registry().sweep();
         for (rail, bytes) in std::mem::take(&mut self.datagrams) {
             if let Some((peer, datagram)) = self.admit(&bytes, roster)
                 && self.is_current(peer, &datagram)
