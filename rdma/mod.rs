@@ -9,7 +9,7 @@ mod verbs;
 mod verbs;
 
 pub(crate) mod atomics;
-mod cache;
+pub(crate) mod cache;
 pub(crate) mod nic;
 pub(crate) mod rail;
 pub(crate) mod registry;

@@ -56,16 +56,14 @@ pub(super) struct Cache {
 impl Cache {
     /// An error says why no cache would be safe, or that the settings want none.
     pub(super) fn new(config: &Config, pinner: &dyn Pinner) -> io::Result<Self> {
-        if config.registration_cache == Some(0) {
-            return Err(io::Error::other("NEARWIRE_REGISTRATION_CACHE is 0"));
-        }
+        let bound = wanted_bound(config)?;
         let process = Process::current()?;
         if process.monitor().is_none() {
             // Only a trial, so that a job that never uses the cache has no thread or descriptor for it.
             Userfaultfd::open()?;
         }
         let rails = try_registration(pinner)?;
-        let bound = config.registration_cache.unwrap_or_else(|| default_bound(config, rails));
+        let bound = bound.unwrap_or_else(|| default_bound(config, rails));
         let key = process.update(|tables| tables.by_cache.insert(Table::default()));
         Ok(Self { process, key, bound, refusals: Mutex::default(), log: config.log })
     }
@@ -200,6 +198,19 @@ impl Cache {
 impl Drop for Cache {
     fn drop(&mut self) {
         drop(self.update(|tables| tables.by_cache.remove(self.key)));
+    }
+}
+
+/// The bound that the settings give, if they give one. An error says why they want no cache.
+pub(crate) fn wanted_bound(config: &Config) -> io::Result<Option<usize>> {
+    match config.registration_cache {
+        Some(0) => Err(io::Error::other("NEARWIRE_REGISTRATION_CACHE is 0")),
+        // That setting is for a process that must have only one thread.
+        None if !config.service => Err(io::Error::other(
+            "it needs a thread, and NEARWIRE_SERVICE is off; \
+             give NEARWIRE_REGISTRATION_CACHE a size to have it all the same",
+        )),
+        bound => Ok(bound),
     }
 }
 

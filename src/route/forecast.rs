@@ -9,7 +9,7 @@ use crate::{
     mover::Mover,
     numa::{Distance, Hca, Place, Site, Topology},
     protocol::{BufferKind, Class, EAGER_CEILING, EAGER_FLOOR},
-    rdma::Devices,
+    rdma::{Devices, cache},
 };
 
 /// The route that a receiver would start with, worked out by the code that workers use.
@@ -197,7 +197,7 @@ fn figure(rate: f64) -> String {
 fn cache_bound(config: &Config, machine: &Topology) -> usize {
     match machine.is_live() {
         true => Devices::open(config).map_or(0, |devices| devices.registry().cache_bound()),
-        false => config.registration_cache.unwrap_or(usize::MAX),
+        false => cache::wanted_bound(config).map_or(0, |bound| bound.unwrap_or(usize::MAX)),
     }
 }
 

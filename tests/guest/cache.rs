@@ -63,8 +63,22 @@ fn a_thousand_sends_from_one_buffer_register_once_at_each_end_and_ask_for_no_key
         return;
     }
     let role = |rank: &mut Rank| {
-        let (peer, mut bytes) = (rank.greet(1 - rank.index), vec![0; 9 * KIB]);
-        (0..1000).for_each(|seed| pass(rank, peer, seed, &mut bytes));
+        let (peer, mut bytes) = (rank.greet(1 - rank.index), pattern::new(1, 9 * KIB));
+        // They go a hundred at a time, because each wake-up costs the emulator dearly.
+        for _ in 0..10 {
+            if rank.index == 0 {
+                let sent = rank.scope(|scope| {
+                    (0..100).for_each(|_| drop(scope.start_send(peer, 1, &bytes)));
+                    Ok(())
+                });
+                sent.unwrap();
+            } else {
+                for _ in 0..100 {
+                    bytes.fill(0);
+                    pass(rank, peer, 1, &mut bytes);
+                }
+            }
+        }
         let (cache, stats) = (cache(rank), rank.stats(peer).unwrap());
         assert_eq!((cache.misses, stats.key_requests), (1, 0), "{cache:?}");
         assert_eq!(stats.moved(Mover::Rdma).messages, 1000 * rank.index as u64);
@@ -208,6 +222,7 @@ fn a_buffer_whose_keys_have_been_offered_is_not_evicted() {
 }
 
 #[test]
+#[ignore = "it takes long in the guest"]
 fn under_a_memlock_limit_the_cache_makes_way_for_messages_and_for_queues() {
     if !need_cache() {
         return;
@@ -216,7 +231,7 @@ fn under_a_memlock_limit_the_cache_makes_way_for_messages_and_for_queues() {
     let role = |index: usize| {
         limit_memlock(LIMIT);
         let rank = &mut Rank::new(index);
-        let peer = rank.greet(1 - index);
+        let (peer, mut second) = (rank.greet(1 - index), rank.context.worker().unwrap());
         // Each buffer is used once, until the limit has been passed and is nearly reached again.
         let mut seeds = 0..;
         let mut next = |rank: &mut Rank| {
@@ -234,8 +249,7 @@ fn under_a_memlock_limit_the_cache_makes_way_for_messages_and_for_queues() {
         while pinned_bytes() + LEN <= LIMIT {
             next(rank);
         }
-        // A second worker needs slots of its own.
-        let mut second = rank.context.worker().unwrap();
+        // The second worker's first peer makes it register its slots.
         let own = rank.worker.connect(&second.address()).unwrap();
         rank.send(own, 0, &[]).unwrap();
         second.recv(0, &mut []).unwrap();

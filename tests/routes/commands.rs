@@ -41,6 +41,7 @@ fn route_prints_one_object_for_a_size() {
         ("", "--cpus 0-127,64 --size 1m", shm("mapped")),
         ("", "--cpus 0,64 --size 64k --buffers malloc", shm("ring")),
         ("", "--cpus 0,64 --size 128k --buffers malloc", card("shm", "rdma")),
+        ("NEARWIRE_SERVICE=off", "--cpus 0,64 --size 1m --buffers malloc", shm("cma")),
         ("NEARWIRE_REGISTRATION_CACHE=0", "--cpus 0,64 --size 1m --buffers malloc", shm("cma")),
         ("", "--cpus 0,64 --size 1m --local-ranks 128", shm("mapped")),
         ("OMPI_COMM_WORLD_LOCAL_SIZE=128", "--cpus 0,64 --size 1m", shm("mapped")),

@@ -75,9 +75,12 @@ fn the_buffers_of_a_collective_stay_registered_after_its_call() {
 }
 
 #[test]
-fn with_a_bound_of_zero_nothing_stays_registered() {
-    let (device, [bytes]) = (Device::new(), buffers());
-    let registry = device.registry(0);
-    assert!(!hits(&registry, &bytes) && device.locked() == 0);
-    assert!(registry.cache_stats().unused.unwrap().contains("NEARWIRE_REGISTRATION_CACHE"));
+fn with_a_bound_of_zero_or_no_service_thread_nothing_stays_registered() {
+    for (name, value) in [("NEARWIRE_REGISTRATION_CACHE", "0"), ("NEARWIRE_SERVICE", "off")] {
+        let (device, [bytes]) = (Device::new(), buffers());
+        let registry =
+            Registry::caching(device.clone(), &Config::default().set(name, value).unwrap());
+        assert!(!hits(&registry, &bytes) && device.locked() == 0);
+        assert!(registry.cache_stats().unused.unwrap().contains(&format!("{name} is {value}")));
+    }
 }

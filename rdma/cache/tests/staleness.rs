@@ -114,7 +114,7 @@ fn an_event_counts_though_later_ones_have_overwritten_it() {
         let (registry, mut pages, mut other) = (registry(), Pages::new(LEN), Pages::new(LEN));
         let (bytes, _) = (cached(&registry, &pages), cached(&registry, &other));
         Way::DontNeed.replace(&mut pages);
-        (0..journal::CAPACITY).for_each(|_| Way::DontNeed.replace(&mut other));
+        (0..2 * journal::CAPACITY).for_each(|_| Way::DontNeed.replace(&mut other));
         assert!(!hits(&registry, &bytes));
     });
 }
