@@ -106,8 +106,10 @@ impl Cache {
         pin: impl FnOnce(Range<usize>) -> Option<Arc<Pinned>>,
     ) -> Option<Arc<Pinned>> {
         let pages = pages_of(address, len);
-        if self.process.is_inherited() || pages.len() > self.bound || self.refusals().covers(&pages)
-        {
+        let has_room =
+            |tables: &mut Tables| tables.by_cache[self.key].has_room(pages.len(), self.bound);
+        // These are far cheaper than reading the mappings.
+        if pages.len() > self.bound || !self.update(has_room)? || self.refusals().covers(&pages) {
             return None;
         }
         let mappings = mappings::overlapping(&pages).ok()?;

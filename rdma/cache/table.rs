@@ -6,6 +6,8 @@ use crate::rdma::registry::Pinned;
 
 /// Each takes a memory key of every device, and all the ranks of a node share those.
 pub(super) const MOST_ENTRIES: usize = 4096;
+/// A search for room gives up after this many entries that are in use. In a flood of sends they all are.
+pub(super) const MOST_PASSED: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
@@ -51,14 +53,12 @@ impl Table {
 
     /// Makes it the most recently used. False if it has been removed.
     pub(super) fn touch(&mut self, entry: &Entry) -> bool {
-        let found = self.entries.get_mut(&entry.pages.start);
-        let Some((_, used)) = found.filter(|(it, _)| Arc::ptr_eq(&it.pinned, &entry.pinned)) else {
-            return false;
-        };
-        self.uses += 1;
-        self.by_use.remove(&std::mem::replace(used, self.uses));
-        self.by_use.insert(self.uses, entry.pages.start);
-        true
+        let found = self.entries.get(&entry.pages.start);
+        let is_here = found.is_some_and(|(it, _)| Arc::ptr_eq(&it.pinned, &entry.pinned));
+        if is_here {
+            self.note_use(entry.pages.start);
+        }
+        is_here
     }
 
     /// Adds an entry, unless another covers it or those in use leave no room.
@@ -78,22 +78,21 @@ impl Table {
         }
     }
 
+    /// Whether [`make_room`](Self::make_room) would succeed.
+    pub(super) fn has_room(&mut self, len: usize, bound: usize) -> bool {
+        self.victims(len, bound).is_some()
+    }
+
     /// Evicts idle entries, oldest first, until one of `len` bytes fits. If it cannot, evicts none.
     pub(super) fn make_room(&mut self, len: usize, bound: usize, removed: &mut Vec<Entry>) -> bool {
-        let (mut bytes, mut victims) = (self.bytes + len, Vec::new());
-        let mut idle = self.idle();
-        while bytes > bound || self.len() - victims.len() >= MOST_ENTRIES {
-            let Some(entry) = idle.next() else { return false };
-            bytes -= entry.pages.len();
-            victims.push(entry.pages.start);
-        }
-        drop(idle);
+        let Some(victims) = self.victims(len, bound) else { return false };
         victims.into_iter().for_each(|start| self.remove(start, removed));
         true
     }
 
     pub(super) fn evict_idle(&mut self, removed: &mut Vec<Entry>) {
-        let victims = Vec::from_iter(self.idle().map(|entry| entry.pages.start));
+        let idle = self.entries.iter().filter(|(_, (entry, _))| entry.is_idle());
+        let victims = Vec::from_iter(idle.map(|(&start, _)| start));
         victims.into_iter().for_each(|start| self.remove(start, removed));
     }
 
@@ -106,8 +105,33 @@ impl Table {
         }
     }
 
-    fn idle(&self) -> impl Iterator<Item = &Entry> {
-        self.by_use.values().map(|start| &self.entries[start].0).filter(|entry| entry.is_idle())
+    /// The starts of the entries that must go for one of `len` bytes to fit.
+    fn victims(&mut self, len: usize, bound: usize) -> Option<Vec<usize>> {
+        let (mut bytes, mut victims, mut busy) = (self.bytes + len, Vec::new(), Vec::new());
+        let mut oldest = self.by_use.values().map(|start| &self.entries[start].0);
+        let fits = loop {
+            if bytes <= bound && self.len() - victims.len() < MOST_ENTRIES {
+                break true;
+            }
+            match oldest.next().filter(|_| busy.len() < MOST_PASSED) {
+                Some(entry) if entry.is_idle() => {
+                    bytes -= entry.pages.len();
+                    victims.push(entry.pages.start);
+                }
+                Some(entry) => busy.push(entry.pages.start),
+                None => break false,
+            }
+        };
+        // The next search then starts behind them.
+        busy.into_iter().for_each(|start| self.note_use(start));
+        fits.then_some(victims)
+    }
+
+    fn note_use(&mut self, start: usize) {
+        let (_, used) = self.entries.get_mut(&start).expect("the caller has just found it");
+        self.uses += 1;
+        self.by_use.remove(&std::mem::replace(used, self.uses));
+        self.by_use.insert(self.uses, start);
     }
 
     fn remove(&mut self, start: usize, removed: &mut Vec<Entry>) {

@@ -3,7 +3,7 @@
 use rustix::param::page_size;
 
 use super::{replace::Pages, *};
-use crate::rdma::cache::table::MOST_ENTRIES;
+use crate::rdma::cache::table::{MOST_ENTRIES, MOST_PASSED};
 
 fn buffers<const COUNT: usize>() -> [Range<usize>; COUNT] {
     std::array::from_fn(|_| Pages::new(LEN).addresses())
@@ -24,6 +24,17 @@ fn the_least_recently_used_entry_goes_first_and_none_goes_while_in_use() {
         assert!(!hits(&registry, &long) && hits(&registry, &a) && hits(&registry, &b));
         drop(registry);
         assert_eq!(device.locked(), 0);
+    });
+}
+
+#[test]
+fn a_search_for_room_is_short_and_the_next_goes_on_from_there() {
+    alone(|| {
+        let registry = Device::new().registry((MOST_PASSED + 1) * LEN);
+        let _held = buffers::<MOST_PASSED>().map(|bytes| pin(&registry, &bytes));
+        let [idle, new] = buffers();
+        pin(&registry, &idle);
+        assert_eq!([(); 3].map(|()| hits(&registry, &new)), [false, false, true]);
     });
 }
 
