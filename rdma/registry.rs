@@ -194,6 +194,12 @@ impl Registry {
         .map_err(name_limit)
     }
 
+    /// Has the cache give up what is idle, if there is a limit on locked memory.
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
+    pub(crate) fn evict_if_limited(&self) {
+        self.cache.iter().filter(|_| memlock_limit().is_some()).for_each(Cache::evict_idle);
+    }
+
     /// The cache's registration of an operation's bytes, if it has one.
     pub(crate) fn find_cached(&self, address: usize, len: usize) -> Option<Arc<Pinned>> {
         let pinned = self.cache.as_ref().ok()?.find(address, len)?;

@@ -155,6 +155,10 @@ impl Nic for Verbs {
 
     fn create(&mut self, rail: u8, frames: bool) -> io::Result<QueuePair> {
         let queues = &mut self.queues[usize::from(rail)];
+        if frames && !queues.srq.as_ref().is_some_and(|srq| srq.has_slots()) {
+            // With too little room, the rail would make do with fewer slots for good.
+            self.registry.evict_if_limited();
+        }
         let number = self.registry.with_eviction(|| queues.create(frames))?;
         Ok(QueuePair { rail, number })
     }

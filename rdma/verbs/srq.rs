@@ -47,6 +47,10 @@ impl Srq {
         })
     }
 
+    pub(super) fn has_slots(&self) -> bool {
+        self.count != 0
+    }
+
     /// Makes that many slots, or as many as the limit on locked memory allows.
     pub(super) fn ensure_slots(&mut self, wanted: usize) -> io::Result<()> {
         while self.count < wanted.min(self.most) {

@@ -222,7 +222,6 @@ fn a_buffer_whose_keys_have_been_offered_is_not_evicted() {
 }
 
 #[test]
-#[ignore = "it takes long in the guest"]
 fn under_a_memlock_limit_the_cache_makes_way_for_messages_and_for_queues() {
     if !need_cache() {
         return;
@@ -246,13 +245,14 @@ fn under_a_memlock_limit_the_cache_makes_way_for_messages_and_for_queues() {
             while rank.recv(peer, room.bytes()).unwrap().len != 0 {}
             return;
         }
-        while pinned_bytes() + LEN <= LIMIT {
+        while pinned_bytes() + 2 * LEN <= LIMIT {
             next(rank);
         }
-        // The second worker's first peer makes it register its slots.
+        // The second worker's first peer makes it register its slots. Only some of them would fit.
         let own = rank.worker.connect(&second.address()).unwrap();
         rank.send(own, 0, &[]).unwrap();
         second.recv(0, &mut []).unwrap();
+        assert_eq!(cache(rank).entries, 0);
         rank.send(peer, 0, &[]).unwrap();
     };
     let job = job().env_of(0, "NEARWIRE_REGISTRATION_CACHE", "1g");
