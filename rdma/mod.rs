@@ -16,6 +16,7 @@ pub(crate) mod registry;
 
 use std::net::IpAddr;
 
+pub use registry::memlock_limit;
 pub(crate) use verbs::Devices;
 
 use crate::{

@@ -361,8 +361,8 @@ impl Drop for Registration {
     }
 }
 
-/// The bytes that this process may lock, if there is a limit.
-pub(crate) fn memlock_limit() -> Option<u64> {
+/// The bytes that this process may register with RDMA devices, if `ulimit -l` binds it.
+pub fn memlock_limit() -> Option<u64> {
     // The kernel waives it for this capability, but not for one that is held only in a user namespace.
     let is_capable =
         capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));

@@ -2,6 +2,7 @@
 
 mod bench;
 mod calibrate;
+mod check;
 mod demo;
 mod exec;
 mod info;
@@ -25,6 +26,7 @@ const EXAMPLES: &str = "\
 Examples:
   nearwire demo
   mpirun -n 4 nearwire exec ./app
+  srun --mpi=pmix -N 64 --ntasks-per-node 2 nearwire check
   nearwire run -n 4 -- nearwire bench allreduce -m 4:64k
   nearwire perftest -l -t tag_bw -s 64k -n 10000
   nearwire route --cpus 0,1 --size 128k
@@ -43,6 +45,8 @@ enum Command {
     Perftest(Box<perftest::Args>),
     /// Show the topology, the rails and the movers, and how to get those that are missing
     Info,
+    /// Try every lane, rail and mover between a job's ranks, and name what is wrong and its cure
+    Check(check::Args),
     /// Show the route between two CPUs and its reasons, for this machine or another
     Route(route::Args),
     /// Measure each mover between each class of core pair, and write a profile
@@ -74,6 +78,7 @@ fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Check(args) => return check::main(&args),
         Command::Exec(args) => return exec::main(&args),
         Command::Run(args) => return run::main(&args),
         Command::Placement(args) => return placement::main(args),
