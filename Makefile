@@ -72,6 +72,7 @@ test-full: ## Run the slow tests too; they need 9 GiB of memory
 	@scripts/test-devices guest --include-ignored
 	scripts/test-two-guests "$(TEST_TREE)/bin/nearwire"
 	scripts/with-launchers scripts/test-mpi-guests "$(TEST_TREE)/bin/nearwire"
+	scripts/with-launchers scripts/test-check-guests "$(TEST_TREE)/bin/nearwire"
 	scripts/check-orderings
 
 soak: ## Run 16 processes for SOAK_SECONDS, while ranks are killed, stopped and restarted

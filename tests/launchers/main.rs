@@ -5,6 +5,7 @@
 #![cfg(feature = "cli")]
 
 mod bench;
+mod check;
 #[path = "../common/mod.rs"]
 mod common;
 mod jobs;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use itertools::Itertools;
 use nearwire::{Address, Config, Job};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -49,6 +50,8 @@ pub struct Agent {
     config: Config,
     team: Vec<usize>,
     absent: Vec<usize>,
+    /// The limit as the launcher set it. Rank 0 goes on to raise its own.
+    open_files: Option<u64>,
     side: Option<Side>,
 }
 
@@ -78,7 +81,13 @@ impl Agent {
             let call = job.start_send(first, ROLL_CALL, Vec::new());
             job.wait_until(Some(budget.for_answer()), |it| it.is_done(&call));
         }
-        Ok(Self { config, team, absent, side: None })
+        Ok(Self {
+            config,
+            team,
+            absent,
+            open_files: getrlimit(Resource::Nofile).current,
+            side: None,
+        })
     }
 
     /// For any rank but 0.
@@ -116,7 +125,12 @@ impl Agent {
     }
 
     fn survey(&self) -> Result<Answer> {
-        let (ranks, absent) = (self.team.clone(), self.absent.clone());
-        Ok(Answer::Host(Box::new(Host { ranks, absent, ..Host::survey(&self.config)? })))
+        let (ranks, absent, open_files) = (self.team.clone(), self.absent.clone(), self.open_files);
+        Ok(Answer::Host(Box::new(Host {
+            ranks,
+            absent,
+            open_files,
+            ..Host::survey(&self.config)?
+        })))
     }
 }

@@ -6,7 +6,6 @@ use anyhow::Result;
 use if_addrs::{IfAddr, Interface};
 use itertools::Itertools;
 use nearwire::{Config, Mover, numa::Topology, rdma};
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -78,7 +77,6 @@ impl Host {
             software: format!("nearwire {}, Linux {kernel} {arch}", env!("CARGO_PKG_VERSION")),
             topology: machine.to_string(),
             memlock: rdma::memlock_limit(),
-            open_files: getrlimit(Resource::Nofile).current,
             ptrace_scope: yama.ok().map(|scope| scope.trim().into()),
             settings: settings(),
             lanes,

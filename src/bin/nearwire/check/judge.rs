@@ -50,7 +50,7 @@ fn compare_hosts(hosts: &[Host], found: &mut Vec<Finding>) {
     for host in hosts {
         let mut add = |problem: Problem, what: String| found.push(problem.at(&host.name, what));
         let count = host.rails().count();
-        if let Some(limit) = host.memlock.filter(|&limit| count > 0 && limit < LEAST_MEMLOCK) {
+        if let Some(limit) = low_memlock(host) {
             add(Problem::Memlock, format!("the limit is {}", bytes(limit)));
         }
         if let Some(why) = host.no_xpmem.as_ref().filter(|_| with_xpmem) {
@@ -78,6 +78,10 @@ fn compare_hosts(hosts: &[Host], found: &mut Vec<Finding>) {
             add(Problem::Lacks, format!("{count} of the {most} rails that {} has{why}", best.name));
         }
     }
+}
+
+fn low_memlock(host: &Host) -> Option<u64> {
+    host.memlock.filter(|&limit| limit < LEAST_MEMLOCK && host.rails().next().is_some())
 }
 
 /// Ports of one name are taken to be wired alike.
@@ -117,6 +121,7 @@ fn failed_trials(record: &Record, found: &mut Vec<Finding>) {
     let sound =
         HashSet::<_>::from_iter(passed.flat_map(|(it, _)| it.ends().map(|end| (it.path, end))));
     let failed = record.outcomes.iter().filter_map(|(it, end)| Some((*it, end.as_ref().err()?)));
+    let failed = failed.filter(|(trial, fault)| !follows_from_memlock(trial, fault, hosts));
     let (local, remote): (Vec<_>, Vec<_>) = failed.partition(|(it, _)| it.path == Path::Shm);
     for (trial, fault) in local {
         let what = format!("{}: {fault}", label(&trial, hosts));
@@ -128,18 +133,26 @@ fn failed_trials(record: &Record, found: &mut Vec<Finding>) {
     }
 }
 
+/// A low limit has its own finding, and what it has caused would only bury that.
+fn follows_from_memlock(trial: &Trial, fault: &Fault, hosts: &[Host]) -> bool {
+    let is_low = trial.ends().iter().any(|end| low_memlock(&hosts[end.host]).is_some());
+    match fault {
+        Fault::Error(text) => is_low && text.contains("memlock"),
+        Fault::Fallback(_) => is_low && trial.mover == Mover::Rdma,
+        Fault::Timeout(_) | Fault::Corrupt { .. } => false,
+    }
+}
+
 fn diagnose(trial: &Trial, fault: &Fault, hosts: &[Host]) -> Problem {
-    let is_limited = trial.ends().iter().any(|end| hosts[end.host].memlock.is_some());
     let ports = trial.from.port(hosts).zip(trial.to.port(hosts));
     match (fault, trial.path) {
         (Fault::Corrupt { .. }, _) => Problem::Corrupt,
         (Fault::Error(text), _) if text.contains("memlock") => Problem::Memlock,
-        (Fault::Fallback(_), _) if trial.mover == Mover::Rdma && is_limited => Problem::Memlock,
         (Fault::Fallback(_), _) if trial.mover == Mover::Cma => Problem::Cma,
         (Fault::Fallback(_), _) => Problem::Fallback,
         (_, Path::Shm) => Problem::Shm,
-        (_, Path::Tcp) => Problem::Tcp,
         (Fault::Timeout(1..), _) => Problem::Stalls,
+        (_, Path::Tcp) => Problem::Tcp,
         _ if ports.is_some_and(|(a, b)| !a.shares_subnet(b)) => Problem::Gid,
         _ => Problem::Dead,
     }

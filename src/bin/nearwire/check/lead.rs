@@ -17,7 +17,7 @@ use super::{
     host::Host,
     judge,
     plan::{self, Trial},
-    trial::{Outcome, Path},
+    trial::Outcome,
 };
 
 const NO_ANSWER: &str = "no answer came in time";
@@ -26,6 +26,7 @@ const NO_ANSWER: &str = "no answer came in time";
 #[derive(Debug, Default)]
 pub struct Record {
     pub ranks: usize,
+    pub host_count: usize,
     /// Those whose first rank has described them.
     pub hosts: Vec<Host>,
     pub outcomes: Vec<(Trial, Outcome)>,
@@ -58,7 +59,8 @@ impl<'a> Leader<'a> {
     }
 
     pub fn run(&mut self, teams: &[Vec<usize>]) -> Record {
-        let mut record = Record { ranks: self.job.size(), ..Record::default() };
+        let mut record =
+            Record { ranks: self.job.size(), host_count: teams.len(), ..Record::default() };
         let surveys = self.ask(teams.iter().map(|team| (team[0], Order::Survey)), Duration::ZERO);
         for (rank, answer) in surveys {
             match answer {
@@ -70,18 +72,8 @@ impl<'a> Leader<'a> {
         let absent = record.hosts.iter().flat_map(|host| &host.absent);
         self.silent.extend(absent.map(|&rank| (rank, NO_ANSWER.into())));
         self.run_all(plan::first(&record.hosts), &mut record);
-
-        // A second measurement tells a slow port from noise, and from its partner.
-        let slow = judge::slow_trials(&record);
-        let mut second = plan::reversed(&record.hosts);
-        second.retain(|it| slow.iter().any(|slow| it.from == slow.from || it.to == slow.to));
-        second.extend(slow);
-        let failed =
-            record.outcomes.iter().filter(|(it, end)| it.path == Path::Rail && end.is_err());
-        let failed = failed.map(|(it, _)| (it.from.host, it.to.host)).counts();
-        let mut together = plan::all_rails(&record.hosts);
-        together.retain(|it| !failed.contains_key(&(it.from.host, it.to.host)));
-        self.run_all(second.into_iter().unique().chain(together).collect(), &mut record);
+        let second = plan::second(&record.hosts, &record.outcomes, judge::slow_trials(&record));
+        self.run_all(second, &mut record);
         Record { silent: self.silent.clone(), ..record }
     }
 

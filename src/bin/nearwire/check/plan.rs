@@ -11,7 +11,7 @@ use nearwire::Mover;
 
 use super::{
     host::{Host, Port},
-    trial::{Path, Setup},
+    trial::{Outcome, Path, Setup},
 };
 
 /// One side of a trial.
@@ -65,14 +65,17 @@ pub fn first(hosts: &[Host]) -> Vec<Trial> {
     trials
 }
 
-/// Each rail the other way round the ring, which gives every port a new partner in each direction.
-pub fn reversed(hosts: &[Host]) -> Vec<Trial> {
-    each_rail(hosts, ring(hosts, has_rails).into_iter().map(|[from, to]| [to, from]).collect())
-}
-
-/// All rails at once, as a job uses them.
-pub fn all_rails(hosts: &[Host]) -> Vec<Trial> {
-    ring(hosts, has_rails).into_iter().map(|ends| by_rdma(hosts, Path::Rails, ends)).collect()
+/// The `slow` trials again, and then all rails at once wherever none has failed alone.
+pub fn second(hosts: &[Host], outcomes: &[(Trial, Outcome)], slow: Vec<Trial>) -> Vec<Trial> {
+    let ring = ring(hosts, has_rails);
+    // The other way round each end has a new partner, which shows which of the two is slow.
+    let mut trials = each_rail(hosts, ring.iter().map(|&[from, to]| [to, from]).collect());
+    trials.retain(|it| slow.iter().any(|slow| it.from == slow.from || it.to == slow.to));
+    let failed = outcomes.iter().filter(|(it, outcome)| it.path == Path::Rail && outcome.is_err());
+    let failed = HashSet::<_>::from_iter(failed.map(|(it, _)| [it.from.host, it.to.host]));
+    let sound = ring.into_iter().filter(|ends| !failed.contains(&ends.map(|end| end.host)));
+    let together = sound.map(|ends| by_rdma(hosts, Path::Rails, ends));
+    trials.into_iter().chain(slow).unique().chain(together).collect()
 }
 
 /// Packs trials into rounds in which no rank has two.

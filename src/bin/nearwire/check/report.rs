@@ -17,12 +17,12 @@ use super::{
 const LONGEST_LINE: usize = 600;
 
 pub fn text(record: &Record, findings: &[Finding], took: Duration) -> String {
-    let (ranks, hosts) = (count(record.ranks, "rank"), count(record.hosts.len(), "host"));
+    let (ranks, hosts) = (count(record.ranks, "rank"), count(record.host_count, "host"));
     let mut lines =
         vec![format!("nearwire check: {ranks} on {hosts}, {:.1} s", took.as_secs_f64())];
     lines.extend(describe_hosts(&record.hosts));
     lines.extend(rates(record));
-    lines.extend(not_tried(&record.hosts));
+    lines.extend(not_tried(record));
     let problems = grouped(findings, |it| it.problem);
     for (problem, findings) in &problems {
         let (name, cure) = problem.name_and_cure();
@@ -81,7 +81,8 @@ fn describe(host: &Host, with_addresses: bool) -> (usize, Vec<String>) {
     }
     for port @ Port { name, kind, mtu, .. } in &host.ports {
         let software = if port.software { " in software" } else { "" };
-        let address = if with_addresses { port.address() } else { String::new() };
+        let is_shown = with_addresses || port.gids.is_empty();
+        let address = if is_shown { port.address() } else { String::new() };
         lines.push(match &port.unused {
             Some(why) => format!("  {name}: not used: {why}"),
             None => format!("  {name}: {kind}{software}, {}, MTU {mtu}, {address}", link(port)),
@@ -125,26 +126,26 @@ fn rates(record: &Record) -> Vec<String> {
 }
 
 /// What is merely absent, or left out by a setting.
-fn not_tried(hosts: &[Host]) -> Vec<String> {
+fn not_tried(Record { hosts, host_count, .. }: &Record) -> Vec<String> {
     let mut absent = Vec::new();
     for host in hosts {
         let mut add = |what: String| absent.push((what, &*host.name));
-        if hosts.len() == 1 {
-            add("the network: there is one host, so tcp and rdma only looped back".into());
+        if *host_count == 1 {
+            add("the network: there is one host, so tcp and rdma could only loop back".into());
         }
         if host.ranks.len() == 1 {
             add("shm and its movers: start two ranks on each host".into());
         }
         for lane in ["shm", "tcp"].into_iter().filter(|lane| !host.has_lane(lane)) {
-            add(format!("{lane}: NEARWIRE_LANES leaves it out"));
+            add(format!("the {lane} lane: NEARWIRE_LANES leaves it out"));
         }
-        host.no_ports.iter().for_each(|why| add(format!("rdma: {why}")));
+        host.no_ports.iter().for_each(|why| add(format!("the rdma lane: {why}")));
         if !host.loopback {
             add("rdma within a host: NEARWIRE_LOOPBACK is off".into());
         }
         for &mover in Mover::ALL.iter().filter(|&&mover| !host.has_mover(mover)) {
             let why = host.no_xpmem.as_deref().filter(|_| mover == Mover::Xpmem);
-            add(format!("{mover}: {}", why.unwrap_or("NEARWIRE_MOVERS leaves it out")));
+            add(format!("the {mover} mover: {}", why.unwrap_or("NEARWIRE_MOVERS leaves it out")));
         }
     }
     let lines = grouped(&absent, |it| &it.0).into_iter().map(|(what, all)| match all.len() {

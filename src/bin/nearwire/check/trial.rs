@@ -22,8 +22,9 @@ const LENGTHS: [usize; 5] = [8, 4088, (64 << 10) + 1, (256 << 10) + 3, 1 << 20];
 const EAGER_LIMIT: usize = LENGTHS[1];
 /// The messages under way, each with a buffer of its own. They fit the usual memlock limit of 8 MiB.
 const WINDOW: usize = 4;
-/// Batches grow until one takes this long. The rate is the best of a few such, since noise only slows.
-const LONG_ENOUGH: Duration = Duration::from_millis(40);
+/// Batches grow until one takes this share of the timeout. The rate is the best of a few such, since
+/// noise only slows.
+const LONG_ENOUGH: f64 = 0.01;
 const SAMPLES: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -182,6 +183,7 @@ impl Link<'_> {
 
     fn receive<B: Memory>(&mut self, new: Allocate<B>) -> Result<(f64, u64), Fault> {
         let (mut buffers, peer) = (Vec::new(), self.peer);
+        let long_enough = self.time_left().mul_f64(LONG_ENOUGH);
         // A slow rail must end in time too, and so be told from a dead one.
         let halfway = self.deadline - self.time_left() / 2;
         let (mut step, mut samples, mut best, mut bytes) = (0, 0, 0.0_f64, 0);
@@ -206,7 +208,7 @@ impl Link<'_> {
                 bytes += len as u64 * count;
                 best = best.max(len as f64 * count as f64 / took.as_secs_f64());
             }
-            match len > EAGER_LIMIT && took >= LONG_ENOUGH {
+            match len > EAGER_LIMIT && took >= long_enough {
                 true => samples += 1,
                 false => (step, samples) = (step + 1, 0),
             }
@@ -273,4 +275,30 @@ impl Link<'_> {
 /// No two buffers or batches have the same contents, so neither stale nor swapped bytes pass.
 fn patterns(batch: u64) -> impl Iterator<Item = u64> {
     batch * WINDOW as u64..
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The verdict on a sender that sends these messages, and then nothing.
+    fn verdict(messages: &[[u8; 8]], timeout: Duration) -> Outcome {
+        let setup = || Setup { path: Path::Shm, mover: "ring".into(), port: None };
+        let [mut receiver, mut sender] =
+            [(); 2].map(|()| Side::open(&Config::default(), setup()).unwrap());
+        let peer = sender.worker.connect(&receiver.address()).unwrap();
+        messages.iter().for_each(|it| sender.worker.send(peer, PAYLOAD, it).unwrap());
+        receiver.run(&sender.address(), true, timeout)
+    }
+
+    #[test]
+    fn a_wrong_byte_and_a_silence_are_faults() {
+        let mut messages = [[0; 8]; WINDOW];
+        messages.iter_mut().zip(patterns(0)).for_each(|(it, seed)| pattern::fill(seed, it));
+        assert_eq!(verdict(&[], Duration::from_millis(10)), Err(Fault::Timeout(0)));
+        assert_eq!(verdict(&messages, Duration::from_millis(500)), Err(Fault::Timeout(8)));
+        messages[2][5] ^= 1;
+        let wrong = Err(Fault::Corrupt { len: 8, offset: 5 });
+        assert_eq!(verdict(&messages, Duration::from_secs(60)), wrong);
+    }
 }
