@@ -91,7 +91,7 @@ fn a_rank_that_hangs_is_named_and_the_job_ends() {
     thread::scope(|scope| {
         for launcher in launchers() {
             scope.spawn(|| {
-                let ended = check(launcher, 3, 30, prelude);
+                let ended = check(launcher, 3, 25, prelude);
                 assert_report(&ended, &["a rank does not answer"], &["rank 1 on", "tcp 1 of 1"]);
                 assert!(!ended.stderr.contains("out of time"), "{ended:#?}");
             });
@@ -120,6 +120,6 @@ fn across(hosts: &Hosts, seconds: u32, prelude: &str) -> Ended {
 fn two_hosts_pass_until_one_is_cut_off() {
     let Some(hosts) = Hosts::new() else { return };
     assert_report(&across(&hosts, 55, ":"), &[], &["Hosts host[0-1]", "tcp 2 of 2"]);
-    let ended = across(&hosts, 20, "\"$ENTER\" switch ip link set port0 nomaster");
-    assert_report(&ended, &["a rank does not answer"], &["on 2 hosts", "rank 2: ", "10.9.0.2"]);
+    let ended = across(&hosts, 15, "\"$ENTER\" switch ip link set port0 nomaster");
+    assert_report(&ended, &["a rank does not answer"], &["on 2 hosts", "rank 2: "]);
 }

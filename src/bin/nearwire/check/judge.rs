@@ -39,6 +39,7 @@ pub fn findings(record: &Record) -> Vec<Finding> {
     compare_ports(&record.hosts, &mut found);
     failed_trials(record, &mut found);
     slow_ports(record, &mut found);
+    odd_subnets(record, &mut found);
     found.into_iter().unique().sorted_by_key(|it| it.problem).collect()
 }
 
@@ -204,6 +205,23 @@ fn slow_ports(record: &Record, found: &mut Vec<Finding>) {
         let link = trial.to.port(&record.hosts).map_or(0.0, |port| port.link);
         let what = format!("{} on a link of {}", rate(speed), rate(link));
         found.push(locate(Problem::Slow, &trial, &ends, &record.hosts, what));
+    }
+}
+
+/// A routed fabric has a subnet for each rack or port, so a port is odd only if it shares one with no
+/// partner while others do.
+fn odd_subnets(record: &Record, found: &mut Vec<Finding>) {
+    let hosts = &record.hosts[..];
+    let passed = record.outcomes.iter().filter(|(_, outcome)| outcome.is_ok());
+    let shares = passed.filter_map(|(trial, _)| {
+        let (from, to) = (trial.from.port(hosts)?, trial.to.port(hosts)?);
+        (!from.gids.is_empty() && !to.gids.is_empty()).then(|| (*trial, from.shares_subnet(to)))
+    });
+    let (near, mut apart): (Vec<_>, Vec<_>) = shares.partition(|it| it.1);
+    let sound = HashSet::<_>::from_iter(near.iter().flat_map(|it| it.0.ends()));
+    apart.retain(|it| !near.is_empty() && !it.0.ends().iter().all(|end| sound.contains(end)));
+    for (trial, _, ends) in blame(apart, |_, end| sound.contains(&end)) {
+        found.push(locate(Problem::OddSubnet, &trial, &ends, hosts, "no subnet is shared".into()));
     }
 }
 

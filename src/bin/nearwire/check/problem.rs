@@ -19,6 +19,7 @@ pub enum Problem {
     Fallback,
     OutOfTime,
     Unused,
+    OddSubnet,
     SmallMtu,
     Settings,
 }
@@ -114,6 +115,11 @@ impl Problem {
             ),
             Self::OutOfTime => ("time ran out", "mend the other failures, or raise --time"),
             Self::Unused => ("a port is not used", "none is needed if it is meant to be idle"),
+            Self::OddSubnet => (
+                "a port is on another subnet than its partner, though packets pass",
+                "unless it is meant to be routed, give its interface an address in the partner's \
+                 subnet, or choose one with NEARWIRE_ROCE_SUBNETS",
+            ),
             Self::SmallMtu => (
                 "the MTU is small, which costs bandwidth",
                 "raise it on all hosts and switches; for RoCE, 4200 or more gives 4096",

@@ -130,7 +130,8 @@ fn cards_that_are_all_down_are_a_failure() {
 
 #[test]
 fn a_host_that_differs_from_the_rest_is_named() {
-    let plants: [(Problem, fn(&mut Host)); 7] = [
+    type Plant = fn(&mut Host);
+    let plants: [(Problem, Plant); 7] = [
         (Memlock, |host| host.memlock = Some(8 << 20)),
         (Unusable, |host| host.ports[0].unused = Some(DOWN.into())),
         (Lacks, |host| host.ports.clear()),
@@ -193,11 +194,20 @@ fn of_two_hosts_neither_is_blamed_alone() {
 }
 
 #[test]
-fn another_subnet_is_at_fault_only_if_it_is_not_routed() {
+fn an_odd_subnet_is_a_warning_and_a_failure_only_if_it_is_not_routed() {
     let mut hosts = cluster(4, 2);
     hosts[1].ports[0].gids[0].0 = [192, 168, 0, 1].into();
-    assert_found(&play(hosts.clone(), |_| GOOD), &[]);
+    assert_found(&play(hosts.clone(), |_| GOOD), &[(OddSubnet, "node01")]);
     assert_found(&play(hosts, fails_at(1, 0, Fault::Timeout(0))), &[(Gid, "node01")]);
+}
+
+#[test]
+fn a_subnet_for_each_rack_or_host_is_not_odd() {
+    for prefix in [31, 32] {
+        let mut hosts = cluster(4, 1);
+        hosts.iter_mut().for_each(|host| host.ports[0].gids[0].1 = prefix);
+        assert_found(&play(hosts, |_| GOOD), &[]);
+    }
 }
 
 #[test]
