@@ -10,6 +10,7 @@ mod verbs;
 
 pub(crate) mod atomics;
 pub(crate) mod cache;
+pub(crate) mod lender;
 pub(crate) mod nic;
 pub(crate) mod rail;
 pub(crate) mod registry;

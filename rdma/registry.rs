@@ -8,7 +8,7 @@ use std::{
     fmt, io,
     ops::Range,
     sync::{
-        Arc, OnceLock, PoisonError, RwLock,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -21,6 +21,7 @@ use rustix::{
 use super::{
     CacheStats,
     cache::{self, Cache},
+    lender::Lender,
     rail::MOST_RAILS,
 };
 use crate::{codec::take, config::Config};
@@ -136,6 +137,7 @@ pub(crate) struct Registry {
     next_window: AtomicU64,
     /// Or why there is none.
     cache: Result<Cache, String>,
+    lender: Mutex<Lender>,
     /// Relaxed, both: they only count, for [`CacheStats`].
     hits: AtomicU64,
     misses: AtomicU64,
@@ -159,8 +161,17 @@ impl Registry {
     }
 
     fn with(pinner: Box<dyn Pinner>, cache: Result<Cache, String>) -> Arc<Self> {
-        let (entries, next_window) = (RwLock::default(), FIRST_WINDOW.into());
-        Arc::new(Self { pinner, entries, next_window, cache, hits: 0.into(), misses: 0.into() })
+        let (entries, lender) = Default::default();
+        let next_window = FIRST_WINDOW.into();
+        Arc::new(Self {
+            pinner,
+            entries,
+            next_window,
+            cache,
+            lender,
+            hits: 0.into(),
+            misses: 0.into(),
+        })
     }
 
     /// Registers bytes for as long as the result is held. An error names the limit, if that is why.
@@ -176,6 +187,11 @@ impl Registry {
             0
         };
         self.with_eviction(|| self.pinner.pin(address, len, access, shift)).map(Arc::new)
+    }
+
+    /// Whoever does an atomic on a word that could be lent holds this meanwhile.
+    pub(crate) fn lender(&self) -> MutexGuard<'_, Lender> {
+        self.lender.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs a step that locks memory. If there is no room for it, the cache gives up what is idle,
@@ -365,11 +381,11 @@ impl Drop for Registration {
 pub fn memlock_limit() -> Option<u64> {
     // The kernel waives it for this capability, but not for one that is held only in a user namespace.
     let is_capable =
-        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+        || capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
     let has_all_users = || {
         std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"))
     };
-    getrlimit(Resource::Memlock).current.filter(|_| !(is_capable && has_all_users()))
+    getrlimit(Resource::Memlock).current.filter(|_| !(is_capable() && has_all_users()))
 }
 
 /// Verbs reports the limit on locked memory as a lack of memory, or if it is zero, of permission.

@@ -156,9 +156,9 @@ impl Gate {
     }
 
     /// For the owner, while the gate is closed.
-    pub(crate) fn open(self, seal: &Seal, is_lent: bool) {
+    pub(crate) fn open(self, seal: &Seal) {
         // Relaxed, twice: the release of the id covers them.
-        self.word(ATOMICS).store(if is_lent { BY_OWNER } else { UNDECIDED }, Relaxed);
+        self.word(ATOMICS).store(UNDECIDED, Relaxed);
         self.word(WATCHED).store(0, Relaxed);
         for (offset, word) in LAYOUT.into_iter().zip(seal.layout) {
             // Release: pairs with the fence in `was_open`, so whoever reads this sees the last close.
@@ -287,7 +287,7 @@ mod tests {
         let gate = unsafe { Gate::at(NonNull::from(&mut words[..]).cast()) };
         // SAFETY: as above.
         unsafe { gate.initialise() };
-        gate.open(&seal(7), false);
+        gate.open(&seal(7));
         test(gate);
     }
 
@@ -318,7 +318,7 @@ mod tests {
             thread::spawn(die_inside).join().unwrap();
             gate.close();
             gate.drain();
-            gate.open(&seal(9), false);
+            gate.open(&seal(9));
             assert_eq!(gate.enter(&seal(7)).unwrap_err(), Shut::Closed);
             let passes: Result<Vec<_>, _> = (0..LOCK_COUNT).map(|_| gate.enter(&seal(9))).collect();
             assert!(passes.is_ok());

@@ -248,13 +248,13 @@ fn a_card_that_fails_under_its_owners_atomic_gives_its_words_back() -> Result<()
         worker.send(other, 0, &[])?;
         worker.recv(other, &mut [])?;
         // The card refuses these. They take effect only in their order.
-        for expected in 210u64..220 {
+        for expected in 210u64..250 {
             worker.atomic(&window, 0, Atomic::CompareSwap { expected, new: expected + 1 })?;
         }
         worker.flush_all()?;
         worker.send(other, 0, &[])?;
         Ok(worker.stats(other)?.rails[0].failures)
     })?;
-    assert_eq!(run.results, [Some(220), Some(1)]);
+    assert_eq!(run.results, [Some(250), Some(1)]);
     Ok(())
 }

@@ -136,6 +136,24 @@ fn atomics_keep_their_order_between_the_card_and_the_lane() {
     }
 }
 
+/// One window has lent a word, so its atomics take the lane. The other is mapped.
+#[test]
+fn a_neighbours_atomics_keep_their_order_between_the_lane_and_a_mapping() {
+    let run = hosts(3, 2).config(with("NEARWIRE_SERVICE", "off")).run(|rank| {
+        let ((lent, first), (plain, second)) = (share(rank)?, share(rank)?);
+        warm(rank, &first)?;
+        if let (Some(lent), Some(plain)) = (&lent, &plain) {
+            rank.work(SECOND);
+            assert!(plain.load::<u64>(0)? <= lent.load(0)?);
+        } else if rank.index() == 1 {
+            rank.work(SECOND / 2);
+            [first, second].iter().try_for_each(|to| rank.worker.atomic(to, 0, ONE))?;
+        }
+        barrier(rank)
+    });
+    run.unwrap();
+}
+
 #[test]
 fn one_that_a_cut_leaves_unknown_is_interrupted_and_never_repeated() {
     let program = |rank: &mut Rank| {

@@ -162,6 +162,27 @@ fn a_resting_peer_that_closes_or_dies_is_noticed_and_one_that_idles_is_not_lost(
 }
 
 #[test]
+fn a_resting_peer_that_has_gone_over_to_tcp_comes_back_to_the_rails() {
+    let sim = hosts(5, 2).ethernet().config(config(2).set("NEARWIRE_RDMA_TIMEOUT", "8s").unwrap());
+    let run = sim.run(|rank| {
+        tour(rank)?;
+        serve(rank, SECOND);
+        rank.cut_rail(0);
+        serve(rank, 30 * SECOND);
+        rank.restore_rail(0);
+        serve(rank, 30 * SECOND);
+        let frames = |rank: &Rank| {
+            rank.worker
+                .stats(rank.peer(0))
+                .map_or(0, |it| it.rails.iter().map(|it| it.frames).sum())
+        };
+        let before: u64 = frames(rank);
+        tour(rank).map(|()| frames(rank) - before)
+    });
+    assert!(run.unwrap().results[1..].iter().all(|frames| frames.unwrap() != 0));
+}
+
+#[test]
 fn peers_that_are_stopped_keep_nobody_from_a_link() {
     let sim = hosts(5, 2).config(config(2).set("NEARWIRE_SERVICE", "off").unwrap());
     let run = sim.run(|rank| {

@@ -74,19 +74,25 @@ impl Rma {
             && access.window.layout.rails.is_some()
             && self.links[peer.index()].movers.contains(Mover::Rdma)
             && base.transport.rails().is_some_and(|it| it.carries(peer));
-        if may_borrow
-            && let borrowed = self.hca.borrowed_mut(peer)
-            && !borrowed.leases.contains_key(&spot)
-            && borrowed.count(spot)
-            && base.protocol.frame_payload(peer) != 0
-        {
-            base.transport.send(peer, &Frame::Borrow(spot).encode(0), &[]);
+        let Some(network) = base.transport.rails_mut().filter(|_| may_borrow) else { return };
+        let borrowed = self.hca.borrowed_mut(peer);
+        match borrowed.leases.get(&spot) {
+            // The lane may be on another rail.
+            Some(lease) if network.atomic_rail(peer, lease.rail).is_none() => {
+                network.want_all(peer)
+            }
+            Some(_) => {}
+            None => {
+                if borrowed.count(spot) && base.protocol.frame_payload(peer) != 0 {
+                    base.transport.send(peer, &Frame::Borrow(spot).encode(0), &[]);
+                }
+            }
         }
     }
 
     /// Neither frame is in any order with the accesses, and either may be left out when the lane is full.
     pub(super) fn take_lease_frame(&mut self, base: &mut Base, peer: PeerId, frame: Frame) {
-        let Some(network) = base.transport.rails_mut().filter(|it| it.carries(peer)) else {
+        let Some(network) = base.transport.rails().filter(|it| it.carries(peer)) else {
             return;
         };
         match frame {
@@ -102,9 +108,6 @@ impl Rma {
                     leases.clear();
                 }
                 leases.insert(spot, lease);
-                if network.atomic_rail(peer, lease.rail).is_none() {
-                    network.want_all(peer);
-                }
             }
             _ => {}
         }

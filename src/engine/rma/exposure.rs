@@ -143,7 +143,8 @@ impl Exposer {
             lent: owned.as_ref().is_none_or(Block::is_reusable),
             rails,
         };
-        table.insert(backing, &layout, gate);
+        gate.open(&layout.seal());
+        table.insert(backing, &layout, gate, self.registry.clone());
         Ok(Exposure { memory, layout, gate, heap, table, origin, pinned, _owned: owned })
     }
 
@@ -189,7 +190,7 @@ impl Exposure {
         if !self.origin.is_ancestor() {
             self.gate.watch();
             if !self.gate.claim_for_cpus() {
-                self.table.watch();
+                self.table.watch(WindowId(self.layout.id.get()));
             }
         }
     }

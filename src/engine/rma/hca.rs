@@ -280,7 +280,7 @@ impl Rma {
             }
             let is_repeated = is_undone && base.peers.loss(peer).is_none();
             let outcome = (!is_repeated).then(|| outcome.map(|()| old));
-            self.exchange(peer).origin.on_atomic(**access, outcome, ends);
+            self.exchange(peer).origin.on_atomic((id.0, **access), outcome, ends);
             return base.protocol.schedule(peer);
         }
         if let Some(part) = part.filter(|_| {

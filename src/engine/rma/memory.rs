@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ops::Range,
     ptr,
     sync::atomic::{
         AtomicU32, AtomicU64,
@@ -150,6 +151,10 @@ impl WindowMemory {
 
     pub(crate) fn bytes(self) -> *mut [u8] {
         self.0
+    }
+
+    pub(super) fn addresses(self) -> Range<usize> {
+        self.0.addr()..self.0.addr() + self.0.len()
     }
 
     #[inline]

@@ -5,7 +5,11 @@
 //! transfers, and then holds back whatever would pass frames that the target has yet to serve. Atomics keep their
 //! order, so those by a card and those in the lane wait for each other.
 
-use std::{collections::VecDeque, mem::take, ops::Range};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem::take,
+    ops::Range,
+};
 
 use rustc_hash::FxHashMap;
 
@@ -63,8 +67,8 @@ pub(crate) struct Origin<W> {
     transfers: usize,
     /// How many of them are atomics.
     atomics: usize,
-    /// Those that were never carried out, oldest first. They take the lane once the others have ended.
-    withdrawn: Vec<Access<W>>,
+    /// Those that were never carried out, by the order in which they began. They take the lane once the others have ended.
+    withdrawn: BTreeMap<u64, Access<W>>,
     /// An atomic may be among the frames that are unserved.
     has_sent_atomic: bool,
     /// A transfer has been a put, since the last read back.
@@ -94,7 +98,7 @@ impl<W> Default for Origin<W> {
             asked_cost: 0,
             transfers: 0,
             atomics: 0,
-            withdrawn: Vec::new(),
+            withdrawn: BTreeMap::new(),
             has_sent_atomic: false,
             wrote: false,
             unconfirmed: false,
@@ -192,13 +196,13 @@ impl<W: Copy> Origin<W> {
     /// carried out, and otherwise it is never repeated.
     pub(crate) fn on_atomic(
         &mut self,
-        access: Access<W>,
+        (order, access): (u64, Access<W>),
         outcome: Option<Result<u64, WindowError>>,
         buffers: &mut impl Buffers,
     ) {
         (self.transfers, self.atomics) = (self.transfers - 1, self.atomics - 1);
         match outcome {
-            None => self.withdrawn.push(access),
+            None => _ = self.withdrawn.insert(order, access),
             Some(outcome) => {
                 if let (Err(error), false) = (outcome, access.action.reads()) {
                     self.defer(error);
@@ -208,7 +212,10 @@ impl<W: Copy> Origin<W> {
             }
         }
         if self.atomics == 0 && !self.withdrawn.is_empty() {
-            self.withdrawn.drain(..).rev().for_each(|it| self.steps.push_front(Step::Access(it)));
+            take(&mut self.withdrawn)
+                .into_values()
+                .rev()
+                .for_each(|it| self.steps.push_front(Step::Access(it)));
             self.declined = false;
         }
         self.end_failing(buffers);
@@ -276,7 +283,7 @@ impl<W: Copy> Origin<W> {
                 .for_each(|op| self.fail(op, buffers));
         }
         let queued = take(&mut self.steps).into_iter().filter_map(|step| step.op());
-        let queued = queued.chain(take(&mut self.withdrawn).into_iter().map(|access| access.op));
+        let queued = queued.chain(take(&mut self.withdrawn).into_values().map(|access| access.op));
         for op in take(&mut self.asked).into_iter().filter_map(|(op, _)| op).chain(queued) {
             self.end_part(op, Ending::Lost, buffers);
         }
@@ -416,7 +423,7 @@ impl<W: Copy> Origin<W> {
             }
         }?;
         // A bypass would have been over by now, so none may pass it.
-        self.fenced |= is_choice;
+        self.fenced |= is_choice || (is_atomic && self.declined);
         self.has_sent_atomic |= is_atomic;
         access.done = range.end;
         Ok(Ending::Done(0))

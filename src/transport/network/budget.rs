@@ -9,7 +9,7 @@ use super::{
     Network,
     connect::LONGEST_WAIT,
     datagram::Body,
-    peer::{Peer, Phase},
+    peer::{Peer, PeerStatus, Phase},
 };
 use crate::protocol::PeerId;
 
@@ -186,7 +186,8 @@ impl Network {
     /// A peer that is stopped or dead can neither open its links nor close them. It must not keep others from theirs,
     /// so after a while it does not count.
     fn census(&mut self) -> Census {
-        self.budget.seated.retain(|&peer| self.peers.get(peer).is_some_and(Peer::is_active));
+        let has_pairs = |state: &Peer| !matches!(state.status, PeerStatus::Left(_));
+        self.budget.seated.retain(|&peer| self.peers.get(peer).is_some_and(has_pairs));
         let is_recent = |time: Duration| self.last_tick < time + self.timeout / 8;
         let vacating = self.pairs.most_halted();
         let mut census = Census { taken: vacating, unanswered: 0, draining: vacating };

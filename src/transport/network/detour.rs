@@ -80,6 +80,7 @@ impl Network {
         if state.fallback.detour == Detour::None && state.is_active() {
             (state.fallback.detour, state.wants_all, self.due) = (Detour::Wanted, true, true);
             self.changed.push(peer);
+            self.wake_at(self.last_tick);
         }
     }
 

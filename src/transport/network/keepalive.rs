@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use super::{
-    Network,
+    Detour, Network,
     budget::{Caller, Seat},
     datagram::{Body, QpId},
     pairs::Posted,
@@ -81,6 +81,9 @@ impl Network {
         match (state.seat, state.rest.goodbye) {
             (_, Some(reason)) => return self.repeat(peer, Body::Goodbye(reason)),
             (Seat::None, _) if !state.links.is_empty() => _ = self.request_seat(peer, Caller::We),
+            (Seat::Resting, _) if state.fallback.detour != Detour::None => {
+                self.request_seat(peer, Caller::We);
+            }
             (Seat::Draining(_), _) => self.drain(peer),
             (Seat::Resting, _) if state.remote => self.watch_resting(peer),
             _ => {}

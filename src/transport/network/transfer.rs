@@ -50,9 +50,9 @@ pub(crate) struct Transfer {
     pub(crate) rails: u16,
 }
 
-/// Never reused.
+/// They count up, and are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct TransferId(u64);
+pub(crate) struct TransferId(pub(crate) u64);
 
 /// Why a transfer failed. Some of its bytes may have moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
