@@ -19,8 +19,9 @@ mod tests;
 mod userfaultfd;
 
 use std::{
-    io,
+    fs, io,
     ops::Range,
+    path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -57,6 +58,12 @@ impl Cache {
     /// An error says why no cache would be safe, or that the settings want none.
     pub(super) fn new(config: &Config, pinner: &dyn Pinner) -> io::Result<Self> {
         let bound = wanted_bound(config)?;
+        if bound.is_none() && gpus_may_share_memory(Path::new("/sys/module")) {
+            return Err(io::Error::other(
+                "NVIDIA's driver keeps GPUs out of ordinary memory that the cache watches; \
+                 if no kernel uses pointers from malloc, give NEARWIRE_REGISTRATION_CACHE a size",
+            ));
+        }
         let process = Process::current()?;
         if process.monitor().is_none() {
             // Only a trial, so that a job that never uses the cache has no thread or descriptor for it.
@@ -128,7 +135,10 @@ impl Cache {
             return None;
         }
 
-        let monitor = self.process.start_monitor(self.log)?;
+        let Some(monitor) = self.process.start_monitor(self.log) else {
+            self.refusals().add(0..usize::MAX);
+            return None;
+        };
         self.update(|tables| {
             let mut parts = mappings.iter().zip(&*pieces);
             parts.all(|(mapping, piece)| self.watch(monitor, tables, &mapping.addresses, piece))
@@ -214,6 +224,12 @@ pub(crate) fn wanted_bound(config: &Config) -> io::Result<Option<usize>> {
         )),
         bound => Ok(bound),
     }
+}
+
+/// Whether NVIDIA's HMM may be on, which refuses every mapping that a userfaultfd watches. Its module may be loaded later.
+fn gpus_may_share_memory(modules: &Path) -> bool {
+    let switch = fs::read_to_string(modules.join("nvidia_uvm/parameters/uvm_disable_hmm"));
+    modules.join("nvidia").exists() && !switch.is_ok_and(|it| it.trim() == "Y")
 }
 
 /// Registers the middle of a mapping, and returns the number of rails. Fails if that splits it.

@@ -21,7 +21,7 @@ use crate::{
 ///
 /// It installs no signal handler and hooks no allocator. A process has one service thread while it has
 /// a worker, unless `NEARWIRE_SERVICE` is `off`. The first use of the [registration
-/// cache](Self::registration_cache) starts another, which lasts as long as the process.
+/// cache](Self::cache_stats) starts another, which lasts as long as the process.
 #[derive(Clone, Debug)]
 pub struct Context {
     machine: Arc<Machine>,
@@ -80,8 +80,8 @@ impl Context {
         self.allocator.allocate(len)
     }
 
-    /// What keeps ordinary memory registered between messages. `None` if there are no rails.
-    pub fn registration_cache(&self) -> Option<CacheStats> {
+    /// What the registration cache has done, or why there is none. `None` if there are no rails.
+    pub fn cache_stats(&self) -> Option<CacheStats> {
         self.lanes.registry().map(|registry| registry.cache_stats())
     }
 

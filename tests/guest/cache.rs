@@ -36,12 +36,12 @@ fn need_cache() -> bool {
     } else if machine::is_guest() || Job::is_child() {
         return true;
     }
-    let cache = nearwire::Context::new().unwrap().registration_cache().unwrap();
+    let cache = nearwire::Context::new().unwrap().cache_stats().unwrap();
     cache.unused.inspect(|why| skip(why)).is_none()
 }
 
 fn cache(rank: &Rank) -> CacheStats {
-    rank.context.registration_cache().unwrap()
+    rank.context.cache_stats().unwrap()
 }
 
 /// Rank 0 sends the pattern of `seed` from `bytes`, and rank 1 receives it there.

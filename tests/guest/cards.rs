@@ -180,4 +180,12 @@ fn a_bond_gets_a_queue_pair_for_each_of_its_links() {
             assert!(rails.len() == 2 && rails.iter().all(|rail| rail.bytes != 0), "{rails:?}");
         })
         .run();
+    #[cfg(feature = "cli")]
+    {
+        let mut check = Command::new(env!("CARGO_BIN_EXE_nearwire"));
+        check.args(["check", "--time", "200"]).env("NEARWIRE_DEVICES", "rxe_bond");
+        let output = check.output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && text.contains("rdma, rxe_bond:1"), "{text}");
+    }
 }

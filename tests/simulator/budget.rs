@@ -234,9 +234,9 @@ fn what_a_rank_pins_does_not_grow_with_the_job() {
 }
 
 #[test]
-#[ignore = "it takes a minute, and gigabytes"]
+#[ignore = "it takes half a minute; NODES and QUEUE_PAIRS make it larger"]
 fn full_nodes_do_an_all_to_all() {
     let number = |name| std::env::var(name).ok().map(|it: String| it.parse().unwrap());
-    let (nodes, queue_pairs) = (number("NODES").unwrap_or(4), number("QUEUE_PAIRS").unwrap_or(64));
+    let (nodes, queue_pairs) = (number("NODES").unwrap_or(2), number("QUEUE_PAIRS").unwrap_or(64));
     assert!(full_nodes(nodes, 128, queue_pairs) <= most_pinned(queue_pairs));
 }

@@ -95,3 +95,18 @@ fn with_a_bound_of_zero_or_no_service_thread_nothing_stays_registered() {
         assert!(registry.cache_stats().unused.unwrap().contains(&format!("{name} is {value}")));
     }
 }
+
+#[test]
+fn a_gpu_driver_that_shares_ordinary_memory_is_noticed() {
+    let modules = tempfile::tempdir().unwrap();
+    let is_noticed = || super::super::gpus_may_share_memory(modules.path());
+    assert!(!is_noticed());
+    std::fs::create_dir(modules.path().join("nvidia")).unwrap();
+    assert!(is_noticed());
+    let parameters = modules.path().join("nvidia_uvm/parameters");
+    std::fs::create_dir_all(&parameters).unwrap();
+    for (switch, expected) in [("N\n", true), ("Y\n", false)] {
+        std::fs::write(parameters.join("uvm_disable_hmm"), switch).unwrap();
+        assert_eq!(is_noticed(), expected);
+    }
+}

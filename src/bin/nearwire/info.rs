@@ -113,7 +113,7 @@ fn rails(machine: &Topology, config: &Config) -> Result<()> {
         print(format_args!("  {}:{}  {}", port.device, port.number, facts.join("; ")))?;
     }
     // A setting that no context accepts is reported at the end.
-    match Context::with_config(config.clone()).ok().and_then(|it| it.registration_cache()) {
+    match Context::with_config(config.clone()).ok().and_then(|it| it.cache_stats()) {
         None => Ok(()),
         Some(CacheStats { unused: Some(why), .. }) => {
             print(format_args!("  no registration cache: {why}"))

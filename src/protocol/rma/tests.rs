@@ -15,7 +15,12 @@ fn bytes(frame: Frame, payload: &[u8]) -> Vec<u8> {
 fn examples() -> Vec<(String, Frame, &'static [u8])> {
     let spot = Spot { window: WindowId(0xa1a2_a3a4_a5a6_a7a8), offset: 5 << 32 };
     let update = |operator, width| Update { operator, width, operand: 0xb1b2, expected: 0xc1c2 };
-    let reply = |value, refused, refused_earlier| Reply { value, refused, refused_earlier };
+    let reply = |value, refused, refused_earlier| Reply {
+        value,
+        refused,
+        refused_earlier,
+        interrupted: false,
+    };
     let others = [
         ("put", Frame::Put(spot), &b"ab"[..]),
         ("confirmed-put", Frame::ConfirmedPut(spot), &[7; 33]),

@@ -153,7 +153,7 @@ pub(super) struct Link {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RailStats {
-    /// This worker's device and port, such as `mlx5_0:1`.
+    /// This worker's device and port, such as `mlx5_0:1`. The rails of a bond, or of a very fast link, share it.
     pub name: String,
     /// The bytes that this worker has read or written through it, with no copy.
     pub bytes: u64,

@@ -67,7 +67,7 @@ fn compare_hosts(hosts: &[Host], found: &mut Vec<Finding>) {
             // The library names a setting where it leaves a good port out on purpose.
             let is_faulty = !why.contains("NEARWIRE_DEVICES");
             // The second port of a card often has no cable, and some cards are of no use to nearwire.
-            let is_needed = is_missed || (count == 0 && is_faulty && port.kind != "unknown");
+            let is_needed = is_missed || (count == 0 && is_faulty && !why.contains("EFA or iWARP"));
             if is_needed || is_faulty {
                 let problem = if is_needed { Problem::Unusable } else { Problem::Unused };
                 add(problem, format!("{}: {why}", port.name));

@@ -129,6 +129,17 @@ fn cards_that_are_all_down_are_a_failure() {
 }
 
 #[test]
+fn a_card_that_will_not_open_is_a_failure_unless_it_is_of_another_kind() {
+    let problem = |why: &str| {
+        let mut hosts = cluster(1, 1);
+        (hosts[0].ports[0].kind, hosts[0].ports[0].unused) = ("unknown".into(), Some(why.into()));
+        judge::findings(&play(hosts, |_| GOOD))[0].problem
+    };
+    assert_eq!(problem("it cannot be opened: Permission denied"), Unusable);
+    assert_eq!(problem("with EFA or iWARP, peers are reached over TCP"), Unused);
+}
+
+#[test]
 fn a_host_that_differs_from_the_rest_is_named() {
     type Plant = fn(&mut Host);
     let plants: [(Problem, Plant); 7] = [

@@ -121,8 +121,11 @@ impl Side {
         let (stats, mover) = (self.worker.stats(peer)?, self.mover);
         let moved = stats.moved(mover).bytes;
         let is_on_rail = |port: &String| {
-            let mut rails = stats.rails.iter().filter(|rail| rail.name == *port);
-            rails.any(|rail| rail.frames > 0 && (mover == Mover::Ring || rail.bytes >= bytes))
+            // A bond makes several rails of one name, and the lane takes only one of them.
+            let rails = || stats.rails.iter().filter(|rail| rail.name == *port);
+            let has_read = rails().all(|rail| rail.bytes != 0)
+                && rails().map(|rail| rail.bytes).sum::<u64>() >= bytes;
+            rails().any(|rail| rail.frames > 0) && (mover == Mover::Ring || has_read)
         };
         let why = match (self.setup.path, stats.lane) {
             _ if moved < bytes => {
