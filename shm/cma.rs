@@ -4,6 +4,7 @@
 use std::{
     ffi::c_void,
     io, ptr,
+    sync::atomic::{Ordering::Acquire, fence},
     time::{Duration, Instant},
 };
 
@@ -25,6 +26,8 @@ pub(crate) struct Cma {
     guard: Guard,
     /// When a write last checked the guard.
     checked: Option<Instant>,
+    /// A read has found the guard, and the peer showed life after it.
+    is_proven: bool,
 }
 
 /// No pid is freed and given out again this quickly.
@@ -32,14 +35,39 @@ const TRUSTED_FOR: Duration = Duration::from_micros(500);
 
 impl Cma {
     pub(crate) fn new(pid: libc::pid_t, guard: Guard) -> Self {
-        Self { pid, guard, checked: None }
+        Self { pid, guard, checked: None, is_proven: false }
     }
 
-    /// Reads `len` bytes, which must be under 2 GiB, from the peer's `address`.
+    /// Reads `len` bytes, which must be under 2 GiB, from the peer's `address`. The guard costs the kernel a second walk
+    /// of the peer's pages, so after the first it is left out for as long as the peer `shows_life`.
     ///
     /// # Safety
     /// `to` is valid for `len` bytes of writes.
-    pub(crate) unsafe fn read(&self, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
+    pub(crate) unsafe fn read(
+        &mut self,
+        address: u64,
+        to: *mut u8,
+        len: usize,
+        shows_life: impl Fn() -> bool,
+    ) -> io::Result<()> {
+        if self.is_proven {
+            let (local, remote) = (span(to.cast(), len), remote_span(address, len));
+            // SAFETY: the kernel writes only to the local span, and checks the remote one.
+            let moved = unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) };
+            // Pairs with the kernel's atomic update of the lock, which comes before the pid or the memory changes.
+            fence(Acquire);
+            if shows_life() {
+                return check_whole(moved, len);
+            }
+        }
+        self.is_proven = false;
+        // SAFETY: the caller's promise.
+        unsafe { self.read_guarded(address, to, len) }?;
+        self.is_proven = shows_life();
+        Ok(())
+    }
+
+    unsafe fn read_guarded(&self, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
         if self.pid == 0 {
             return Err(io::Error::other("the peer is in another PID namespace"));
         }
@@ -70,7 +98,7 @@ impl Cma {
         let now = Instant::now();
         if self.checked.is_none_or(|checked| now - checked > TRUSTED_FOR) {
             // SAFETY: nothing is written through the pointer.
-            unsafe { self.read(0, ptr::null_mut(), 0) }?;
+            unsafe { self.read_guarded(0, ptr::null_mut(), 0) }?;
             self.checked = Some(now);
         }
         let (local, remote) = (span(from.cast_mut().cast(), len), remote_span(address, len));
@@ -84,9 +112,10 @@ pub(crate) fn probe() -> Result<(), String> {
     let value = 1u64;
     let guard = Guard { address: (&raw const value).expose_provenance() as u64, value };
     // SAFETY: nothing is written through the pointer.
-    unsafe { Cma::new(std::process::id() as _, guard).read(0, ptr::null_mut(), 0) }.map_err(
-        |error| format!("process_vm_readv fails: {error}; in a container, add CAP_SYS_PTRACE"),
-    )?;
+    unsafe { Cma::new(std::process::id() as _, guard).read_guarded(0, ptr::null_mut(), 0) }
+        .map_err(|error| {
+            format!("process_vm_readv fails: {error}; in a container, add CAP_SYS_PTRACE")
+        })?;
     let privileged =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
@@ -117,5 +146,26 @@ fn check_whole(moved: isize, wanted: usize) -> io::Result<()> {
         Err(_) => Err(io::Error::last_os_error()),
         Ok(moved) if moved < wanted => Err(io::Error::from_raw_os_error(libc::EFAULT)),
         Ok(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+    use super::*;
+
+    #[test]
+    fn the_guard_is_left_out_only_after_a_first_read_and_while_the_peer_shows_life() {
+        let word = AtomicU64::new(0);
+        let guard = Guard { address: word.as_ptr().expose_provenance() as u64, value: 7 };
+        let mut cma = Cma::new(std::process::id() as _, guard);
+        let mut reads = |value, shows_life| {
+            word.store(value, Relaxed);
+            // SAFETY: the byte is ours.
+            unsafe { cma.read(guard.address, &mut 0, 1, || shows_life) }.is_ok()
+        };
+        assert!(!reads(0, true) && reads(7, true) && reads(0, true));
+        assert!(!reads(0, false) && !reads(0, true));
     }
 }

@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     LINE,
-    copy::prefetch_for_write,
+    copy::{prefetch, prefetch_for_write},
     segment::{self, Segment},
 };
 
@@ -23,7 +23,11 @@ const SUMMARY: usize = 0;
 const KNOCKS: usize = GROUPS + BITS / 8 + 2 * LINE;
 /// The first lanes' bits are in the summary's line, so that ringing fetches only that.
 const GROUPS: usize = 8;
-const LEN: usize = KNOCKS + 8;
+/// It has a line to itself, which changes only when the worker begins and ends.
+pub(super) const LIFE_LOCK: usize = (KNOCKS + 8).next_multiple_of(2 * LINE);
+/// The bits of a robust lock's word that name its holder.
+const HOLDER: u64 = 0x3fff_ffff;
+const LEN: usize = LIFE_LOCK + LINE;
 const ASLEEP: u64 = 1 << 63;
 
 #[derive(Debug)]
@@ -53,6 +57,13 @@ impl Doorbell {
     /// A hint that it is about to be rung.
     pub(crate) fn warm(&self) {
         prefetch_for_write(self.0.at(SUMMARY, 0));
+        prefetch(self.0.at(LIFE_LOCK, 0));
+    }
+
+    /// Whether the owner holds its [life lock](super::life_lock). One with no service thread never does.
+    pub(crate) fn shows_life(&self) -> bool {
+        // Relaxed: the caller fences after whatever this is to vouch for. Both architectures are little-endian.
+        self.0.word(LIFE_LOCK).load(Relaxed) & HOLDER != 0
     }
 
     /// How often the owner's service thread has been called.

@@ -143,16 +143,8 @@ impl Gate {
     /// # Safety
     /// The bytes are zero, and nobody else knows of them yet.
     pub(super) unsafe fn initialise(self) {
-        let mut attributes = MaybeUninit::uninit();
-        let attributes = attributes.as_mut_ptr();
-        // SAFETY: the attributes are initialised first, and the locks are ours alone.
-        unsafe {
-            libc::pthread_mutexattr_init(attributes);
-            libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
-            libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST);
-            self.locks().for_each(|lock| _ = libc::pthread_mutex_init(lock, attributes));
-            libc::pthread_mutexattr_destroy(attributes);
-        }
+        // SAFETY: the caller's promise.
+        self.locks().for_each(|lock| unsafe { initialise_robust(lock) });
     }
 
     /// For the owner, while the gate is closed.
@@ -250,6 +242,23 @@ impl Gate {
 
     fn locks(self) -> impl Iterator<Item = *mut pthread_mutex_t> {
         (0..LOCK_COUNT).map(move |n| self.0.as_ptr().wrapping_add(LOCKS + n * LINE).cast())
+    }
+}
+
+/// Makes a lock that processes share, and that the kernel marks when its holder ends.
+///
+/// # Safety
+/// Nobody else uses it yet.
+pub(super) unsafe fn initialise_robust(lock: *mut pthread_mutex_t) {
+    let mut attributes = MaybeUninit::uninit();
+    let attributes = attributes.as_mut_ptr();
+    // SAFETY: the attributes are initialised first, and the lock is ours alone.
+    unsafe {
+        libc::pthread_mutexattr_init(attributes);
+        libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
+        libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST);
+        libc::pthread_mutex_init(lock, attributes);
+        libc::pthread_mutexattr_destroy(attributes);
     }
 }
 

@@ -15,6 +15,7 @@ pub(crate) mod gate;
 pub(crate) mod handshake;
 pub(crate) mod heap;
 pub(crate) mod lane;
+pub(crate) mod life_lock;
 pub(crate) mod link;
 pub(crate) mod poller;
 pub(crate) mod preempted;

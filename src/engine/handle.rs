@@ -31,7 +31,8 @@ impl Core {
     /// Lets the service thread stand in for the owner.
     pub(crate) fn join_service(&mut self, registration: Registration) {
         let poller = self.lock().base.transport.poller().cloned();
-        let watch = poller.and_then(|poller| registration.attach(self.engine.visitor(), poller));
+        let life_lock = self.lock().base.transport.life_lock();
+        let watch = poller.and_then(|it| registration.attach(self.engine.visitor(), it, life_lock));
         let mut engine = self.lock();
         engine.alarms.watch = watch;
         engine.tell_service();

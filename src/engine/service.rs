@@ -10,7 +10,7 @@ use std::{
     mem::{self, ManuallyDrop},
     ptr,
     sync::{
-        Arc, Mutex, MutexGuard, Once, PoisonError,
+        Arc, Mutex, MutexGuard, Once, PoisonError, Weak,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     task::Wake,
@@ -27,6 +27,7 @@ use super::{
 use crate::shm::{
     alarm::Wakeup,
     fork::Origin,
+    life_lock::{HeldLife, LifeLock},
     poller::{Echo, Poller},
     signals::with_signals_blocked,
 };
@@ -58,9 +59,11 @@ struct Service {
 
 struct Client {
     token: u64,
-    visitor: Visitor<Engine>,
+    visitor: Arc<Visitor<Engine>>,
     /// The worker's own.
     poller: Poller,
+    /// Until the thread takes it.
+    life_lock: Option<LifeLock>,
     /// The owner of a worker with remote peers is watched.
     watch: Watch,
     /// Something has happened that the owner may not see.
@@ -93,20 +96,27 @@ impl Registration {
         Ok(Self { token, echo: service.poller.echo(token) })
     }
 
-    pub(super) fn attach(&self, visitor: Visitor<Engine>, poller: Poller) -> Option<Watch> {
+    pub(super) fn attach(
+        &self,
+        visitor: Visitor<Engine>,
+        poller: Poller,
+        life_lock: Option<LifeLock>,
+    ) -> Option<Watch> {
         let mut service = lock();
         let service = service.as_mut()?;
         let (token, watch) = (self.token, Watch::new(Arc::clone(&service.stop)));
         service.clients.push(Client {
             token,
-            visitor,
+            visitor: Arc::new(visitor),
             poller,
+            life_lock,
             watch: watch.clone(),
             is_called: false,
             has_more: false,
             due: None,
             pause: FIRST_PAUSE,
         });
+        service.stop.interrupt();
         Some(watch)
     }
 }
@@ -116,6 +126,7 @@ impl Drop for Registration {
         let unused = lock().take_if(|service| {
             service.clients.retain(|client| client.token != self.token);
             service.tokens.retain(|&token| token != self.token);
+            service.stop.interrupt();
             service.tokens.is_empty()
         });
         unused.into_iter().for_each(Service::stop);
@@ -149,6 +160,7 @@ impl Service {
 
 fn run(poller: &Poller, stop: &Wakeup) {
     let mut timeout = Duration::MAX;
+    let mut held: Vec<(Weak<Visitor<Engine>>, HeldLife)> = Vec::new();
     loop {
         let called = poller.wait(timeout).unwrap_or_default();
         if stop.take() {
@@ -158,8 +170,16 @@ fn run(poller: &Poller, stop: &Wakeup) {
         // If it is not ours, we are about to be stopped.
         let ours =
             service.as_mut().filter(|service| ptr::eq(&*service.stop, stop) && !service.is_exiting);
-        let clients = ours.into_iter().flat_map(|service| &mut service.clients);
-        let due = clients.filter_map(|client| client.attend(called.contains(&client.token))).min();
+        let clients = ours.map_or(&mut [][..], |service| &mut service.clients);
+        held.retain(|(client, _)| client.strong_count() != 0);
+        for client in clients.iter_mut() {
+            let life = client.life_lock.take().and_then(LifeLock::hold);
+            held.extend(life.map(|life| (Arc::downgrade(&client.visitor), life)));
+        }
+        let due = clients
+            .iter_mut()
+            .filter_map(|client| client.attend(called.contains(&client.token)))
+            .min();
         timeout = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
         if WAITING.load(Relaxed) != 0 {
             timeout = timeout.max(FIRST_PAUSE);
@@ -258,7 +278,7 @@ static AT_EXIT: extern "C" fn() = {
             clients
                 .iter()
                 .filter(|client| client.watch.has_remotes())
-                .map(|client| &client.visitor),
+                .map(|client| &*client.visitor),
         );
     }
     at_exit

@@ -8,7 +8,10 @@ use crate::{
     mover::Mover,
     numa::Site,
     protocol::{PeerId, Region, Snapshot, Terms, wire::Head},
-    shm::{claim::ClaimWord, copy::Stores, lane::CloseReason, poller::Poller, ring::Corrupt},
+    shm::{
+        claim::ClaimWord, copy::Stores, lane::CloseReason, life_lock::LifeLock, poller::Poller,
+        ring::Corrupt,
+    },
 };
 
 /// A change in a peer's connection.
@@ -196,6 +199,11 @@ pub(crate) trait Reactor {
     }
     /// What `sleep` waits on, if that is a descriptor.
     fn poller(&self) -> Option<&Poller> {
+        None
+    }
+
+    /// For the service thread to hold, if peers would see it.
+    fn life_lock(&self) -> Option<LifeLock> {
         None
     }
 

@@ -90,7 +90,7 @@ fn an_unbound_rank_gets_no_loopback_but_one_bound_to_a_socket_does() {
 }
 
 #[test]
-fn a_remote_peer_gets_every_listed_rail_nearest_first() {
+fn a_remote_peer_gets_every_listed_rail_nearest_first_and_a_slow_one_last() {
     let cards = "hca(socket=0 name=a) hca(socket=1 name=b) hca(socket=1 name=c gbps=25)";
     let (machine, far) = machines(cards).next().unwrap();
     let rails = |devices, len| {
@@ -101,8 +101,8 @@ fn a_remote_peer_gets_every_listed_rail_nearest_first() {
         Ok::<String, nearwire::Error>(choice.rails.into_iter().map(|hca| hca.name).collect())
     };
     assert_eq!(rails("auto", 8).unwrap(), "b");
-    assert_eq!(rails("auto", usize::MAX).unwrap(), "bca");
-    assert_eq!(rails("A:1,c", 1 << 20).unwrap(), "ca");
+    assert_eq!(rails("auto", usize::MAX).unwrap(), "bac");
+    assert_eq!(rails("A:1,c", 1 << 20).unwrap(), "ac");
     assert!(rails("a:2", 8).unwrap_err().to_string().contains("[a:1, b:1, c:1]"));
 
     let (bare, _) = machines("").next().unwrap();

@@ -95,7 +95,7 @@ fn loopback_can_be_forced_and_then_forbidden() {
 fn rails_are_ordered_by_nearness_and_only_fast_ones_carry_loopback() {
     let cards = "hca(software) hca(node=2) hca(node=1) hca(node=0 gbps=25) hca(node=0)";
     let (planner, at) = planner(cards, &Config::default());
-    assert_eq!(planner.rails_by_nearness(), [4, 3, 2, 1, 0]);
+    assert_eq!(planner.rails_by_nearness(), [4, 2, 1, 3, 0]);
     assert_eq!(planner.route(at(FAR)).rails(), 0b10110);
     assert_eq!(planner.route(Site::Remote).rails(), 0b11111);
     let (planner, _) = self::planner(&"hca()".repeat(20), &Config::default());

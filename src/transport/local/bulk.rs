@@ -80,7 +80,13 @@ impl Bulk for Local {
             _ => unsafe {
                 match to {
                     Direction::FromPeer => {
-                        link.cma.read(within(chunk.theirs.address, chunk)?, ours, chunk.len)
+                        let shows_life = || link.lane.doorbell.doorbell.shows_life();
+                        link.cma.read(
+                            within(chunk.theirs.address, chunk)?,
+                            ours,
+                            chunk.len,
+                            shows_life,
+                        )
                     }
                     Direction::ToPeer => {
                         link.cma.write(ours, within(chunk.theirs.address, chunk)?, chunk.len)

@@ -43,6 +43,7 @@ use crate::{
         fence::Fences,
         heap::Heap,
         lane::CloseReason,
+        life_lock::LifeLock,
         poller::{self, Echo, Poller, Watched},
         ring::Corrupt,
         socket::Socket,
@@ -329,5 +330,9 @@ impl Reactor for Local {
 
     fn poller(&self) -> Option<&Poller> {
         Some(&self.poller)
+    }
+
+    fn life_lock(&self) -> Option<LifeLock> {
+        LifeLock::map(self.doorbell.as_fd()).ok()
     }
 }
