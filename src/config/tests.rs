@@ -33,6 +33,18 @@ fn values_are_read_as_people_type_them() {
     for size in ["65536", "64k", "64K", "64KiB", "64 kB", " 64k\r"] {
         assert_eq!(set("EAGER_LIMIT", size).unwrap().eager_limit, Some(65536), "{size}");
     }
+    for key in ["0x8001", "0X8001", "8001", "1", " 0x0001\r"] {
+        assert_eq!(set("PKEY", key).unwrap().partition, Some(1), "{key}");
+    }
+    for list in ["10.1.0.0/16,fd00::/64", " 10.1.2.3/16, FD00::1/64,\r\n", "10.1.9.9 fd00::9"] {
+        let subnets = set("ROCE_SUBNETS", list).unwrap().subnets;
+        let has = |address: &str| subnets.iter().any(|it| it.contains(address.parse().unwrap()));
+        assert!(has("::ffff:10.1.9.9") && has("fd00::9") && !has("::ffff:10.2.9.9"), "{list}");
+    }
+    for (name, wrong) in [("ROCE_SUBNETS", "10.1.0.0/33"), ("PKEY", "0x8000"), ("QUEUE_PAIRS", "1")]
+    {
+        assert!(set(name, wrong).unwrap_err().to_string().contains("valid"), "{name}");
+    }
     assert_eq!(set("eager_limit", "0").unwrap().eager_limit, Some(0));
     assert_eq!(set("LOG", "Debug\r").unwrap().log, Log::Debug);
     assert_eq!(set("LOG", "WARNING").unwrap().log, Log::Warn);
