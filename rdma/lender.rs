@@ -50,8 +50,10 @@ fn overlaps(bytes: &Range<usize>, word: usize) -> bool {
 impl Lender {
     /// Before anybody can reach the window.
     pub(crate) fn add_window(&mut self, id: u64, bytes: Range<usize>, gate: Gate) {
-        if self.words_in(&bytes).next().is_some() {
-            gate.claim_for_owner();
+        let lent = Vec::from_iter(self.words_in(&bytes));
+        // A peer that was late for the gate's last window may have claimed it.
+        if !lent.is_empty() && !gate.claim_for_owner() {
+            lent.into_iter().for_each(|word| self.take_back(word));
         }
         self.windows.insert(id, (bytes, gate));
     }

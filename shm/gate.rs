@@ -144,7 +144,7 @@ impl Gate {
     /// The bytes are zero, and nobody else knows of them yet.
     pub(super) unsafe fn initialise(self) {
         // SAFETY: the caller's promise.
-        self.locks().for_each(|lock| unsafe { initialise_robust(lock) });
+        self.locks().for_each(|lock| _ = unsafe { initialise_robust(lock) });
     }
 
     /// For the owner, while the gate is closed.
@@ -245,11 +245,11 @@ impl Gate {
     }
 }
 
-/// Makes a lock that processes share, and that the kernel marks when its holder ends.
+/// Makes a lock that processes share, and that the kernel marks when its holder ends. False if it could not.
 ///
 /// # Safety
 /// Nobody else uses it yet.
-pub(super) unsafe fn initialise_robust(lock: *mut pthread_mutex_t) {
+pub(super) unsafe fn initialise_robust(lock: *mut pthread_mutex_t) -> bool {
     let mut attributes = MaybeUninit::uninit();
     let attributes = attributes.as_mut_ptr();
     // SAFETY: the attributes are initialised first, and the lock is ours alone.
@@ -257,8 +257,9 @@ pub(super) unsafe fn initialise_robust(lock: *mut pthread_mutex_t) {
         libc::pthread_mutexattr_init(attributes);
         libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED);
         libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST);
-        libc::pthread_mutex_init(lock, attributes);
+        let status = libc::pthread_mutex_init(lock, attributes);
         libc::pthread_mutexattr_destroy(attributes);
+        status == 0
     }
 }
 

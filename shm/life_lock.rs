@@ -10,6 +10,9 @@ use libc::pthread_mutex_t;
 
 use super::{LINE, doorbell::LIFE_LOCK, gate::initialise_robust, segment::Segment};
 
+/// What one thread may hold. The kernel marks no more than 2,048 robust locks.
+pub(crate) const MOST_HELD: usize = 1024;
+
 #[derive(Debug)]
 pub(crate) struct LifeLock(Segment);
 
@@ -23,14 +26,18 @@ impl LifeLock {
         Segment::map(doorbell, 0, LIFE_LOCK + LINE).map(Self)
     }
 
-    /// Peers read the lock's first word, which only glibc is known to give to the kernel.
+    /// `None` unless the kernel is sure to mark it.
     pub(crate) fn hold(self) -> Option<HeldLife> {
-        // SAFETY: the line is zero, aligned and mapped, and nobody else takes the lock.
-        let is_held = cfg!(target_env = "gnu")
-            && unsafe {
-                initialise_robust(self.raw());
-                libc::pthread_mutex_trylock(self.raw()) == 0
-            };
+        let (mut list, mut len) = (0usize, 0usize);
+        // SAFETY: the first call writes two words. The line is zero, aligned and mapped, and nobody else takes the lock.
+        let is_held = unsafe {
+            // A sandbox or an emulator may keep no list. Peers read the lock's first word, as glibc lays it out.
+            libc::syscall(libc::SYS_get_robust_list, 0, &raw mut list, &raw mut len) == 0
+                && list != 0
+                && cfg!(target_env = "gnu")
+                && initialise_robust(self.raw())
+                && libc::pthread_mutex_trylock(self.raw()) == 0
+        };
         is_held.then(|| HeldLife(self, PhantomData))
     }
 

@@ -68,7 +68,8 @@ impl Context {
         };
         let (planner, remote) = self.lanes.join(config, planner, &mut local)?;
         let transport = Transport::new(AnyNode::Local(local), remote);
-        let engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
+        let mut engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
+        engine.share_lender(self.allocator.registry.clone());
         let mut worker =
             Worker::new(engine, Arc::clone(heap), (*fences, self.allocator.origin), config.stats);
         service.into_iter().for_each(|registration| worker.core.join_service(registration));

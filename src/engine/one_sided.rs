@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     protocol::{Arrival, Label, PeerId},
+    rdma::registry::Registry,
     shm::heap::Heap,
 };
 
@@ -111,5 +112,10 @@ impl Engine {
         self.dial(to.peer);
         self.attend_between_accesses();
         self.rma.queue(&mut self.base, to, order)
+    }
+
+    /// Has its windows join the context's other workers' in what is lent to a card.
+    pub(crate) fn share_lender(&mut self, registry: Option<Arc<Registry>>) {
+        self.rma.lender = registry;
     }
 }

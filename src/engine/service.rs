@@ -27,7 +27,7 @@ use super::{
 use crate::shm::{
     alarm::Wakeup,
     fork::Origin,
-    life_lock::{HeldLife, LifeLock},
+    life_lock::{HeldLife, LifeLock, MOST_HELD},
     poller::{Echo, Poller},
     signals::with_signals_blocked,
 };
@@ -173,7 +173,8 @@ fn run(poller: &Poller, stop: &Wakeup) {
         let clients = ours.map_or(&mut [][..], |service| &mut service.clients);
         held.retain(|(client, _)| client.strong_count() != 0);
         for client in clients.iter_mut() {
-            let life = client.life_lock.take().and_then(LifeLock::hold);
+            let life =
+                client.life_lock.take().filter(|_| held.len() < MOST_HELD).and_then(LifeLock::hold);
             held.extend(life.map(|life| (Arc::downgrade(&client.visitor), life)));
         }
         let due = clients

@@ -31,6 +31,8 @@ pub(crate) struct Exposer {
     heap: Arc<Heap>,
     home: Home,
     registry: Option<Arc<Registry>>,
+    /// The context's, whose lender must know every window, also of a worker that has no rails.
+    lender: Option<Arc<Registry>>,
     movers: Movers,
 }
 
@@ -54,7 +56,8 @@ impl Rma {
     pub(in crate::engine) fn exposer(&self, base: &Base, heap: &Arc<Heap>) -> Exposer {
         let (table, registry) = (Arc::clone(&self.table), base.registry().cloned());
         let home = heap.home(base.planner.place, base.planner.place);
-        Exposer { table, heap: Arc::clone(heap), home, registry, movers: self.movers }
+        let lender = registry.clone().or_else(|| self.lender.clone());
+        Exposer { table, heap: Arc::clone(heap), home, registry, lender, movers: self.movers }
     }
 
     pub(in crate::engine) fn owns(&self, window: &Exposure) -> bool {
@@ -71,7 +74,7 @@ impl Exposer {
         place: Place,
     ) -> Self {
         let (home, movers) = (heap.home(place, place), super::movers(config));
-        Self { table: Arc::default(), heap, home, registry, movers }
+        Self { table: Arc::default(), heap, home, lender: registry.clone(), registry, movers }
     }
 
     pub(crate) fn registry(&self) -> Option<&Arc<Registry>> {
@@ -144,7 +147,7 @@ impl Exposer {
             rails,
         };
         gate.open(&layout.seal());
-        table.insert(backing, &layout, gate, self.registry.clone());
+        table.insert(backing, &layout, gate, self.lender.clone());
         Ok(Exposure { memory, layout, gate, heap, table, origin, pinned, _owned: owned })
     }
 

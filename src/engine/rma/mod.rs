@@ -42,6 +42,7 @@ use crate::{
         rma::{Access, Buffers, Ending, Exchange, Frame, Spot, WindowId},
         wire::Violation,
     },
+    rdma::registry::Registry,
 };
 use hca::Hca;
 use table::Table;
@@ -57,6 +58,8 @@ pub(super) struct Rma {
     movers: Movers,
     /// The launcher has put other ranks on this machine.
     has_neighbours: bool,
+    /// See [`Exposer`].
+    pub(super) lender: Option<Arc<Registry>>,
     feeds: Vec<feed::Feed>,
     /// The peers whose answers are being watched. `None` if no target is asked for what CMA can do.
     asked: Option<Vec<PeerId>>,

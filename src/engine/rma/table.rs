@@ -151,11 +151,19 @@ impl Table {
     /// For a window that has lent words, whose changes send no frame.
     pub(super) fn watch(&self, id: WindowId) {
         let mut watched = lock(&self.watched);
-        if let Some(entry) = lock(&self.windows).get_mut(&id).filter(|it| it.watched.is_none()) {
-            entry.watched = Some(entry.lent_values());
-            watched.push(id);
-            self.is_watched.store(true, Relaxed);
+        let mut windows = lock(&self.windows);
+        let Some(entry) = windows.get_mut(&id) else { return };
+        let values = entry.lent_values();
+        match &mut entry.watched {
+            // A change since the last watch is still news, even if the next undoes it.
+            Some(before) if *before != values => before.clear(),
+            Some(_) => {}
+            none => {
+                *none = Some(values);
+                watched.push(id);
+            }
         }
+        self.is_watched.store(true, Relaxed);
     }
 
     /// Whether a card may change a watched word.
