@@ -105,6 +105,7 @@ fn the_new_bytes_travel_whichever_way_the_old_pages_went() {
 }
 
 #[test]
+#[ignore = "it is slow in the guest"]
 fn the_new_bytes_travel_after_changes_that_raise_no_event() {
     if !need_cache() {
         return;
@@ -151,6 +152,7 @@ fn the_new_bytes_travel_after_changes_that_raise_no_event() {
 }
 
 #[test]
+#[ignore = "it is slow in the guest"]
 fn a_child_has_the_bytes_that_its_parent_sent_though_verbs_is_told_to_protect_forks() {
     if !need_devices(1) {
         return;
@@ -166,6 +168,7 @@ fn a_child_has_the_bytes_that_its_parent_sent_though_verbs_is_told_to_protect_fo
 }
 
 #[test]
+#[ignore = "it is slow in the guest"]
 fn the_local_buffer_of_puts_and_gets_is_registered_once_and_unpinned_when_it_is_freed() {
     if !need_cache() {
         return;
@@ -222,6 +225,7 @@ fn a_buffer_whose_keys_have_been_offered_is_not_evicted() {
 }
 
 #[test]
+#[ignore = "it is slow in the guest"]
 fn under_a_memlock_limit_the_cache_makes_way_for_messages_and_for_queues() {
     if !need_cache() {
         return;

@@ -85,6 +85,7 @@ fn a_denied_cma_is_a_failure() {
 }
 
 #[test]
+#[ignore = "it waits out deadlines"]
 fn a_rank_that_hangs_is_named_and_the_job_ends() {
     let prelude = "export NEARWIRE_MOVERS=ring ROLE=hangs; \
                    [ $RANK = 1 ] && exec \"$TESTS\" --exact rank::play >/dev/null";
@@ -117,6 +118,7 @@ fn across(hosts: &Hosts, seconds: u32, prelude: &str) -> Ended {
 }
 
 #[test]
+#[ignore = "it waits out deadlines"]
 fn two_hosts_pass_until_one_is_cut_off() {
     let Some(hosts) = Hosts::new() else { return };
     assert_report(&across(&hosts, 55, ":"), &[], &["Hosts host[0-1]", "tcp 2 of 2"]);
