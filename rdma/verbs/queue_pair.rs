@@ -16,7 +16,7 @@ use super::{
 };
 use crate::rdma::{
     atomics::CardAtomic,
-    nic::{SEND_QUEUE, Work},
+    nic::{QUEUE_PAIR_BYTES, SEND_QUEUE, Work},
     rail::Path,
 };
 
@@ -40,7 +40,8 @@ const OPERATIONS: u32 = sys::IBV_QP_EX_WITH_SEND_WITH_IMM
 const ATOMICS: u32 =
     sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP;
 const _: () = assert!(
-    (SEND_QUEUE * (52 + INLINE[0] as usize).next_multiple_of(64)).next_power_of_two() <= 32 << 10
+    (SEND_QUEUE * (52 + INLINE[0] as usize).next_multiple_of(64)).next_power_of_two()
+        <= QUEUE_PAIR_BYTES
 );
 
 /// What all of a worker's queue pairs on one port share.

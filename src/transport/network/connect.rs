@@ -30,7 +30,7 @@ use crate::{
 pub(super) const FIRST_WAIT: Duration = Duration::from_millis(10);
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// The wait before a retry when the UD send queue is full.
-pub(super) const FULL_WAIT: Duration = Duration::from_millis(1);
+const FULL_WAIT: Duration = Duration::from_millis(1);
 /// A local peer has other movers, so its links get little time.
 const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -278,16 +278,21 @@ impl Network {
         };
         let bytes = self.datagram_to(peer, Body::Connect(msg));
         let sent = self.pairs.nic.send_datagram(&link.path, &bytes);
-        let longest = LONGEST_WAIT.min(self.timeout_for(peer) / 8);
+        let timeout = self.timeout_for(peer);
         let link = &mut self.peers[peer].links[at];
-        let wait =
-            if sent { (FIRST_WAIT * (1 << link.attempts.min(10))).min(longest) } else { FULL_WAIT };
+        let wait = retry_wait(sent, link.attempts, timeout);
         link.attempts += u32::from(sent);
         link.next_attempt = self.last_tick + wait;
         if !msg.open {
             self.wake_at(self.last_tick + wait);
         }
     }
+}
+
+/// The wait before a datagram goes again, after so many `attempts` with no answer. One that was not `sent` found no room.
+pub(super) fn retry_wait(sent: bool, attempts: u32, timeout: Duration) -> Duration {
+    let longest = LONGEST_WAIT.min(timeout / 8);
+    if sent { (FIRST_WAIT * (1 << attempts.min(10))).min(longest) } else { FULL_WAIT }
 }
 
 pub(super) fn mismatch(ours: &[RailAddress], theirs: &[RailAddress]) -> Loss {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{
     Detour, Network,
     budget::{Caller, Seat},
-    connect::{FIRST_WAIT, FULL_WAIT, LONGEST_WAIT},
+    connect::retry_wait,
     datagram::{Body, Datagram},
     peer::PeerStatus,
     throughput::LEAST_CHUNK,
@@ -116,11 +116,9 @@ impl Network {
     /// Sends a datagram if that is due, with a growing wait.
     pub(super) fn repeat(&mut self, peer: PeerId, body: Body) {
         if self.last_tick >= self.peers[peer].rest.next_request {
-            let longest = LONGEST_WAIT.min(self.timeout / 8);
             let sent = self.send_control(peer, body);
             let rest = &mut self.peers[peer].rest;
-            let wait = (FIRST_WAIT * (1 << rest.attempts.min(10))).min(longest);
-            rest.next_request = self.last_tick + if sent { wait } else { FULL_WAIT };
+            rest.next_request = self.last_tick + retry_wait(sent, rest.attempts, self.timeout);
             rest.attempts += u32::from(sent);
         }
         self.wake_at(self.peers[peer].rest.next_request);
