@@ -141,6 +141,12 @@ typedef struct nw_handler_options {
 // given anything but NW_ERR_TIMEOUT, or the worker is destroyed.
 typedef uint64_t nw_request;
 
+// The type of a reduction's items: one of NW_TYPE_*.
+typedef uint32_t nw_type;
+
+// How two items are combined: one of NW_OP_*. Integers wrap around, and only they take the last three.
+typedef uint32_t nw_op;
+
 // Options of `nw_context_create` and `nw_job_join`.
 typedef struct nw_context_options {
   // `sizeof` this struct.
@@ -148,12 +154,6 @@ typedef struct nw_context_options {
   // Strings such as "NEARWIRE_MOVERS=cma", ending in NULL. They override the environment.
   const char *const *settings;
 } nw_context_options;
-
-// The type of a reduction's items: one of NW_TYPE_*.
-typedef uint32_t nw_type;
-
-// How two items are combined: one of NW_OP_*. Integers wrap around, and only they take the last three.
-typedef uint32_t nw_op;
 
 // Describes a message, or an access to a window.
 typedef struct nw_status {
@@ -249,6 +249,10 @@ typedef bool (*nw_condition)(void *argument);
 
 #define NW_TYPE_DOUBLE 10
 
+#define NW_TYPE_FLOAT16 11
+
+#define NW_TYPE_BFLOAT16 12
+
 #define NW_OP_SUM 101
 
 #define NW_OP_PRODUCT 102
@@ -335,30 +339,6 @@ enum nw_error nw_payload_destroy(struct nw_payload *payload);
 // Waits until every reply so far has been sent, or its peer is lost.
 enum nw_error nw_flush_replies(struct nw_worker *worker);
 
-// Gives the group of all the job's ranks. Making a group sends nothing.
-enum nw_error nw_job_world(struct nw_worker *worker, struct nw_group **group);
-
-// Gives the group of the workers at `count` addresses, of which this worker is one.
-enum nw_error nw_group_create(struct nw_worker *worker,
-                              const void *const *addresses,
-                              const size_t *lens,
-                              size_t count,
-                              struct nw_group **group);
-
-// Gives the group of these ranks, numbered in the order given. Only they call this, and it works
-// after a failure too.
-enum nw_error nw_group_select(struct nw_worker *worker,
-                              const struct nw_group *parent,
-                              const size_t *ranks,
-                              size_t count,
-                              struct nw_group **group);
-
-// Gives this worker's rank in the group, and the number of ranks. Either may be NULL.
-enum nw_error nw_group_rank(const struct nw_group *group, size_t *rank, size_t *size);
-
-// Frees a group, and tells nobody.
-enum nw_error nw_group_destroy(struct nw_group *group);
-
 // Returns once every rank has called it.
 enum nw_error nw_barrier(struct nw_worker *worker, const struct nw_group *group);
 
@@ -411,6 +391,37 @@ enum nw_error nw_alltoallv(struct nw_worker *worker,
                            void *output,
                            const size_t *output_lens);
 
+// Combines all ranks' `count` items into the root's `output`. The others' is not looked at.
+enum nw_error nw_reduce(struct nw_worker *worker,
+                        const struct nw_group *group,
+                        size_t root,
+                        const void *input,
+                        void *output,
+                        size_t count,
+                        nw_type item,
+                        nw_op op);
+
+// Combines all ranks' `count` items into every rank's `output`, which may be its `input`. All get
+// the same bits, on every run.
+enum nw_error nw_allreduce(struct nw_worker *worker,
+                           const struct nw_group *group,
+                           const void *input,
+                           void *output,
+                           size_t count,
+                           nw_type item,
+                           nw_op op);
+
+// Combines all ranks' `input`, and gives each rank its `count` items of the result, in rank order.
+// `counts` is NULL, or has each rank's count.
+enum nw_error nw_reduce_scatter(struct nw_worker *worker,
+                                const struct nw_group *group,
+                                const void *input,
+                                const size_t *counts,
+                                void *output,
+                                size_t count,
+                                nw_type item,
+                                nw_op op);
+
 // The library's version, such as "0.1.0".
 const char *nw_version(void);
 
@@ -424,6 +435,30 @@ enum nw_error nw_context_destroy(struct nw_context *context);
 
 // The cause and cure of this thread's last error, or "". It is valid until the thread asks again.
 const char *nw_last_error(void);
+
+// Gives the group of all the job's ranks. Making a group sends nothing.
+enum nw_error nw_job_world(struct nw_worker *worker, struct nw_group **group);
+
+// Gives the group of the workers at `count` addresses, of which this worker is one.
+enum nw_error nw_group_create(struct nw_worker *worker,
+                              const void *const *addresses,
+                              const size_t *lens,
+                              size_t count,
+                              struct nw_group **group);
+
+// Gives the group of these ranks, numbered in the order given. Only they call this, and it works
+// after a failure too.
+enum nw_error nw_group_select(struct nw_worker *worker,
+                              const struct nw_group *parent,
+                              const size_t *ranks,
+                              size_t count,
+                              struct nw_group **group);
+
+// Gives this worker's rank in the group, and the number of ranks. Either may be NULL.
+enum nw_error nw_group_rank(const struct nw_group *group, size_t *rank, size_t *size);
+
+// Frees a group, and tells nobody.
+enum nw_error nw_group_destroy(struct nw_group *group);
 
 // Joins the job of mpirun, mpiexec, srun or `nearwire run`, and gives its worker once all ranks
 // have joined. With no launcher, it is a job of one.
@@ -506,37 +541,6 @@ enum nw_error nw_region_create(struct nw_worker *worker,
 // Ends the registration.
 enum nw_error nw_region_destroy(struct nw_region *region);
 
-// Combines all ranks' `count` items into the root's `output`. The others' is not looked at.
-enum nw_error nw_reduce(struct nw_worker *worker,
-                        const struct nw_group *group,
-                        size_t root,
-                        const void *input,
-                        void *output,
-                        size_t count,
-                        nw_type item,
-                        nw_op op);
-
-// Combines all ranks' `count` items into every rank's `output`, which may be its `input`. All get
-// the same bits, on every run.
-enum nw_error nw_allreduce(struct nw_worker *worker,
-                           const struct nw_group *group,
-                           const void *input,
-                           void *output,
-                           size_t count,
-                           nw_type item,
-                           nw_op op);
-
-// Combines all ranks' `input`, and gives each rank its `count` items of the result, in rank order.
-// `counts` is NULL, or has each rank's count.
-enum nw_error nw_reduce_scatter(struct nw_worker *worker,
-                                const struct nw_group *group,
-                                const void *input,
-                                const size_t *counts,
-                                void *output,
-                                size_t count,
-                                nw_type item,
-                                nw_op op);
-
 // Waits for the operation, frees its request and gives its outcome. After NW_ERR_TIMEOUT it goes
 // on. In a handler, the timeout counts as 0. `status` may be NULL.
 enum nw_error nw_wait(struct nw_worker *worker,
@@ -612,6 +616,99 @@ enum nw_error nw_flush(struct nw_worker *worker, nw_endpoint peer);
 
 // Starts a flush of one peer.
 enum nw_error nw_start_flush(struct nw_worker *worker, nw_endpoint peer, nw_request *request);
+
+// Starts `nw_barrier`. A started collective goes on in any call that makes progress, and in the service thread
+// while there is none. A group's collectives run one after the other, and those of different groups at once. Lists
+// of lengths are copied, and the group may be destroyed meanwhile. `nw_cancel` ends the group, as a failure would.
+enum nw_error nw_start_barrier(struct nw_worker *worker,
+                               const struct nw_group *group,
+                               nw_request *request);
+
+// Starts `nw_bcast`.
+enum nw_error nw_start_bcast(struct nw_worker *worker,
+                             const struct nw_group *group,
+                             size_t root,
+                             void *bytes,
+                             size_t len,
+                             nw_request *request);
+
+// Starts `nw_scatter`.
+enum nw_error nw_start_scatter(struct nw_worker *worker,
+                               const struct nw_group *group,
+                               size_t root,
+                               const void *input,
+                               const size_t *lens,
+                               void *output,
+                               size_t len,
+                               nw_request *request);
+
+// Starts `nw_gather`.
+enum nw_error nw_start_gather(struct nw_worker *worker,
+                              const struct nw_group *group,
+                              size_t root,
+                              const void *input,
+                              size_t len,
+                              void *output,
+                              const size_t *lens,
+                              nw_request *request);
+
+// Starts `nw_allgather`.
+enum nw_error nw_start_allgather(struct nw_worker *worker,
+                                 const struct nw_group *group,
+                                 const void *input,
+                                 size_t len,
+                                 void *output,
+                                 const size_t *lens,
+                                 nw_request *request);
+
+// Starts `nw_alltoall`.
+enum nw_error nw_start_alltoall(struct nw_worker *worker,
+                                const struct nw_group *group,
+                                const void *input,
+                                void *output,
+                                size_t len,
+                                nw_request *request);
+
+// Starts `nw_alltoallv`.
+enum nw_error nw_start_alltoallv(struct nw_worker *worker,
+                                 const struct nw_group *group,
+                                 const void *input,
+                                 const size_t *input_lens,
+                                 void *output,
+                                 const size_t *output_lens,
+                                 nw_request *request);
+
+// Starts `nw_reduce`.
+enum nw_error nw_start_reduce(struct nw_worker *worker,
+                              const struct nw_group *group,
+                              size_t root,
+                              const void *input,
+                              void *output,
+                              size_t count,
+                              nw_type item,
+                              nw_op op,
+                              nw_request *request);
+
+// Starts `nw_allreduce`.
+enum nw_error nw_start_allreduce(struct nw_worker *worker,
+                                 const struct nw_group *group,
+                                 const void *input,
+                                 void *output,
+                                 size_t count,
+                                 nw_type item,
+                                 nw_op op,
+                                 nw_request *request);
+
+// Starts `nw_reduce_scatter`.
+enum nw_error nw_start_reduce_scatter(struct nw_worker *worker,
+                                      const struct nw_group *group,
+                                      const void *input,
+                                      const size_t *counts,
+                                      void *output,
+                                      size_t count,
+                                      nw_type item,
+                                      nw_op op,
+                                      nw_request *request);
 
 // Sends a message, and returns once the bytes may be reused. One of more than 8 KiB may wait until
 // it is received, so two peers must not both send one first.

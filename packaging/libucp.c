@@ -1,4 +1,5 @@
-/* libucp.so.0, which only passes each call on to libnearwire.so. It loads that at the first call.
+/* libucp.so.0, which only passes each call, of UCP's or of an MPI collective, on to
+ * libnearwire.so. It loads that at the first call.
  *
  * A preloaded library's dependencies are loaded before the program's own, so the system's libibverbs or hwloc
  * would take the place of those that the program came with. This one has none but the C library.
@@ -13,8 +14,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* No function of UCP's has more arguments, and each is an integer or a pointer. */
-#define PARAMETERS long a, long b, long c, long d, long e, long f, long g, long h
+/* No function has more arguments, and each is an integer or a pointer. */
+#define PARAMETERS long a, long b, long c, long d, long e, long f, long g, long h, long i
 typedef long Function(PARAMETERS);
 
 #if defined(__x86_64__)
@@ -25,16 +26,14 @@ typedef long Function(PARAMETERS);
 #error "nearwire runs on x86-64 and aarch64"
 #endif
 
-static void load(void);
-static pthread_once_t loaded = PTHREAD_ONCE_INIT;
+static Function *resolve(Function **slot, const char *name);
 
 /* Each exported name is one jump through its slot, which leaves the arguments where they are. */
 #define F(name)                                                                                                      \
     static Function first_##name;                                                                                    \
     __attribute__((visibility("hidden"), used)) Function *slot_##name = first_##name;                                \
     static long first_##name(PARAMETERS) {                                                                           \
-        pthread_once(&loaded, load);                                                                                 \
-        return slot_##name(a, b, c, d, e, f, g, h);                                                                  \
+        return resolve(&slot_##name, #name)(a, b, c, d, e, f, g, h, i);                                              \
     }                                                                                                                \
     __asm__(".pushsection .text\n .balign 16\n .globl " #name "\n .type " #name ", %function\n" #name ":\n"         \
             JUMP("slot_" #name) ".size " #name ", . - " #name "\n .popsection");
@@ -62,11 +61,20 @@ static void *found(void *address, const char *name) {
     abort();
 }
 
+static void *(*find)(const char *);
+
 static void load(void) {
     prefer_the_programs_libraries();
     void *library = found(dlopen("$ORIGIN/../libnearwire.so.0", RTLD_NOW), "libnearwire");
-    void *(*find)(const char *) = found(dlsym(library, "nearwire_find_function"), "libnearwire");
-    /* Release: another thread may jump through a slot at once, and must find the library's own data. */
-#define F(name) __atomic_store_n(&slot_##name, (Function *)found(find(#name), #name), __ATOMIC_RELEASE);
-    FUNCTIONS
+    find = found(dlsym(library, "nearwire_find_function"), "libnearwire");
+}
+
+/* Each by itself, since what an MPI function stands for depends on libraries that may be loaded later. */
+static Function *resolve(Function **slot, const char *name) {
+    static pthread_once_t loaded = PTHREAD_ONCE_INIT;
+    pthread_once(&loaded, load);
+    Function *function = (Function *)found(find(name), name);
+    /* Release: another thread may jump through the slot at once, and must find the library's own data. */
+    __atomic_store_n(slot, function, __ATOMIC_RELEASE);
+    return function;
 }

@@ -5,6 +5,7 @@
 
 pub(crate) mod alarm;
 pub(crate) mod alias;
+pub(crate) mod boards;
 pub(crate) mod claim;
 pub(crate) mod cma;
 pub(crate) mod copy;

@@ -184,6 +184,9 @@ settings! {
     service: bool = switch("NEARWIRE_SERVICE" or "on"),
         help: "Whether a service thread does what peers wait for while a worker's owner makes no call.",
         valid: "on, or off (peers then wait for the owner's next call)";
+    collectives: bool = switch("NEARWIRE_COLLECTIVES" or "on"),
+        help: "Whether nearwire runs the collectives of an MPI program under `nearwire exec`.",
+        valid: "on, or off (the MPI library runs them all)";
     rdma_timeout: Option<Duration> = timeout("NEARWIRE_RDMA_TIMEOUT" or "auto"),
         help: "How long no rail may reach a peer before its endpoint fails.",
         valid: "auto (1m, and 15m for the first call), or 100ms to 30d, such as 5s";

@@ -80,6 +80,8 @@ mod key;
 mod libfabric;
 mod log;
 mod mover;
+#[cfg(feature = "ucp")]
+mod mpi;
 #[path = "../numa/mod.rs"]
 pub mod numa;
 #[cfg(feature = "placement")]
@@ -111,10 +113,12 @@ pub use api::{Pending, SharedWorker};
 pub use api::{PutEntry, PutList, PutPart};
 /// Says which types are plain data, and casts their slices to bytes and back.
 pub use bytemuck;
-pub use collective::{Group, Number, Op, Reduction};
+pub use collective::{Group, Number, Op, Reduction, Starter};
 pub use config::{Config, parse_size};
 pub use engine::{Pack, Unpack};
 pub use error::{Error, Loss, Result, WindowError};
+/// Has the floats of 16 bits, which reductions take: `f16` and `bf16`.
+pub use half;
 pub use job::Job;
 pub use key::WindowKey;
 pub use mover::Mover;

@@ -7,10 +7,10 @@ use std::{
 
 /// Each module may name only those before it.
 const ORDER: &str = "codec secret log usage status error mover numa config ancestry shm rdma address key protocol \
-                     route transport engine api collective job cuda placement sim capi libfabric ucp";
+                     route transport engine api collective job cuda placement sim capi libfabric ucp mpi";
 /// The same within the engine.
-const ENGINE_ORDER: &str = "refusal memory biased backoff request_id deferred requests peers base rendezvous \
-                            active rma stalls watch records parts";
+const ENGINE_ORDER: &str = "refusal memory biased backoff request_id deferred requests batch buffer groups \
+                            queues peers base rendezvous active rma stalls watch records parts";
 /// These know none of each other.
 const PARTS: [&str; 3] = ["rendezvous", "active", "rma"];
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
-use super::{Buffer, Worker, buffer::Allocator, lanes::RemoteLanes};
+use super::{Buffer, Worker, lanes::RemoteLanes};
 use crate::{
     config::Config,
-    engine::{Engine, Registration, rma::Exposer},
+    engine::{Allocator, Engine, Registration, rma::Exposer},
     error::{Error, Result},
     mover::Mover,
     rdma::CacheStats,
@@ -61,17 +61,17 @@ impl Context {
         let service = service.map_err(Error::system("start the service thread"))?;
         let mut local =
             Local::new(Arc::clone(&self.machine), service.as_ref().map(|it| it.echo.clone()))?;
-        let Machine { config, heap, topology, fences, .. } = &*self.machine;
+        let Machine { config, topology, fences, .. } = &*self.machine;
         let cache = self.lanes.registry().map_or(0, |registry| registry.cache_bound());
         let planner = |hcas| {
             Planner::new(config, Arc::clone(&self.profile), topology.here(), hcas).with_cache(cache)
         };
         let (planner, remote) = self.lanes.join(config, planner, &mut local)?;
         let transport = Transport::new(AnyNode::Local(local), remote);
-        let mut engine = Engine::new(transport, config, planner, Arc::clone(&self.warned));
+        let (warned, allocator) = (Arc::clone(&self.warned), self.allocator.clone());
+        let mut engine = Engine::new(transport, config, planner, warned, allocator);
         engine.share_lender(self.allocator.registry.clone());
-        let mut worker =
-            Worker::new(engine, Arc::clone(heap), (*fences, self.allocator.origin), config.stats);
+        let mut worker = Worker::new(engine, *fences, config.stats);
         service.into_iter().for_each(|registration| worker.core.join_service(registration));
         Ok(worker)
     }
@@ -90,6 +90,11 @@ impl Context {
     pub(crate) fn exposer(&self) -> Exposer {
         let (Allocator { heap, registry, .. }, machine) = (self.allocator.clone(), &self.machine);
         Exposer::new(&machine.config, heap, registry, machine.topology.here())
+    }
+
+    /// The place of the calling thread.
+    pub(crate) fn here(&self) -> crate::numa::Place {
+        self.machine.topology.here()
     }
 
     /// Whether this process is a fork of the one that made the context.

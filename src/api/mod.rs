@@ -6,8 +6,6 @@
 mod active;
 mod aliased;
 mod blocking;
-mod buffer;
-mod collectives;
 mod context;
 mod envelope;
 mod lanes;
@@ -29,11 +27,10 @@ mod typed;
 mod wait;
 mod worker;
 
+pub use crate::engine::Buffer;
 pub use active::{ActiveMessage, Payload};
 pub(crate) use active::{Handler, Place};
 pub(crate) use aliased::Aliased;
-pub use buffer::Buffer;
-pub(crate) use collectives::Ending;
 pub use context::Context;
 pub use envelope::{Claimed, Envelope, Filter};
 pub use listen::{ConnectionRequest, Listener};

@@ -12,7 +12,7 @@ use crate::{
     status::{Endpoint, Status},
 };
 
-/// A send or receive that has been started, with its buffer. [`Worker::wait`] ends it.
+/// A send, receive or collective that has been started, with its buffer. [`Worker::wait`] ends it.
 ///
 /// If a request that owns its buffer is dropped early, the worker keeps the buffer for as long as it
 /// must. A send then goes on, and a receive is cancelled. A forgotten request leaks its buffer.
@@ -165,6 +165,9 @@ impl Worker {
 
     /// Cancels the operation, unless it has been matched or its bytes have begun to move. Either way
     /// it must still be waited for, which gives [`Error::Cancelled`] if it was cancelled.
+    ///
+    /// Cancelling a collective ends its [`Group`](crate::Group), as a failure would, and so fails the
+    /// group's other unfinished ones, earlier or later.
     pub fn cancel<B>(&mut self, request: &Request<B>) {
         if let Some(id) = request.id_in(self) {
             _ = self.core.run(|engine| engine.cancel(id));
@@ -235,7 +238,7 @@ impl Worker {
     /// Posts an operation on the memory that `point` finds in `buffer`, which is kept until the operation
     /// has ended, even if the request is dropped.
     #[inline(always)]
-    pub(super) fn start<B: Send + 'static, M>(
+    pub(crate) fn start<B: Send + 'static, M>(
         &mut self,
         buffer: B,
         point: impl FnOnce(&mut B) -> M,

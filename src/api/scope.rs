@@ -126,7 +126,7 @@ impl<'env> Scope<'_, 'env> {
 
     /// Posts an operation on the memory that `point` finds in `buffer`, and notes that it must be ended.
     #[inline(always)]
-    pub(super) fn start<B: 'env, M>(
+    pub(crate) fn start<B: 'env, M>(
         &mut self,
         buffer: B,
         point: impl FnOnce(&mut B) -> M,
@@ -135,7 +135,7 @@ impl<'env> Scope<'_, 'env> {
         self.check_owner();
         let request = self.worker.start_borrowed(buffer, point, post);
         if let Some(id) = request.id_in(self.worker) {
-            self.started.add(&self.worker.core.lock(), id);
+            self.started.add(&*self.worker.core.lock(), id);
         }
         self.refused = self.refused.or(request.refusal());
         request

@@ -116,7 +116,7 @@ impl Worker {
     /// Cancels the batch's operations, and returns once no peer can touch their memory.
     pub(crate) fn abandon(&mut self, batch: &mut Batch) {
         self.shut_down_on_unwind(|worker| {
-            _ = worker.core.run(|engine| batch.cancel(engine));
+            _ = worker.core.run(|engine| batch.ids().for_each(|id| engine.cancel(id)));
             while !worker.core.is_inherited()
                 && let Some(id) = worker.core.read(|engine| batch.oldest(engine))
             {

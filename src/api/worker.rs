@@ -5,17 +5,15 @@ use std::sync::Arc;
 use super::{
     Buffer, Claimed, Filter,
     active::{Slot, Staging},
-    buffer::Allocator,
-    collectives::Collectives,
     stream::Places,
 };
 use crate::{
     address::Address,
-    engine::{Core, Deferred, Engine, Refusal, status_for},
+    engine::{Allocator, Core, Deferred, Engine, Refusal, status_for},
     error::Result,
     log,
     protocol::{Arrival, PeerId},
-    shm::{fence::Fences, fork::Origin, heap::Heap},
+    shm::fence::Fences,
     status::{Endpoint, Status},
 };
 
@@ -38,28 +36,21 @@ pub struct Worker {
     pub(super) staging: Option<Buffer>,
     pub(super) landing: Staging,
     pub(super) streams: Places,
-    pub(crate) collectives: Collectives,
     prints_stats: bool,
 }
 
 impl Worker {
-    pub(crate) fn new(
-        engine: Engine,
-        heap: Arc<Heap>,
-        (fences, origin): (Fences, Origin),
-        prints_stats: bool,
-    ) -> Self {
-        let allocator = Allocator { heap, registry: engine.registry().cloned(), origin };
+    pub(crate) fn new(engine: Engine, fences: Fences, prints_stats: bool) -> Self {
+        let allocator = engine.groups.allocator.clone();
         Self {
             id: engine.id(),
-            core: Core::new(engine, fences, origin),
+            core: Core::new(engine, fences, allocator.origin),
             spare_deferred: Vec::new(),
             handlers: Vec::new(),
             landing: Staging::new(allocator.clone()),
             allocator,
             staging: None,
             streams: Places::default(),
-            collectives: Collectives::default(),
             prints_stats,
         }
     }

@@ -8,13 +8,16 @@ mod active;
 mod arguments;
 mod collectives;
 mod context;
+mod describe;
 mod error;
+mod groups;
 mod job;
 mod listen;
 mod memory;
 mod reductions;
 mod requests;
 mod rma;
+mod started;
 mod tags;
 
 mod wake;

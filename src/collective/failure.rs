@@ -6,22 +6,21 @@
 use std::time::Duration;
 
 use super::{
-    Group,
+    Group, Result,
     call::{Call, label, pattern},
 };
 use crate::{
-    Error, Loss, Result,
-    api::Ending,
-    engine::{Memory, Posted, RequestId},
+    Error, Loss,
+    engine::{Cue, Ending, Engine, Memory, Posted, RequestId},
     protocol::Pattern,
 };
 
-pub(super) const DISAGREEMENT: Error = Error::Misuse(
+pub(crate) const DISAGREEMENT: Error = Error::Misuse(
     "the ranks disagree about a collective; make the same calls in the same order on all, with the \
      same root, operation and lengths",
 );
-const ABORTED: Error = Error::Misuse(
-    "a rank has given up a collective, by a panic or for an error of its own; look at that first",
+pub(crate) const ABORTED: Error = Error::Misuse(
+    "a rank has given up a collective, by a panic, a cancellation or an error of its own; look at that first",
 );
 
 /// The tag of notices.
@@ -43,12 +42,14 @@ impl Call<'_> {
     /// Receives the pending notices, and fails if a rank has aborted this call or an earlier one.
     #[inline]
     pub(super) fn receive_notices(&mut self) -> Result<()> {
-        while let Some((serial, notice)) = self.probe(&pattern(self.group.id, NOTICE)) {
-            self.worker.core.run(|engine| engine.discard(serial))?;
+        while let Some((serial, notice)) = self.engine.probe(&pattern(self.group.id, NOTICE)) {
+            self.engine.discard(serial);
             self.handle_notice((notice.label.data >> 32) as u32, notice.label.data as u32);
         }
-        match self.worker.collectives.endings.get(&self.group.id) {
-            Some(ending) if !is_before(self.number, ending.call) => Err(ending.error.clone()),
+        match self.engine.groups.endings.get(&self.group.id) {
+            Some(ending) if !is_before(self.number, ending.call) => {
+                Err(ending.error.clone().into())
+            }
             _ => Ok(()),
         }
     }
@@ -65,12 +66,10 @@ impl Call<'_> {
 
     fn send_notice(&mut self, rank: usize, data: u64) -> Option<RequestId> {
         let (peer, label) = (self.group.peer(rank), label(self.group.id, NOTICE, data));
-        let posted = self.worker.core.enter(|engine| {
-            engine.prepare_send();
-            engine.send(peer, label, false, Memory::EMPTY)
-        });
+        self.engine.prepare_send();
+        let posted = self.engine.send(peer, label, false, Memory::EMPTY);
         let Ok(Posted::Pending(notice)) = posted else { return None };
-        self.worker.core.lock().requests().detach(notice);
+        self.engine.requests().detach(notice);
         Some(notice)
     }
 
@@ -97,31 +96,33 @@ impl Call<'_> {
 
     pub(super) fn loss(&self, rank: usize, cause: Loss) -> Error {
         match rank < self.group.size() {
-            true => self.worker.core.read(|engine| engine.lost_by(self.group.peer(rank), cause)),
+            true => self.engine.lost_by(self.group.peer(rank), cause),
             false => DISAGREEMENT,
         }
     }
 
     /// Aborts the group, and returns the first cause that is known.
-    #[cold]
-    pub(super) fn fail(&mut self, error: Error) -> Error {
+    pub(super) async fn fail(&mut self, error: Error) -> Error {
         // A peer that aborted and then exited is not the cause. Its notice names the real one.
-        let error = self.receive_notices().err().unwrap_or(error);
+        let error = self.receive_notices().err().map_or(error, |first| *first);
         let notices = self.send_abort_notices(error.clone());
-        self.cancel_all();
-        self.is_finished = true;
-        self.worker.wait_until(Some(LINGER), |worker| {
-            notices.iter().all(|&notice| !worker.core.lock().is_pending(notice))
-        });
-        self.discard_aborted();
+        self.transfers.ids().for_each(|id| self.engine.cancel(id));
+        while let Some(id) = self.transfers.oldest(&*self.engine) {
+            if self.engine.cue == Cue::Force {
+                self.engine.force(id);
+            }
+            match self.engine.is_pending(id) {
+                true => self.engine.next().await,
+                false => _ = self.engine.collect(id),
+            }
+        }
+        let end = self.engine.now() + LINGER;
+        while notices.iter().any(|&it| self.engine.is_pending(it)) && self.engine.now() < end {
+            self.engine.set_alarm(end);
+            self.engine.next().await;
+        }
+        discard_aborted(&mut self.engine);
         error
-    }
-
-    /// For a call that is being unwound.
-    #[cold]
-    pub(super) fn abandon(&mut self) {
-        self.send_abort_notices(ABORTED);
-        self.cancel_all();
     }
 
     /// Posts an abort notice to every other rank, unless that has been done.
@@ -137,24 +138,22 @@ impl Call<'_> {
     #[cold]
     fn record_abort(&mut self, call: u32, error: Error) -> &mut Ending {
         let new = || Ending { call, error: error.clone(), is_told: false };
-        let ending = self.worker.collectives.endings.entry(self.group.id).or_insert_with(new);
+        let ending = self.engine.groups.endings.entry(self.group.id).or_insert_with(new);
         if !ending.is_told && is_before(call, ending.call) {
             *ending = new();
         }
         ending
     }
+}
 
-    /// Discards the unexpected messages of aborted groups, which would hold their senders' credit.
-    #[cold]
-    pub(super) fn discard_aborted(&mut self) {
-        let (core, collectives) = (&mut self.worker.core, &self.worker.collectives);
-        for (&group, _) in collectives.endings.iter().filter(|(_, ending)| ending.is_told) {
-            let any_tag = Pattern { mask: u64::MAX << 32, ..pattern(group, 0) };
-            core.enter_again(|engine| {
-                while let Some((serial, _)) = engine.probe(&any_tag) {
-                    engine.discard(serial);
-                }
-            });
+/// Discards the unexpected messages of aborted groups, which would hold their senders' credit.
+#[cold]
+pub(super) fn discard_aborted(engine: &mut Engine) {
+    let aborted = engine.groups.endings.iter().filter(|(_, ending)| ending.is_told);
+    for group in Vec::from_iter(aborted.map(|(&group, _)| group)) {
+        let any_tag = Pattern { mask: u64::MAX << 32, ..pattern(group, 0) };
+        while let Some((serial, _)) = engine.probe(&any_tag) {
+            engine.discard(serial);
         }
     }
 }

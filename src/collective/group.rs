@@ -1,16 +1,21 @@
 //! Who takes part in a collective, and where each of them is.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use super::layout::Layout;
-use crate::{Address, Endpoint, Error, Result, Worker, numa::Place, protocol::PeerId};
+use crate::{
+    Address, Endpoint, Error, Result, Worker,
+    engine::{Engine, Refusal},
+    numa::Place,
+    protocol::PeerId,
+};
 
 pub(super) const MOST_RANKS: usize = 1 << 24;
 /// So many ranks can run on one core at once.
-const THREADS_IN_CORE: usize = 2;
-pub(crate) const NO_SUCH_RANK: Error =
-    Error::Misuse("there is no such rank; they go from 0 to the size less one");
+pub(crate) const THREADS_IN_CORE: usize = 2;
 
 /// Some workers in rank order, as one of them knows them. Its methods are the collectives.
 ///
@@ -29,7 +34,8 @@ pub(crate) const NO_SUCH_RANK: Error =
 /// ```
 ///
 /// All ranks make the same calls in the same order, with the same root and matching lengths. A call
-/// blocks until this rank's part is done. Its messages never match the program's own receives.
+/// blocks until this rank's part is done, unless its name has `start_`. Its messages never match the
+/// program's own receives.
 ///
 /// # Errors
 /// [`Error::Peer`] names a rank that was lost, and [`Error::Misuse`] says that the ranks' calls
@@ -41,15 +47,15 @@ pub(crate) const NO_SUCH_RANK: Error =
 /// be made again. Those that only the root gives end the group, since the others have begun.
 #[derive(Clone, Debug)]
 pub struct Group {
-    members: Vec<Member>,
+    members: Arc<[Member]>,
     rank: usize,
     /// A digest of the list, so the same on every rank.
     pub(super) id: u64,
     /// A digest of the places, on which the ranks must agree too.
     pub(super) shape: u64,
-    pub(super) layout: Layout,
+    pub(super) layout: Arc<Layout>,
     /// The ranks are on one host, and oversubscribe its cores.
-    pub(super) is_crowded: bool,
+    pub(crate) is_crowded: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -94,7 +100,7 @@ impl Group {
             && cores.is_some_and(|cores| members.len() > THREADS_IN_CORE * cores.len());
         let sockets = members.iter().map(|it| it.place.socket.map_or(u64::MAX, u64::from));
         let shape = digest(sockets.chain([is_crowded.into()]));
-        Ok(Self { members, rank, id, shape, layout, is_crowded })
+        Ok(Self { members: members.into(), rank, id, shape, layout: layout.into(), is_crowded })
     }
 
     /// A group of the same ranks, whose calls and failures are apart from this one's. Give each
@@ -111,7 +117,7 @@ impl Group {
             self.members.get(rank).map(|member| (member.address.clone(), member.place))
         });
         let members: Option<Vec<_>> = members.collect();
-        let group = Self::with_places(worker, members.ok_or(NO_SUCH_RANK)?)?;
+        let group = Self::with_places(worker, members.ok_or(Refusal::NoSuchRank)?)?;
         Ok(Self { id: digest([self.id, group.id]), ..group })
     }
 
@@ -127,7 +133,7 @@ impl Group {
 
     /// The endpoint of a rank, which may be this one.
     pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
-        self.members.get(rank).map(|member| member.endpoint).ok_or(NO_SUCH_RANK)
+        Ok(self.members.get(rank).ok_or(Refusal::NoSuchRank)?.endpoint)
     }
 
     /// The rank behind an endpoint, such as the one that an error names, if it is a member.
@@ -135,14 +141,30 @@ impl Group {
         self.members.iter().position(|member| member.endpoint == endpoint)
     }
 
-    #[inline]
-    pub(super) fn check_root(&self, root: usize) -> Result<()> {
-        if root < self.size() { Ok(()) } else { Err(NO_SUCH_RANK) }
+    /// For a group that will make no more calls, under any value.
+    pub(crate) fn forget(&self, engine: &mut Engine) {
+        engine.groups.calls.remove(&self.id);
+        engine.groups.endings.remove(&self.id);
     }
 
     #[inline]
-    pub(super) fn peer(&self, rank: usize) -> PeerId {
+    pub(super) fn check_root(&self, root: usize) -> Result<(), Refusal> {
+        if root < self.size() { Ok(()) } else { Err(Refusal::NoSuchRank) }
+    }
+
+    /// Makes sure that the group was made with this engine's worker.
+    #[inline]
+    pub(super) fn check_owner(&self, engine: &Engine) -> Result<(), Refusal> {
+        engine.peer(self.members[self.rank].endpoint).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn peer(&self, rank: usize) -> PeerId {
         PeerId(self.members[rank].endpoint.number)
+    }
+
+    pub(crate) fn spans_hosts(&self) -> bool {
+        self.layout.spans_hosts
     }
 
     /// Whether another rank shares memory with this one.
@@ -152,14 +174,14 @@ impl Group {
 
     /// The other ranks, cyclically from the next one, so that no two ranks start with the same.
     #[inline]
-    pub(super) fn others(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
+    pub(crate) fn others(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
         (self.rank + 1..self.size()).chain(0..self.rank)
     }
 }
 
 /// A hash that is the same in every build.
 #[inline]
-pub(super) fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
+pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     words.into_iter().fold(ODD, |sum, word| {
         let product = u128::from(sum ^ word) * u128::from(ODD);

@@ -8,12 +8,11 @@
 use std::{ops::Range, task::Poll};
 
 use super::{
+    Result,
     call::{Call, Transfer},
     layout::Tree,
-    reduction::Kernel,
     span::{Source, Target},
 };
-use crate::Result;
 
 /// A part is cut into about this many segments, within these lengths, and `DEPTH` are under way.
 /// The share that is under way is about the time that the pipeline takes to fill.
@@ -27,18 +26,11 @@ const MOST_IN_FLIGHT: usize = 8 << 20;
 
 /// Which way the parts go through their trees.
 #[derive(Clone, Copy)]
-pub(super) struct Flow<'k> {
+pub(super) struct Flow {
     /// They are summed towards the root.
-    pub(super) up: Option<Kernel<'k>>,
+    pub(super) up: bool,
     /// The root's result goes to all.
     pub(super) down: bool,
-}
-
-impl Flow<'_> {
-    /// Cuts lie between items, and between cache lines.
-    pub(super) fn grain(self) -> usize {
-        self.up.map_or(1, |kernel| kernel.item) * crate::shm::LINE
-    }
 }
 
 pub(super) struct Part<'c> {
@@ -81,20 +73,20 @@ struct Child<'c> {
 }
 
 /// Moves `parts` in segments, with several of each on their way.
-pub(super) fn run<'c>(call: &mut Call<'c>, flow: Flow, parts: &[Part<'c>]) -> Result<()> {
+pub(super) async fn run<'c>(call: &mut Call<'c>, flow: Flow, parts: &[Part<'c>]) -> Result<()> {
     let lengths = if call.group.layout.spans_hosts { REMOTE_SEGMENT } else { LOCAL_SEGMENT };
     let longest = parts.iter().map(|part| part.len).max().unwrap_or(0);
     let segment = (longest / SEGMENTS).clamp(lengths.start, lengths.end);
-    let segment = segment.next_multiple_of(flow.grain());
+    let segment = segment.next_multiple_of(call.grain());
     let depth = (MOST_IN_FLIGHT / (segment * parts.len())).clamp(2, DEPTH);
     let starts = || {
         let round = |nth| parts.iter().map(move |part| (part, nth * segment));
         (0..depth).flat_map(round).filter(|(part, start)| *start < part.len)
     };
-    let sums = |part: &Part| flow.up.map_or(0, |_| part.tree.children().len());
+    let sums = |part: &Part| if flow.up { part.tree.children().len() } else { 0 };
     // A leaf copies ordinary memory to the heap, where a local parent can add it in place.
-    let in_heap = |part: &Part| call.worker.core.read(|engine| engine.is_in_heap(part.input.raw()));
-    let stages = flow.up.is_some() && !parts.first().is_none_or(in_heap);
+    let in_heap = |part: &Part| call.engine.is_in_heap(part.input.raw());
+    let stages = flow.up && !parts.first().is_none_or(in_heap);
     let group = call.group;
     let has_sum = |part: &Part| {
         part.tree
@@ -111,7 +103,7 @@ pub(super) fn run<'c>(call: &mut Call<'c>, flow: Flow, parts: &[Part<'c>]) -> Re
             spare = spare.part(len..spare.len());
             carved
         };
-        let child = |rank| Child { rank, buffer: carve(flow.up.is_some()), arrival: None };
+        let child = |rank| Child { rank, buffer: carve(flow.up), arrival: None };
         Pipeline {
             part,
             tag,
@@ -125,11 +117,10 @@ pub(super) fn run<'c>(call: &mut Call<'c>, flow: Flow, parts: &[Part<'c>]) -> Re
         }
     }));
 
-    for pipeline in pipelines.iter_mut().filter(|_| flow.up.is_some()) {
+    for pipeline in pipelines.iter_mut().filter(|_| flow.up) {
         pipeline.post_child_receives(call, pipeline.segment.len());
     }
 
-    let mut wait = call.begin_wait();
     loop {
         let mut moved = false;
         for pipeline in &mut pipelines {
@@ -141,11 +132,11 @@ pub(super) fn run<'c>(call: &mut Call<'c>, flow: Flow, parts: &[Part<'c>]) -> Re
         if pipelines.is_empty() {
             return Ok(());
         } else if moved {
-            call.worker.progress();
-            wait = call.begin_wait();
+            call.engine.stay_busy();
         } else {
-            call.step(&mut wait)?;
+            call.check()?;
         }
+        call.engine.next().await;
     }
 }
 
@@ -161,14 +152,14 @@ impl<'c> Pipeline<'_, 'c> {
                 }
                 Stage::Reduce(0)
             }
-            (Stage::Reduce(added), Some(kernel)) if added < self.children.len() => {
-                if !self.add(call, kernel, added)? {
+            (Stage::Reduce(added), true) if added < self.children.len() => {
+                if !self.add(call, added)? {
                     return Ok(false);
                 }
                 Stage::Reduce(added + 1)
             }
             (Stage::Reduce(added), up) => {
-                if let (Some(parent), Some(_)) = (parent, up) {
+                if let (Some(parent), true) = (parent, up) {
                     let sum = if self.sum.len() == 0 { self.input() } else { self.sum().source() };
                     if added == 0 && self.sum.len() != 0 {
                         self.sum().fill(self.input());
@@ -178,7 +169,7 @@ impl<'c> Pipeline<'_, 'c> {
                 }
                 // Receive the next segment while this sum is sent, so that both directions are
                 // busy.
-                if up.is_some() {
+                if up {
                     self.post_child_receives(call, self.next_segment().len());
                 }
                 if flow.down { Stage::Broadcast } else { Stage::WaitSends }
@@ -187,7 +178,7 @@ impl<'c> Pipeline<'_, 'c> {
                 if !call.is_over(self.result)? {
                     return Ok(false);
                 }
-                let is_origin = parent.is_none() && up.is_none();
+                let is_origin = parent.is_none() && !up;
                 let result = if is_origin { self.input() } else { self.output().source() };
                 let sends =
                     self.children.iter().rev().map(|it| call.send(it.rank, self.tag, result));
@@ -224,10 +215,11 @@ impl<'c> Pipeline<'_, 'c> {
     }
 
     /// Adds the segment of the `nth` child, if it has come.
-    fn add(&mut self, call: &mut Call<'c>, kernel: Kernel, nth: usize) -> Result<bool> {
+    fn add(&mut self, call: &mut Call<'c>, nth: usize) -> Result<bool> {
         let sum = self.sum();
         let so_far = if nth == 0 { self.input() } else { sum.source() };
-        let combine = |theirs: Source| kernel.combine(sum, so_far, theirs);
+        let collective = call.collective;
+        let combine = |theirs: Source| collective.combine(sum, so_far, theirs);
         let child = &mut self.children[nth];
         let buffer = child.buffer.part(0..self.segment.len());
         let arrival = match child.arrival {
@@ -238,7 +230,7 @@ impl<'c> Pipeline<'_, 'c> {
                 Poll::Ready(Some(arrival)) => *child.arrival.insert(arrival),
             },
         };
-        Ok(call.is_over(arrival)?.then(|| combine(buffer.source())).is_some())
+        Ok(call.is_over(arrival)?.then(|| combine(buffer.source())).transpose()?.is_some())
     }
 
     fn sum(&self) -> Target<'c> {

@@ -62,6 +62,7 @@ impl Engine {
         {
             return None;
         }
+        self.queues.note_idle();
         self.base.transport.prepare_sleep(self.base.protocol.backlogged());
         if self.round(HANDLERS) || self.is_woken() || self.news() != self.alarms.news {
             return None;

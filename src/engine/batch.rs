@@ -1,6 +1,6 @@
 //! Requests that must all end before something else does, such as a scope or a collective.
 
-use super::{parts::Engine, requests::RequestId};
+use super::requests::{RequestId, Requests};
 
 /// Oldest first. Some may have been collected since they were added.
 #[derive(Debug, Default)]
@@ -8,9 +8,9 @@ pub(crate) struct Batch(std::collections::VecDeque<RequestId>);
 
 impl Batch {
     #[inline]
-    pub(crate) fn add(&mut self, engine: &Engine, id: RequestId) {
+    pub(crate) fn add(&mut self, engine: &impl AsRef<Requests>, id: RequestId) {
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|&id| engine.base.requests.holds(id));
+            self.0.retain(|&id| engine.as_ref().holds(id));
             self.0.reserve(self.0.len() + 16);
         }
         self.0.push_back(id);
@@ -23,14 +23,14 @@ impl Batch {
 
     /// The oldest that has yet to be collected.
     #[inline]
-    pub(crate) fn oldest(&mut self, engine: &Engine) -> Option<RequestId> {
-        while !engine.base.requests.holds(*self.0.front()?) {
+    pub(crate) fn oldest(&mut self, engine: &impl AsRef<Requests>) -> Option<RequestId> {
+        while !engine.as_ref().holds(*self.0.front()?) {
             self.0.pop_front();
         }
         self.0.front().copied()
     }
 
-    pub(crate) fn cancel(&self, engine: &mut Engine) {
-        self.0.iter().for_each(|&id| engine.cancel(id));
+    pub(crate) fn ids(&self) -> impl Iterator<Item = RequestId> {
+        self.0.iter().copied()
     }
 }

@@ -41,6 +41,8 @@ impl Engine {
     /// Ends every operation, and returns once no peer can touch their buffers.
     #[cold]
     pub(crate) fn shut_down(&mut self) {
+        // Their requests end with the others', and the memory that they have borrowed is not theirs to free.
+        self.queues.all.clear();
         self.active.close();
         self.lending.is_closed = true;
         let is_unwinding = std::thread::panicking();

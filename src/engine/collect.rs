@@ -64,6 +64,7 @@ impl Engine {
             State::Truncated => Err(Error::Truncated { status, capacity }),
             State::Failed(error) => Err(error.into()),
             State::Lost => Err(self.lost(message.source)),
+            State::Aborted => Err(self.groups.endings[&message.label.tag].error.clone()),
             State::Woken => Err(Error::Woken),
             State::Cancelled | State::Pending => Err(Error::Cancelled),
         }

@@ -33,7 +33,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn glance(&mut self) -> Option<bool> {
         self.glances_left = self.glances_left.checked_sub(1)?;
-        let (has_work, base) = (self.has_part_work(), &mut self.base);
+        let (has_work, base) = (self.has_part_work() | self.has_tasks(), &mut self.base);
         let is_calm = base.requests.completions.is_empty()
             & base.protocol.backlogged().is_empty()
             & base.protocol.starved().is_empty();

@@ -100,6 +100,7 @@ impl Engine {
         for (_, request) in self.base.requests.all_pending() {
             match (request.role, request.peer.peer()) {
                 (Role::Send, Some(to)) => sends.push((to, request.message())),
+                (Role::Task, _) => {}
                 _ => receives += 1,
             }
         }

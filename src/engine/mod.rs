@@ -8,6 +8,7 @@
 //! handle                        the owner's way in, and the hand-over to another thread
 //! service stand_in              that thread, and what it does
 //! post poll wait arm close ...  the calls, on `Engine`
+//! tasks                         operations of many steps, which are made of those calls
 //! rendezvous  active  rma       the parts; each owns its state, and knows no other
 //! base                          what they all work with: requests, peers, protocol and transport
 //! ```
@@ -18,6 +19,7 @@ mod backoff;
 mod base;
 mod batch;
 mod biased;
+mod buffer;
 mod close;
 mod collect;
 mod deferred;
@@ -25,6 +27,7 @@ mod dispatch;
 mod endpoints;
 mod flush;
 mod glance;
+mod groups;
 mod handle;
 mod in_place;
 mod inspect;
@@ -36,6 +39,7 @@ mod parts;
 mod peers;
 mod poll;
 mod post;
+mod queues;
 mod reclaim;
 mod records;
 mod refusal;
@@ -48,13 +52,17 @@ mod service;
 mod stalls;
 mod stand_in;
 mod strangers;
+mod tasks;
 mod wait;
 mod watch;
 
 pub(crate) use active::{ActiveEvent, InLane, Landed, Outbound, Room};
 pub(crate) use backoff::Backoff;
 pub(crate) use batch::Batch;
+pub(crate) use buffer::Allocator;
+pub use buffer::Buffer;
 pub(crate) use deferred::{Deferred, Kept};
+pub(crate) use groups::Ending;
 pub(crate) use handle::Core;
 pub(crate) use in_place::{Found, InPlace};
 pub(crate) use inspect::Account;
@@ -62,8 +70,10 @@ pub(crate) use memory::{Memory, RawSlice};
 pub use memory::{Pack, Unpack};
 pub(crate) use parts::{Engine, status_for};
 pub(crate) use post::Posted;
+pub(crate) use queues::Cue;
 pub(crate) use records::Manner;
 pub(crate) use refusal::Refusal;
 pub(crate) use requests::{RequestId, Token};
 pub(crate) use service::Registration;
+pub(crate) use tasks::Turn;
 pub(crate) use wait::Wait;

@@ -9,9 +9,13 @@ use std::{
 use super::{
     active::Active,
     base::Base,
+    buffer::Allocator,
+    groups::Groups,
+    queues::Queues,
     records::{Closing, Graveyard, Vigil},
     refusal::Refusal,
     rendezvous::Rendezvous,
+    requests::Requests,
     rma::Rma,
     stalls::Lending,
     watch::Watch,
@@ -34,6 +38,8 @@ pub(crate) struct Engine {
     pub(super) active: Active,
     pub(super) rma: Rma,
     pub(super) lending: Lending,
+    pub(super) queues: Queues,
+    pub(crate) groups: Groups,
     pub(super) closings: Vec<Closing>,
     pub(super) graveyard: Graveyard,
     pub(super) vigil: Vigil,
@@ -67,7 +73,7 @@ pub(crate) struct Engine {
 pub(super) struct Alarms {
     pub(super) wakeup: Option<Arc<Wakeup>>,
     pub(super) timer: Option<Timer>,
-    /// Tells the service whether there are remote peers.
+    /// Tells the service whether to watch the owner.
     pub(super) watch: Option<Watch>,
     /// A signal or a waker is to end a blocking call, and one has come.
     pub(super) is_interruptible: bool,
@@ -93,6 +99,7 @@ impl Engine {
         config: &Config,
         planner: Planner,
         warned: Arc<AtomicBool>,
+        allocator: Allocator,
     ) -> Self {
         Self {
             base: Base::new(transport, config, planner, warned),
@@ -100,6 +107,8 @@ impl Engine {
             active: Active::default(),
             rma: Rma::new(config),
             lending: Lending::new(config.unexpected_limit),
+            queues: Queues::default(),
+            groups: Groups::new(allocator),
             closings: Vec::new(),
             graveyard: Graveyard::default(),
             vigil: Vigil::new(tcp::timeout(config)),
@@ -201,6 +210,13 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn may_block(&self) -> Result<(), Refusal> {
         if self.base.in_handler { Err(Refusal::InHandler) } else { Ok(()) }
+    }
+}
+
+impl AsRef<Requests> for Engine {
+    #[inline(always)]
+    fn as_ref(&self) -> &Requests {
+        &self.base.requests
     }
 }
 

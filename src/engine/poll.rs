@@ -79,9 +79,11 @@ impl Engine {
         (self.unattended_sends, self.idle_since_tick) = (0, 0);
         self.base.transport.tick();
         self.lending.trim(&self.base.protocol);
+        self.queues.note_idle();
         self.stop_if_asked(None);
         let busy = self.handle_events() | self.look_at_strangers() | self.flush();
         self.reclaim();
+        self.queues.is_lively = false;
         // A wait that never sleeps would not look.
         let busy = busy | (self.alarms.is_interruptible && self.is_woken());
         self.knock(false);
@@ -99,13 +101,14 @@ impl Engine {
         if self.base.in_handler {
             return self.flush();
         }
+        // First, since a task takes from the lanes what the round might leave there for its caller.
+        let mut busy = self.has_tasks() && self.advance_tasks(interest.handlers);
         self.begin_round();
         // Once the caller has something to collect, its next receive is probably on its way, and a
         // message that waits for that in the lane is copied once instead of twice. Chunks to copy are
         // work that will end a receive, so they count too.
         let ended =
             if self.rendezvous.is_copying() { u64::MAX } else { self.base.requests.ended() };
-        let mut busy = false;
         for at in 0..self.base.transport.begin_round() {
             busy |= self.serve(self.base.transport.ready(at), interest, ended);
             if self.found.is_some() {

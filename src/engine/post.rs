@@ -9,6 +9,7 @@ use super::{
     deferred::Kept,
     memory::Memory,
     parts::Engine,
+    queues::Cue,
     refusal::Refusal,
     requests::{RequestId, Role},
 };
@@ -389,6 +390,7 @@ impl Engine {
             }
             Some((Role::Access, Some(peer))) => self.rma.cancel(base, peer, id.op()),
             Some((Role::Close, _)) => {}
+            Some((Role::Task, _)) => self.queues.cue(id, Cue::Cancel),
             Some(_) => _ = base.protocol.cancel_receive(id.op(), &mut base.requests),
             None => {}
         }

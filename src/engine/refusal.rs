@@ -21,6 +21,13 @@ pub(crate) enum Refusal {
     Woken,
     TooManyPeers,
     ClosesItself,
+    NoSuchRank,
+    WrongTotal,
+    MissingCounts,
+    WrongSum,
+    WrongOwnCount,
+    UnequalReduction,
+    BitwiseFloats,
 }
 
 impl From<Refusal> for Error {
@@ -34,6 +41,15 @@ impl From<Refusal> for Error {
             Refusal::ClosesItself => {
                 "a worker cannot close its endpoint to itself; drop the worker"
             }
+            Refusal::NoSuchRank => "there is no such rank; they go from 0 to the size less one",
+            Refusal::WrongTotal => {
+                "the buffer of all ranks' blocks must be one rank's length times the number of ranks"
+            }
+            Refusal::MissingCounts => "there must be one count for each rank",
+            Refusal::WrongSum => "the counts must add up to the length of their buffer",
+            Refusal::WrongOwnCount => "this rank's own count must be the length of its own block",
+            Refusal::UnequalReduction => "the output of a reduction must be as long as its input",
+            Refusal::BitwiseFloats => "And, Or and Xor are for integers; use another operation",
             Refusal::InHandler => {
                 "a handler cannot block; start the operation, and wait for it elsewhere"
             }

@@ -33,6 +33,7 @@ pub(super) enum Role {
     Access,
     /// Of the peer's endpoint.
     Close,
+    Task,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +49,8 @@ pub(super) enum State {
     /// The message's source says which peer was lost.
     Lost,
     Failed(WindowError),
+    /// A task's, whose group has ended. The message's tag says which group.
+    Aborted,
 }
 
 /// The request goes to the completion queue when it ends.

@@ -31,7 +31,9 @@ impl Engine {
         let message = match request.state {
             State::Pending => protocol.assembling(holder.op()).unwrap_or(request.message()),
             State::Done | State::DoneKeeping | State::Truncated => request.message(),
-            State::Cancelled | State::Woken | State::Lost | State::Failed(_) => return false,
+            State::Cancelled | State::Woken | State::Lost | State::Failed(_) | State::Aborted => {
+                return false;
+            }
         };
         let returned = Returned { holder: holder.op(), order };
         if let Some(heir) = protocol.give_back(message, returned) {

@@ -64,7 +64,7 @@ struct Client {
     poller: Poller,
     /// Until the thread takes it.
     life_lock: Option<LifeLock>,
-    /// The owner of a worker with remote peers is watched.
+    /// The owner of a worker with remote peers or tasks is watched.
     watch: Watch,
     /// Something has happened that the owner may not see.
     is_called: bool,
@@ -191,29 +191,29 @@ fn run(poller: &Poller, stop: &Wakeup) {
 impl Client {
     /// Says when it is next due.
     fn attend(&mut self, is_called: bool) -> Option<Instant> {
-        let has_remotes = self.watch.has_remotes();
+        let is_watched = self.watch.is_on();
         if is_called {
             (self.is_called, self.pause) = (true, FIRST_PAUSE);
-        } else if self.due.map_or(!has_remotes, |due| Instant::now() < due) {
+        } else if self.due.map_or(!is_watched, |due| Instant::now() < due) {
             return self.due;
         }
         let presence = self.visitor.presence();
         let is_away = presence == Presence::Away;
         // The owner may have seen to it.
         self.is_called = self.is_called && self.poller.is_readable();
-        let is_needed = self.is_called || self.has_more || (has_remotes && is_away);
+        let is_needed = self.is_called || self.has_more || (is_watched && is_away);
         let is_wanted = || WAITING.load(Relaxed) != 0;
         let next = is_needed.then(|| visit(&self.visitor, is_away, &is_wanted)).flatten();
         self.is_called &= next.is_none();
         self.has_more = next == Some(Duration::ZERO);
 
         let wait = match next {
-            Some(next) if has_remotes && is_away => {
+            Some(next) if is_watched && is_away => {
                 self.pause = FIRST_PAUSE;
                 next.min(LONGEST_ABSENCE)
             }
             _ if self.has_more => Duration::ZERO,
-            _ if self.is_called || has_remotes => {
+            _ if self.is_called || is_watched => {
                 let longest =
                     if presence == Presence::Active { ACTIVE_PAUSE } else { LONGEST_PAUSE };
                 let doubled = 2 * self.pause;
@@ -276,10 +276,7 @@ static AT_EXIT: extern "C" fn() = {
         let clients = mem::take(&mut service.clients);
         service.stop();
         super::stand_in::deliver_before_exit(
-            clients
-                .iter()
-                .filter(|client| client.watch.has_remotes())
-                .map(|client| &*client.visitor),
+            clients.iter().filter(|client| client.watch.is_on()).map(|client| &*client.visitor),
         );
     }
     at_exit

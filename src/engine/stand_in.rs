@@ -11,6 +11,8 @@ const LINGER: Duration = Duration::from_micros(100);
 const STINT: Duration = Duration::from_millis(4);
 /// Frames that wait for the owner's `unpack` keep a remote lane due, so a visit that leaves any is not repeated sooner.
 const PACKING_PAUSE: Duration = Duration::from_millis(8);
+/// A peer does not call for a message that has fitted in its lane, so tasks are looked at this often.
+const TASK_PAUSE: Duration = Duration::from_millis(1);
 const EXIT_POLL: Duration = Duration::from_millis(1);
 /// At exit, a worker that stays in another thread's call for this many polls is left to that thread.
 const EXIT_TRIES: u32 = 100;
@@ -60,9 +62,11 @@ impl Engine {
         self.base.transport.knock(&awaits, last)
     }
 
-    /// For a caller that may have opened the first remote lane, or seen the last go.
+    /// For a caller that may have opened the first remote lane, or seen the last go, or the same for tasks. Each change
+    /// wakes the service, so tasks that follow each other closely count as one.
     pub(super) fn tell_service(&self) {
-        self.alarms.watch.iter().for_each(|watch| watch.set(self.base.transport.has_remotes()));
+        let is_on = self.base.transport.has_remotes() || self.has_tasks() || self.queues.is_lively;
+        self.alarms.watch.iter().for_each(|watch| watch.set(is_on));
     }
 
     /// `None` if a round would read a lane under a handler.
@@ -81,6 +85,7 @@ impl Engine {
             if wakeup.is_pending()
                 || self.alarms.is_nudged
                 || is_packing
+                || self.queues.need_owner()
                 || !self.arm().unwrap_or(false)
             {
                 self.alarms.is_nudged = true;
@@ -117,6 +122,11 @@ impl Engine {
         }
         self.base.transport.arm_remotes(self.base.protocol.backlogged());
         let least = if is_packing { PACKING_PAUSE } else { Duration::ZERO };
-        if round(self) { Duration::ZERO } else { self.base.transport.next_timer().max(least) }
+        let most = if self.has_tasks() { TASK_PAUSE } else { Duration::MAX };
+        if round(self) {
+            Duration::ZERO
+        } else {
+            self.base.transport.next_timer().min(most).max(least)
+        }
     }
 }

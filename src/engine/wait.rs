@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     parts::Engine,
     poll::{Interest, NO_INTEREST},
+    queues::Cue,
     records::Manner,
     refusal::Refusal,
     requests::{Request, RequestId, Role, State},
@@ -30,18 +31,11 @@ pub(crate) struct Wait {
     /// [`Engine::news`] at the last step.
     news: u64,
     deadline: Option<Duration>,
-    /// Sets the deadline at the first sleep, so that a short wait reads no clock for it.
-    grace: Option<Duration>,
     /// A signal or a waker has had its operation cancelled.
     is_cancelling: bool,
 }
 
 impl Wait {
-    #[inline]
-    pub(crate) fn with_grace(self, grace: Duration) -> Self {
-        Self { grace: Some(grace), ..self }
-    }
-
     /// Whether the caller must now arrange to be woken by whatever is not news to the engine.
     #[inline]
     pub(crate) fn is_about_to_sleep(&self) -> bool {
@@ -78,7 +72,7 @@ impl Engine {
     #[cold]
     pub(crate) fn wait_without_handlers(
         &mut self,
-        is_over: impl Fn(&Self) -> bool,
+        mut is_over: impl FnMut(&mut Self) -> bool,
     ) -> Result<(), Refusal> {
         let mut wait = self.begin_wait(None);
         while !is_over(self) {
@@ -117,7 +111,7 @@ impl Engine {
     pub(crate) fn wait_for(&mut self, id: RequestId, wait: &mut Wait) -> Result<bool, Refusal> {
         while let Some(&Request { role, peer, .. }) = self.base.requests.pending(id) {
             self.may_block()?;
-            if peer == PeerId::OWN.into() && role != Role::Access {
+            if peer == PeerId::OWN.into() && !matches!(role, Role::Access | Role::Task) {
                 // A claim keeps a synchronous send from being cancelled, but its bytes have been copied.
                 self.cancel(id);
                 self.base.requests.detach(id);
@@ -157,14 +151,23 @@ impl Engine {
     #[cold]
     fn interrupt(&mut self, id: RequestId, wait: &mut Wait) {
         self.alarms.is_interrupted = false;
-        let Some(request) = self.base.requests.pending(id) else { return };
-        let matched = self.base.protocol.assembling(id.op()).unwrap_or(request.message()).source;
-        let peer = request.peer.peer().unwrap_or(matched);
-        if std::mem::replace(&mut wait.is_cancelling, true) || request.role == Role::Close {
-            _ = self.close_soon(peer, Manner::Abrupt);
+        let is_closing = self.base.requests.pending(id).is_some_and(|it| it.role == Role::Close);
+        if std::mem::replace(&mut wait.is_cancelling, true) || is_closing {
+            self.force(id);
         } else {
             self.cancel(id);
         }
+    }
+
+    /// Ends the operation by closing its endpoint.
+    #[cold]
+    pub(crate) fn force(&mut self, id: RequestId) {
+        let Some(request) = self.base.requests.pending(id) else { return };
+        if request.role == Role::Task {
+            return self.queues.cue(id, Cue::Force);
+        }
+        let matched = self.base.protocol.assembling(id.op()).unwrap_or(request.message()).source;
+        _ = self.close_soon(request.peer.peer().unwrap_or(matched), Manner::Abrupt);
     }
 
     /// Why a wait for something from `source` could never end. With any source, that is a peer's death
@@ -199,11 +202,8 @@ impl Engine {
     }
 
     #[cold]
-    fn sleep_within(&mut self, wait: &mut Wait, interest: Interest<'_>) {
+    fn sleep_within(&mut self, wait: &Wait, interest: Interest<'_>) {
         let now = self.base.transport.now();
-        if let Some(grace) = wait.grace.take() {
-            wait.deadline = Some(now.saturating_add(grace));
-        }
         self.sleep(wait.deadline.map_or(Duration::MAX, |it| it.saturating_sub(now)), interest);
     }
 
@@ -212,6 +212,7 @@ impl Engine {
         if self.lend_before_sleep(interest) {
             return;
         }
+        self.queues.note_idle();
         self.base.transport.prepare_sleep(self.base.protocol.backlogged());
         if !self.round(interest) && !self.is_woken() {
             let longest = longest.min(self.longest_sleep());
@@ -229,7 +230,9 @@ impl Engine {
             || self.rma.is_watching()
             || self.rma.has_feeds()
             || self.closings.iter().any(|it| it.is_delivering);
+        let alarm = self.queues.alarm.take();
         self.knock(true)
+            .min(alarm.map_or(Duration::MAX, |it| it.saturating_sub(self.base.transport.now())))
             .min(if must_watch { NAP } else { Duration::MAX })
             .min(self.time_to_next_look())
             .min(self.lending.longest_sleep(&self.base.protocol))

@@ -3,7 +3,7 @@
 mod launcher;
 mod pmi;
 mod pmix;
-mod rank_info;
+pub(crate) mod rank_info;
 mod watchdog;
 
 use std::{
@@ -19,7 +19,8 @@ use rustc_hash::FxHashMap;
 use crate::{
     Address, Config, Context, Endpoint, Error, Group, Result, Worker,
     ancestry::variable,
-    collective::NO_SUCH_RANK,
+    collective::{Start, Starter},
+    engine::{Engine, Posted, Refusal},
     numa::{Place, Topology},
     shm::fork::Origin,
 };
@@ -61,6 +62,19 @@ impl std::ops::Deref for Job {
     #[inline]
     fn deref(&self) -> &Worker {
         &self.worker
+    }
+}
+
+impl<B: Send + 'static> Starter<B> for Job {}
+
+impl<B: Send + 'static> Start<B> for Job {
+    fn start<M>(
+        &mut self,
+        buffers: B,
+        point: impl FnOnce(&mut B) -> M,
+        post: impl FnOnce(&mut Engine, M) -> Result<Posted, Refusal>,
+    ) -> crate::Request<B> {
+        self.worker.start(buffers, point, post)
     }
 }
 
@@ -191,7 +205,7 @@ impl Job {
     }
 
     fn member(&self, rank: usize) -> Result<&Member> {
-        self.members.get(rank).ok_or(NO_SUCH_RANK)
+        self.members.get(rank).ok_or_else(|| Refusal::NoSuchRank.into())
     }
 }
 

@@ -12,7 +12,7 @@ const LONGEST_CAUSE: usize = 400;
 /// A rank that has no worker says why, so that the others fail at once and can name the cause.
 type RankInfo = Result<(Place, Address), String>;
 
-pub(super) fn encode(info: RankInfo) -> Vec<u8> {
+pub(crate) fn encode(info: RankInfo) -> Vec<u8> {
     match info {
         Ok((Place { core, l3, node, socket }, address)) => {
             let place = [core, l3, node, socket].map(|it| it.unwrap_or(UNKNOWN).to_le_bytes());
@@ -26,7 +26,7 @@ pub(super) fn encode(info: RankInfo) -> Vec<u8> {
 }
 
 /// Bytes that cannot be parsed give an error too, with the reason.
-pub(super) fn decode(bytes: &[u8]) -> RankInfo {
+pub(crate) fn decode(bytes: &[u8]) -> RankInfo {
     match bytes {
         [VERSION, READY, rest @ ..] if rest.len() >= 16 => {
             let word = |at: usize| u32::from_le_bytes(rest.as_chunks().0[at]);

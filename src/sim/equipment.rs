@@ -5,10 +5,10 @@ use std::sync::{Arc, atomic::AtomicBool};
 use super::Sim;
 use crate::{
     address::Address,
-    engine::Engine,
+    engine::{Allocator, Engine},
     route::{Planner, Profile},
     secret::Secret,
-    shm::heap::Heap,
+    shm::{fork::Origin, heap::Heap},
     transport::{
         AnyNode, Transport,
         network::Network,
@@ -52,7 +52,12 @@ impl Sim {
         address
     }
 
-    pub(super) fn engine(&self, port: &Port, heap: &Arc<Heap>, profile: &Arc<Profile>) -> Engine {
+    pub(super) fn engine(
+        &self,
+        port: &Port,
+        (heap, origin): (&Arc<Heap>, Origin),
+        profile: &Arc<Profile>,
+    ) -> Engine {
         let planner = self.planner(port.rank, profile);
         let own: &Address = &port.medium.addresses[port.rank];
         let network = (self.usable_rails() != 0).then(|| {
@@ -70,12 +75,10 @@ impl Sim {
         let warned = Arc::new(AtomicBool::new(true));
         let excuses =
             Excuses { has_warned: Arc::clone(&warned), log: self.config.log, ..Excuses::default() };
-        Engine::new(
-            Transport::new(node, Remote::new(network, tcp, excuses)),
-            &self.config,
-            planner,
-            warned,
-        )
+        let transport = Transport::new(node, Remote::new(network, tcp, excuses));
+        let registry = transport.rails().map(|rails| Arc::clone(rails.registry()));
+        let allocator = Allocator { heap: Arc::clone(heap), registry, origin };
+        Engine::new(transport, &self.config, planner, warned, allocator)
     }
 
     fn planner(&self, rank: usize, profile: &Arc<Profile>) -> Planner {

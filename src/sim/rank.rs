@@ -84,7 +84,8 @@ impl Rank {
     pub fn work(&self, time: Duration) {
         let end = self.now().saturating_add(time);
         let is_knocked = self.port.medium.lock().ranks[self.index()].knocked;
-        let mut next = if is_knocked { costs::KNOCK } else { Duration::MAX };
+        let is_needed = is_knocked || self.worker.core.read(|engine| engine.has_tasks());
+        let mut next = if is_needed { costs::KNOCK } else { Duration::MAX };
         loop {
             if self.port.pause(Pause::Work(end.saturating_sub(self.now()).min(next))) == Cue::Stop {
                 self.leave_word();

@@ -86,9 +86,8 @@ impl Sim {
         let fault = RefCell::new(None);
 
         let live = |port: Port| {
-            let engine = self.engine(&port, &heap, &profile);
-            let worker =
-                Worker::new(engine, Arc::clone(&heap), (Fences::FULL, origin), self.config.stats);
+            let engine = self.engine(&port, (&heap, origin), &profile);
+            let worker = Worker::new(engine, Fences::FULL, self.config.stats);
             live(worker, &port, &fault, body);
         };
         let fibers = (0..self.ranks).map(|rank| {

@@ -28,9 +28,18 @@ pub(super) struct ClientPart {
     pub(super) cleanup: RequestHook,
 }
 
+static LAST: Mutex<Weak<(Config, crate::Context)>> = Mutex::new(Weak::new());
+
+/// The one that the program's messages use, or a new one with the same settings.
+pub(crate) fn current_context() -> crate::Result<crate::Context> {
+    match LAST.lock().unwrap_or_else(PoisonError::into_inner).upgrade() {
+        Some(shared) => Ok(shared.1.clone()),
+        None => crate::Context::with_config(Settings::from_env(None).config()?),
+    }
+}
+
 /// An MPI library makes several contexts. With equal settings they share one topology, heap and set of devices.
 fn share(config: Config) -> Answer<Arc<(Config, crate::Context)>> {
-    static LAST: Mutex<Weak<(Config, crate::Context)>> = Mutex::new(Weak::new());
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(same) = last.upgrade().filter(|it| it.0 == config && !it.1.is_inherited()) {
         return Ok(same);

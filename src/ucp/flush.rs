@@ -111,7 +111,7 @@ impl Flush {
             }
         }
         let is_over =
-            self.has_begun && self.own.is_empty() && self.earlier.oldest(&engine).is_none();
+            self.has_begun && self.own.is_empty() && self.earlier.oldest(&*engine).is_none();
         is_over.then(|| {
             let covers = |it: &mut (PeerId, _)| self.endpoint.is_none_or(|to| to.peer == it.0);
             let unseen = state.flushes.unseen.extract_if(.., covers).last();

@@ -104,6 +104,11 @@ pub(super) fn is_loaded() -> bool {
     driver().is_some()
 }
 
+#[inline]
+pub(crate) fn is_on_gpu(address: *const u8) -> bool {
+    may_be_loaded() && Owner::of(address).is_some()
+}
+
 fn check(action: &str, result: c_int) -> Answer {
     if result == 0 {
         return Ok(());

@@ -41,3 +41,7 @@ mod tag;
 mod unsupported;
 mod wake;
 mod worker;
+
+pub(crate) use context::current_context;
+pub(crate) use gpu::is_on_gpu;
+pub(crate) use table::find;

@@ -2,8 +2,6 @@
 //!
 //! They are not exported, since the provider is this library too, and is loaded beside the real UCX.
 
-use std::ffi::{CStr, c_char};
-
 use super::{
     key::ucp_rkey_buffer_release as ucp_memh_buffer_release,
     request::ucp_tag_recv_request_test as ucp_request_test,
@@ -11,7 +9,7 @@ use super::{
 
 macro_rules! table {
     ($($module:ident { $($name:ident)* })* ; $($alias:ident)*) => {
-        fn find(name: &str) -> *const () {
+        pub(crate) fn find(name: &str) -> *const () {
             match name {
                 $($(stringify!($name) => super::$module::$name as *const (),)*)*
                 $(stringify!($alias) => $alias as *const (),)*
@@ -99,14 +97,4 @@ table! {
         ucp_worker_create ucp_worker_destroy
     }
     ; ucp_memh_buffer_release ucp_request_test
-}
-
-/// The function with this name, or null.
-///
-/// # Safety
-/// `name` is a C string.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nearwire_find_function(name: *const c_char) -> *const () {
-    // SAFETY: the caller's promise.
-    find(&unsafe { CStr::from_ptr(name) }.to_string_lossy())
 }

@@ -434,7 +434,43 @@ static void reductions(void) {
     OK(nw_reduce_scatter(worker, world, items, counts, got, counts[rank], NW_TYPE_INT32, NW_OP_SUM));
     HOLDS(rank != 1 || (got[0] == 18 && got[1] == 21));
     REFUSED(nw_allreduce(worker, world, items, got, 1, NW_OP_SUM, NW_TYPE_INT32), "NW_TYPE_");
-    REFUSED(nw_allreduce(worker, world, items, (char *)got + 1, 1, NW_TYPE_INT32, NW_OP_OR), "align");
+    OK(nw_allreduce(worker, world, items, (char *)got + 1, 1, NW_TYPE_INT32, NW_OP_OR));
+    HOLDS(!memcmp((char *)got + 1, items, 4));
+
+    // 1.5 from each rank, by its bits.
+    uint16_t half = 0x3e00, brain = 0x3fc0;
+    OK(nw_allreduce(worker, world, &half, &half, 1, NW_TYPE_FLOAT16, NW_OP_SUM));
+    OK(nw_allreduce(worker, world, &brain, &brain, 1, NW_TYPE_BFLOAT16, NW_OP_SUM));
+    HOLDS(half == 0x4480 && brain == 0x4090);
+}
+
+// Each takes what the one before it has left, so they must run in order.
+static void started_collectives(void) {
+    const size_t ones[RANKS] = {1, 1, 1};
+    uint8_t all[RANKS] = {1, 2, 3}, own, gathered[RANKS], swapped[RANKS], back[RANKS], sums[RANKS], most = 0;
+    nw_request requests[10], *request = requests;
+    if (rank != 0) memset(all, 0, RANKS);
+    OK(nw_start_bcast(worker, world, 0, all, RANKS, request++));
+    OK(nw_start_scatter(worker, world, 1, all, NULL, &own, 1, request++));
+    OK(nw_start_gather(worker, world, 2, &own, 1, gathered, ones, request++));
+    OK(nw_start_allgather(worker, world, &own, 1, gathered, NULL, request++));
+    OK(nw_start_alltoall(worker, world, gathered, swapped, 1, request++));
+    OK(nw_start_alltoallv(worker, world, swapped, ones, back, ones, request++));
+    OK(nw_start_allreduce(worker, world, back, sums, RANKS, NW_TYPE_UINT8, NW_OP_SUM, request++));
+    OK(nw_start_reduce_scatter(worker, world, sums, NULL, &own, 1, NW_TYPE_UINT8, NW_OP_SUM, request++));
+    OK(nw_start_reduce(worker, world, 0, &own, &most, 1, NW_TYPE_UINT8, NW_OP_MAX, request++));
+    OK(nw_start_barrier(worker, world, request++));
+    while (request != requests) OK(nw_wait(worker, *--request, NW_FOREVER, NULL));
+    HOLDS(own == 9 * (rank + 1) && most == (rank == 0 ? 27 : 0));
+    REFUSED(nw_start_alltoall(worker, world, all, all, 1, request), "overlap");
+
+    // Rank 0 makes no call until it has the sum, so its service thread must add and pass it on.
+    const volatile uint8_t *sum = &sums[0];
+    if (rank != 0) OK(nw_recv(worker, NW_ANY_SOURCE, 90, NULL, 0, NULL, NULL));
+    OK(nw_start_allreduce(worker, world, all, sums, 1, NW_TYPE_UINT8, NW_OP_SUM, request));
+    if (rank != RANKS - 1) OK(nw_send(worker, next, 90, NULL, 0, NULL));
+    while (rank == 0 && *sum != RANKS) continue;
+    OK(nw_wait(worker, *request, NW_FOREVER, NULL));
 }
 
 int main(void) {
@@ -458,6 +494,7 @@ int main(void) {
     services();
     collectives();
     reductions();
+    started_collectives();
 
     OK(nw_barrier(worker, world));
     OK(nw_group_destroy(world));

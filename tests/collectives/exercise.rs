@@ -56,7 +56,7 @@ pub struct Exercise {
 }
 
 impl Exercise {
-    /// Panics if the call succeeds with a wrong result.
+    /// Panics if the call succeeds with a wrong result. One seed in three starts it in a scope, on every other rank.
     pub fn run(self, worker: &mut Worker, group: &Group) -> Result<()> {
         let (own, ranks, items) = (group.rank(), group.size(), self.items);
         let root = self.root % ranks;
@@ -97,7 +97,37 @@ impl Exercise {
             to.copy_from_slice(&input);
         }
         let roots_blocks = if own == root { &blocks[..] } else { &[] };
+        let is_started = self.seed % 3 == 2 && (self.seed as usize + own).is_multiple_of(2);
         match self.kind {
+            _ if is_started => worker.scope(|scope| {
+                let (from, to) = (&*from, &mut *to);
+                match self.kind {
+                    Barrier => drop(group.start_barrier(scope)),
+                    Bcast => drop(group.start_bcast(scope, root, to)),
+                    Scatter => drop(group.start_scatter(scope, root, from, to)),
+                    Scatterv => drop(group.start_scatterv(scope, root, from, roots_blocks, to)),
+                    Gather => drop(group.start_gather(scope, root, from, to)),
+                    Gatherv => drop(group.start_gatherv(scope, root, from, to, roots_blocks)),
+                    Allgather => drop(group.start_allgather(scope, from, to)),
+                    Allgatherv => drop(group.start_allgatherv(scope, from, to, &blocks)),
+                    Alltoall => drop(group.start_alltoall(scope, from, to)),
+                    Alltoallv => drop(group.start_alltoallv(scope, from, &sent, to, &received)),
+                    Reduce => drop(group.start_reduce(scope, root, from, to, Op::Sum)),
+                    Allreduce => drop(group.start_allreduce(scope, from, to, Op::Sum)),
+                    AllreduceInPlace => {
+                        drop(group.start_allreduce_in_place(scope, to, u32::wrapping_add))
+                    }
+                    ReduceScatter => drop(group.start_reduce_scatter(scope, from, to, Op::Sum)),
+                    ReduceScatterv => drop(group.start_reduce_scatterv(
+                        scope,
+                        from,
+                        &blocks,
+                        to,
+                        u32::wrapping_add,
+                    )),
+                }
+                Ok(())
+            }),
             Barrier => group.barrier(worker),
             Bcast => group.bcast(worker, root, to),
             Scatter => group.scatter(worker, root, from, to),

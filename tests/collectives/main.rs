@@ -8,6 +8,7 @@ mod exercise;
 mod failures;
 mod numbers;
 mod results;
+mod started;
 
 use nearwire::sim::{Layout, Rail, Sim};
 

@@ -4,13 +4,14 @@ use std::fmt::Debug;
 
 use nearwire::{
     Error, Group, Number, Op, Worker, bytemuck,
+    half::{bf16, f16},
     sim::{RankResult, Sim},
 };
 
 use crate::cluster;
 
-/// Long enough for the vector loop and its tail.
-const ITEMS: usize = 71;
+/// Long enough for the vector loop and its tail, and for two runs of 16-bit floats.
+const ITEMS: usize = 327;
 
 /// An operation, and what it must do.
 type Meaning<T> = (Op, fn(T, T) -> T);
@@ -54,6 +55,20 @@ fn each_operation_on_each_type_gives_its_serial_result() {
             (Op::Min, |a, b| a.min(b)),
             (Op::Max, |a, b| a.max(b)),
         ]);
+        macro_rules! halves {
+            ($($type:ty),*) => {$(
+                check((&mut rank.worker, &group), |number| <$type>::from_f32((number % 4) as f32), &[
+                    (Op::Sum, |a, b| a + b),
+                    (Op::Product, |a, b| a * b),
+                    (Op::Min, <$type>::min),
+                    (Op::Max, <$type>::max),
+                ])?;
+            )*};
+        }
+        halves!(f16, bf16);
+        let mut nans = [f32::from_bits(0xffc0_0001 + rank.index() as u32); ITEMS];
+        group.allreduce_in_place(&mut rank.worker, &mut nans, Op::Sum)?;
+        assert_eq!(nans.map(f32::to_bits), [0x7fc0_0000; ITEMS]);
         let refused = group.allreduce_in_place(&mut rank.worker, &mut [1.0], Op::Xor);
         assert!(matches!(refused, Err(Error::Misuse(why)) if why.contains("for integers")));
         for (op, expected) in [(Op::Min, 1.0), (Op::Max, 2.0)] {

@@ -19,8 +19,9 @@ fn open_mpi_runs_under_exec() {
 
     let ended = mpi.run(Exec, 2, &["sizes"], &[("UCX_TLS", "rc_x"), ("UCX_NET_DEVICES", "eth0")]);
     ended.assert(0, "received: eager");
-    let ended =
-        mpi.run(Exec, 2, &["sizes"], &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "^ofi,tcp")]);
+    let others =
+        [("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "^ofi,tcp"), ("NEARWIRE_COLLECTIVES", "off")];
+    let ended = mpi.run(Exec, 2, &["sizes"], &others);
     ended.assert(0, UNUSED);
     assert_eq!(ended.stderr.matches(UNUSED).count(), 1, "{ended:#?}");
 }

@@ -45,6 +45,7 @@ pub enum Way {
 pub struct Mpi {
     pub tree: Tree,
     pub launcher: PathBuf,
+    pub compiler: PathBuf,
     /// How `nearwire info` spells the launcher.
     word: &'static str,
     is_open_mpi_4: bool,
@@ -83,7 +84,7 @@ impl Mpi {
         tree.compile(&wrapper(compiler), &[source("tests/mpi/program.c")]);
         let version = finish(bare(&launcher).arg("--version")).stdout;
         let is_open_mpi_4 = word == "mpirun" && version.contains(") 4.");
-        Self { tree, launcher, word, is_open_mpi_4 }
+        Self { tree, launcher, compiler: compiler.into(), word, is_open_mpi_4 }
     }
 
     pub fn run(&self, way: Way, ranks: usize, parts: &[&str], settings: &[(&str, &str)]) -> Ended {

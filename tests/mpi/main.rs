@@ -10,6 +10,7 @@ mod common;
 #[path = "../launchers/launch.rs"]
 mod launch;
 
+mod collectives;
 mod exec;
 mod hosts;
 mod library;

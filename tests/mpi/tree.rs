@@ -58,6 +58,7 @@ impl Tree {
     pub fn compile(&self, compiler: &Command, sources: &[PathBuf]) -> PathBuf {
         let (mut command, program) = (bare(compiler.get_program()), self.path("program"));
         command.envs(["OMPI_CC", "OSHMEM_CC", "MPICH_CC"].map(|it| (it, "cc")));
+        command.envs(["OMPI_FC", "MPICH_FC"].map(|it| (it, "gfortran")));
         command.args(["-O1", "-pthread", "-o"]).arg(&program);
         finish(command.args(sources).args(compiler.get_args())).assert(0, "");
         program

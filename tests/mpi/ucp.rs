@@ -138,7 +138,9 @@ fn libucp_exports_the_functions_of_the_headers_and_needs_only_libc() {
         .concat();
     let mut public = exported(ucx.join("lib/libucp.so.0"));
     public.retain(|name| headers.contains(&format!("{name}(")));
-    assert_eq!(exported(tree.path("lib/nearwire/libucp.so.0")), public);
+    let mut ours = exported(tree.path("lib/nearwire/libucp.so.0"));
+    ours.retain(|name| !name.trim_start_matches('P').starts_with("MPI_"));
+    assert_eq!(ours, public);
 
     let needs = finish(bare("readelf").arg("-d").arg(tree.path("lib/nearwire/libucp.so.0"))).stdout;
     let needs = Vec::from_iter(needs.lines().filter(|line| line.contains("NEEDED")));

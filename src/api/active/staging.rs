@@ -8,7 +8,7 @@ use std::{
 
 use stable_deref_trait::StableDeref;
 
-use crate::api::{Buffer, buffer::Allocator};
+use crate::engine::{Allocator, Buffer};
 
 /// The most that is staged on a peer's word, which may be garbled.
 const MOST_STAGED: usize = 1 << 30;

@@ -1,5 +1,6 @@
 //! The models. One that is left out of [`all`] is dead code, which the lints refuse.
 
+mod boards;
 mod claim;
 mod doorbell;
 mod lane;
@@ -24,6 +25,7 @@ pub(crate) fn all() -> Vec<Trial> {
         ring::a_short_lap_wraps_early,
         ring::a_partial_mark_shows_no_frame,
         ring::bulk_frames_leave_no_false_marks,
+        boards::a_step_is_read_whole_before_its_room_is_used_again,
         doorbell::news_is_visible_to_whoever_answers,
         doorbell::every_ring_wakes_the_owner,
         claim::every_chunk_is_copied_once,

@@ -1,5 +1,7 @@
 //! The library's `shm`: shipped files over stand-ins for memory, fences and the socket.
 
+#[path = "../../../shm/boards.rs"]
+pub(crate) mod boards;
 #[path = "../../../shm/claim.rs"]
 pub(crate) mod claim;
 #[path = "../../../shm/copy.rs"]

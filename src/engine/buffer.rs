@@ -33,18 +33,18 @@ pub struct Buffer {
 
 /// Where a context's buffers come from.
 #[derive(Clone, Debug)]
-pub(super) struct Allocator {
-    pub(super) heap: Arc<Heap>,
-    pub(super) registry: Option<Arc<Registry>>,
-    pub(super) origin: Origin,
+pub(crate) struct Allocator {
+    pub(crate) heap: Arc<Heap>,
+    pub(crate) registry: Option<Arc<Registry>>,
+    pub(crate) origin: Origin,
 }
 
 impl Allocator {
-    pub(super) fn allocate(&self, len: usize) -> Result<Buffer> {
+    pub(crate) fn allocate(&self, len: usize) -> Result<Buffer> {
         self.allocate_between(Place::default(), Place::default(), len)
     }
 
-    pub(super) fn allocate_between(
+    pub(crate) fn allocate_between(
         &self,
         sender: Place,
         receiver: Place,
