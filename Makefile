@@ -130,7 +130,7 @@ bench-instructions: library ## Count the instructions of short messages, or of t
 bench-guest: library ## Measure messages and collectives over rate-limited rails, in an emulated guest
 	@scripts/prerequisites guest
 	scripts/bench-rails "$(BUILT)/nearwire" $(or $(UCX_PERFTEST),$(wildcard $(CARGO_TARGET_DIR)/bench/ucx-env/bin/ucx_perftest))
-	scripts/bench-collectives "$(BUILT)/nearwire"
+	scripts/with-launchers scripts/bench-collectives "$(BUILT)/nearwire"
 
 install: library ## Install the command, C library, libucp and provider under PREFIX, staged in DESTDIR if that is set
 	install -D -m 755 -t "$(ROOT)/bin" "$(BUILT)/nearwire"

@@ -5,6 +5,7 @@
 mod chart;
 mod contender;
 mod hosts;
+mod mpi_job;
 mod placement;
 mod process;
 mod sampler;

@@ -37,8 +37,8 @@ pub struct Method {
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..))]
     repeats: u16,
 
-    /// Milliseconds that a run measures; those of `cliffs` take half, of `collectives` a quarter,
-    /// and of `mpi` an eighth
+    /// Milliseconds that a run measures; those of `cliffs` take half, of `mpi` an eighth,
+    /// and of `collectives` a twentieth
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(1..=10_000))]
     millis: u32,
 
@@ -176,7 +176,7 @@ impl<'a> Sampler<'a> {
         let placement = Placement::of(before);
         // The first guess is slow, since a run that is too short wastes less than one too long.
         let known = entry.pace.get(&placement).or(entry.pace.values().next());
-        let least = if matches!(traffic, Traffic::Call(_)) { 50e-6 } else { 250e-9 };
+        let least = if matches!(traffic, Traffic::Call(_)) { 200e-6 } else { 250e-9 };
         let pace = known.copied().unwrap_or(least + traffic.size() as f64 / 6e9);
         let messages = traffic.messages_per_iteration();
         let iterations = ((self.run_time / pace / messages) as u64).max(MIN_ITERATIONS);

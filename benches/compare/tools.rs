@@ -102,13 +102,8 @@ pub struct OpenMpi {
 }
 
 impl OpenMpi {
-    /// Starts the program, whose arguments may follow. Its ranks pin themselves.
-    pub fn launcher(&self, ranks: usize, options: &str) -> Command {
-        self.launcher_through(ranks, options, &[])
-    }
-
-    /// The same, with these words before the program.
-    pub fn launcher_through(&self, ranks: usize, options: &str, wrapper: &[&str]) -> Command {
+    /// Starts the program, after the words of `wrapper`. Its arguments may follow. Its ranks pin themselves.
+    pub fn launcher(&self, ranks: usize, options: &str, wrapper: &[&str]) -> Command {
         let mut launcher = command(&self.mpirun);
         let job = format!("--allow-run-as-root -n {ranks} --host localhost:{ranks} --bind-to none");
         launcher.args(job.split(' ')).args(options.split_whitespace());

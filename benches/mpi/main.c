@@ -1,9 +1,11 @@
-/* Two MPI ranks that time what they are told to, and sleep in between, so that jobs can take turns.
+/* MPI ranks that time what they are told to, and sleep in between, so that jobs can take turns.
  *
- *   usage: mpirun -n 2 mpi SOCKET CPU CPU
+ *   usage: mpirun -n RANKS mpi SOCKET CPU CPU
+ *          mpirun -n RANKS mpi LINES
  *
- * Each rank reads lines of "TEST SIZE FRESH ITERATIONS" from the Unix socket, and answers with the
- * seconds that a step took. Only `tag_lat` and `tag_bw` heed SIZE and FRESH. */
+ * Each rank reads lines of "TEST SIZE FRESH ITERATIONS" from the Unix socket, and answers with the seconds that a
+ * step took. Even ranks run on the first CPU, and odd ones on the second. In the second form they print their answers.
+ * Only the collectives take more than two ranks. They heed SIZE, and `tag_lat` and `tag_bw` heed FRESH too. */
 #define _GNU_SOURCE
 #include "tests.h"
 #include <sched.h>
@@ -31,36 +33,50 @@ static test *named(const char *name) {
     return tests[at].run;
 }
 
-int main(int count, char **words) {
-    /* A transport looks at the CPU as it starts. */
+/* A transport looks at the CPU as it starts. */
+static void pin(char **choices) {
     const char *launched_as = getenv("OMPI_COMM_WORLD_RANK");
-    require(count == 4 && launched_as, "start; the source has the usage");
+    require(launched_as != NULL, "start without Open MPI");
     cpu_set_t cpus;
     CPU_ZERO(&cpus);
-    CPU_SET(atoi(words[2 + (atoi(launched_as) != 0)]), &cpus);
+    CPU_SET(atoi(choices[atoi(launched_as) % 2]), &cpus);
     require(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "pin itself");
-    MPI_Init(&count, &words);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+}
 
+static int connect_to(const char *path) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "%s", words[1]);
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
     int descriptor = socket(AF_UNIX, SOCK_STREAM, 0);
     require(connect(descriptor, (struct sockaddr *)&address, sizeof address) == 0, "connect");
-    FILE *orders = fdopen(descriptor, "r");
+    return descriptor;
+}
+
+static double time_test(test *run, long iterations) {
+    static int allocated_size = -1, allocated_fresh;
+    if (size != allocated_size || fresh != allocated_fresh) allocated_size = size, allocated_fresh = fresh, allocate();
+    /* Another job has had the caches. */
+    run(iterations / 4 + 1);
+    MPI_Barrier(MPI_COMM_WORLD);
+    double start = MPI_Wtime();
+    long steps = run(iterations);
+    return (MPI_Wtime() - start) / (double)steps;
+}
+
+int main(int count, char **words) {
+    require(count == 2 || count == 4, "start; the source has the usage");
+    if (count == 4) pin(words + 2);
+    MPI_Init(&count, &words);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    int descriptor = count == 4 ? connect_to(words[1]) : fileno(stdout);
+    FILE *orders = count == 4 ? fdopen(descriptor, "r") : fmemopen(words[1], strlen(words[1]), "r");
     require(orders != NULL, "read its orders");
 
     char name[16];
     long iterations;
-    for (int new_size, new_fresh; fscanf(orders, "%15s %d %d %ld", name, &new_size, &new_fresh, &iterations) == 4;) {
-        if (new_size != size || new_fresh != fresh) size = new_size, fresh = new_fresh, allocate();
-        test *run = named(name);
-        /* Another job has had the caches. */
-        run(iterations / 4 + 1);
-        MPI_Barrier(MPI_COMM_WORLD);
-        double start = MPI_Wtime();
-        long steps = run(iterations);
-        dprintf(descriptor, "%.6e\n", (MPI_Wtime() - start) / (double)steps);
-        /* So that neither sleeps while the other needs it. */
+    while (fscanf(orders, "%15s %d %d %ld", name, &size, &fresh, &iterations) == 4) {
+        double seconds = time_collective(name, iterations);
+        dprintf(descriptor, "%.6e\n", seconds < 0 ? time_test(named(name), iterations) : seconds);
+        /* So that none sleeps while another needs it. */
         MPI_Barrier(MPI_COMM_WORLD);
     }
     fclose(orders);

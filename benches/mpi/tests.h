@@ -15,3 +15,6 @@ typedef long test(long iterations);
 test ping_pong, stream;
 test wavefront, halo, server, strided, runahead, flood;
 test put, get, fetch_and_add;
+
+/* The seconds that a call takes on this rank, or less than 0 if there is no such collective. */
+double time_collective(const char *name, long iterations);

@@ -1,105 +1,106 @@
-//! Collectives between local ranks, against Open MPI's.
+//! An MPI program's collectives under `nearwire exec`, against Open MPI's own and UCC's.
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 
-use super::{cell, mpi::RIVALS, speed};
+use super::{
+    cell,
+    mpi::{RIVALS, UCX},
+    speed,
+};
 use crate::{
-    contender::{Contender, Traffic},
-    process::{Process, command},
+    contender::Traffic,
+    mpi_job::{self, Job, contenders, mean},
     sampler::Sampler,
     table::{
-        Goal::{self, Speed, Unset},
+        Goal::{Speed, Unset},
         Table,
     },
-    tools::{self, OpenMpi},
 };
 
-const TESTS: [&str; 4] = ["bcast", "scatter", "reduce", "allreduce"];
-/// Bytes, whether each call has new data, and the target.
-const SIZES: [(usize, bool, Goal); 3] =
-    [(8, false, Speed(1.0)), (1 << 20, false, Speed(1.3)), (1 << 20, true, Unset)];
-const CROWD: usize = 8;
-
-#[derive(Clone, Copy)]
-struct Case {
-    test: &'static str,
-    ranks: usize,
-    size: usize,
-    fresh: bool,
-    cpus: [usize; 2],
-}
+const TESTS: [&str; 9] = [
+    "bcast",
+    "scatter",
+    "gather",
+    "allgather",
+    "alltoall",
+    "alltoallv",
+    "reduce",
+    "allreduce",
+    "reduce_scatter",
+];
+/// The ranks, the lengths of one rank's block, and the target.
+const JOBS: [(usize, &[usize], f64); 3] = [
+    (2, &[8, 512, 4 << 10, 16 << 10, 128 << 10, 1 << 20, 16 << 20], 0.95),
+    (8, &[8, 4 << 10, 64 << 10, 1 << 20], 1.0),
+    (32, &[8, 4 << 10, 64 << 10], 1.0),
+];
+const UCC: &str = "sm,self --mca coll_ucc_enable 1 --mca coll_ucc_priority 100";
 
 pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
+    let columns = &["nearwire", "the best other", "UCX's default"];
     let mut table =
-        Table::new("Collectives", "Open MPI's best transport", &["nearwire", "Open MPI"]);
-    let open_mpi = tools::open_mpi(out, "collectives", &["collectives.c"]);
-    let cpus = sampler.cpus;
-    let pairs = SIZES.into_iter().flat_map(|(size, fresh, goal)| {
-        TESTS.map(|test| (Case { test, ranks: 2, size, fresh, cpus }, goal))
-    });
-    let crowded = Case { test: "allreduce", ranks: CROWD, size: 8, fresh: false, cpus };
-    sampler.run_time /= 4.0;
+        Table::new("An MPI program's collectives", "the best of Open MPI and UCC", columns);
+    let Some(open_mpi) = mpi_job::build(out) else { return Ok(table) };
+    // These runs start no program, and only a part of each is timed.
+    sampler.run_time /= 20.0;
+    let exec = [env!("CARGO_BIN_EXE_nearwire"), "exec"];
 
-    for (case, goal) in pairs.chain([(crowded, Speed(1.0))]) {
-        let traffic = Traffic::Call(case.size);
-        let kinds: &[&str] = if case.size > 8 { &["heap", "malloc"] } else { &["malloc"] };
-        let mut contenders = Vec::from_iter(kinds.iter().map(|&buffers| ours(case, buffers)));
-        contenders.extend(open_mpi.iter().flat_map(|mpi| RIVALS.map(|it| theirs(case, mpi, it))));
-        let payload = if case.fresh { " fresh" } else { "" };
-        let name =
-            format!("{} {}{payload} on {} ranks", case.test, traffic.size_name(), case.ranks);
-        let Some(results) = sampler.compare(&name, traffic, &contenders)? else { continue };
-        for buffers in kinds {
-            table.add(&format!("{name}, {buffers}"), goal, &results, |medians| {
-                let (time, best) = (medians.of(buffers), medians.best("rival "));
-                let other = best.map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
-                let figures = vec![cell(time.map(|time| traffic.figure(time))), cell(other)];
-                (speed(time, best.map(|(_, time)| time)), figures)
+    for (ranks, sizes, goal) in JOBS {
+        let sized = TESTS.into_iter().flat_map(|test| sizes.iter().map(move |&size| (test, size)));
+        let communicators = [("dup", 8), ("dup_use", 8)].into_iter().filter(|_| ranks == 2);
+        let rows =
+            [("barrier", 0)].into_iter().chain(sized).chain(communicators).map(|(test, size)| {
+                (format!("{test} {} on {ranks} ranks", Traffic::Call(size).size_name()), test, size)
             });
+        let (all, mut rows) = (rows.clone().count(), Vec::from_iter(rows));
+        rows.retain(|(name, ..)| sampler.includes(name));
+        if rows.is_empty() {
+            continue;
         }
-    }
-    Ok(table)
-}
-
-fn ours(Case { test, ranks, size, fresh, cpus: [a, b] }: Case, buffers: &'static str) -> Contender {
-    Contender::timed_by(buffers, move |iterations| {
-        let nearwire = env!("CARGO_BIN_EXE_nearwire");
-        let flags = format!("-m {size}:{size} -i {iterations} -x {}", warmup(iterations));
-        let said = Process::start(
-            command(nearwire)
-                .args(format!("run -n {ranks} --cpus {a},{b} --").split(' '))
-                .args([nearwire, "bench", test, "--json", "--buffers", buffers])
-                .args(flags.split(' '))
-                .args(fresh.then_some("--check")),
-        )?;
-        let row: serde_json::Value = serde_json::from_str(&said.finish()?)?;
-        Ok(row["avg_latency_us"].as_f64().context("no latency")? / 1e6)
-    })
-}
-
-fn theirs(
-    Case { test, ranks, size, fresh, cpus: [a, b] }: Case,
-    open_mpi: &OpenMpi,
-    (name, options, choice): (&str, &'static str, &'static str),
-) -> Contender {
-    let open_mpi = open_mpi.clone();
-    Contender::timed_by(name, move |iterations| {
         // Open MPI yields the CPU only if it is told that ranks share one.
         let crowding = if ranks > 2 { " --mca mpi_yield_when_idle 1" } else { "" };
-        let said = Process::start(
-            open_mpi
-                .launcher(ranks, &format!("{options}{choice}{crowding}"))
-                .args(
-                    format!("{a} {b} {test} {size} {iterations} {}", warmup(iterations)).split(' '),
-                )
-                .args(fresh.then_some("fresh")),
-        )?;
-        Ok(said.finish()?.trim().parse::<f64>()? / 1e6)
-    })
-}
+        let cpus = sampler.cpus;
+        let start = |options: String, wrapper| {
+            Job::start(&mut open_mpi.launcher(ranks, &(options + crowding), wrapper), ranks, cpus)
+        };
+        let mut jobs = vec![("nearwire", start(String::new(), &exec)?)];
+        for (name, options, choice) in RIVALS.into_iter().chain([("rival UCC", UCX, UCC)]) {
+            jobs.push((name, start(format!("{options}{choice}"), &[])?));
+        }
 
-fn warmup(iterations: u64) -> u64 {
-    iterations / 4 + 1
+        let mut gains = Vec::new();
+        for &(ref name, test, size) in &rows {
+            let (traffic, order) =
+                (Traffic::Call(size), move |iterations| format!("{test} {size} 1 {iterations}\n"));
+            let Some(results) = sampler.compare(name, traffic, &contenders(&jobs, mean, order))?
+            else {
+                continue;
+            };
+            let gain = |it: &crate::sampler::Medians| {
+                speed(it.of("nearwire"), it.best("rival ").map(|best| best.1))
+            };
+            table.add(
+                name,
+                if test.starts_with("dup") { Unset } else { Speed(goal) },
+                &results,
+                |medians| {
+                    let one = |name| cell(medians.of(name).map(|time| traffic.figure(time)));
+                    let best = medians
+                        .best("rival ")
+                        .map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
+                    (gain(medians), vec![one("nearwire"), cell(best), one("rival UCX")])
+                },
+            );
+            gains.extend(results.first().filter(|_| !test.starts_with("dup")).and_then(gain));
+        }
+        if rows.len() == all {
+            let mean = mean(&Vec::from_iter(gains.iter().map(|gain| gain.ln()))).exp();
+            let goal = Speed(if ranks == 2 { 1.4 } else { goal });
+            table.add_unplaced(&format!("geometric mean on {ranks} ranks"), goal, mean, Vec::new());
+        }
+        mpi_job::finish(jobs)?;
+    }
+    Ok(table)
 }

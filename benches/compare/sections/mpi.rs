@@ -1,33 +1,19 @@
 //! Open MPI under `nearwire exec`, against Open MPI over its other transports.
 
-use std::{
-    env,
-    io::{BufRead, BufReader, Write},
-    os::unix::net::{UnixListener, UnixStream},
-    path::{Path, PathBuf},
-    process::Command,
-    rc::Rc,
-    time::Duration,
-};
+use std::path::Path;
 
-use anyhow::{Context as _, Result, ensure};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use anyhow::{Result, ensure};
 
 use super::{cell, speed};
 use crate::{
-    contender::{
-        Contender,
-        Traffic::{self, PingPong, Stream},
-    },
-    process::Process,
+    contender::Traffic::{self, PingPong, Stream},
+    mpi_job::{self, Job, contenders, slowest},
     sampler::{Medians, Sampler},
     table::{Goal::Speed, Table},
-    tools,
 };
 
 const SIZES: [usize; 10] =
     [8, 64, 200, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 512 << 10, 4 << 20, 64 << 20];
-const SOURCES: [&str; 4] = ["mpi/main.c", "mpi/messages.c", "mpi/programs.c", "mpi/windows.c"];
 /// Each row's name, its test, the iterations of a run, and the contenders to beat.
 const PROGRAMS: [(&str, &str, u64, &str); 9] = [
     ("wavefront, a row", "wavefront", 20, "rival "),
@@ -40,7 +26,6 @@ const PROGRAMS: [(&str, &str, u64, &str); 9] = [
     ("get and flush 8 B", "get", 50_000, "rival UCX"),
     ("fetch-and-add and flush", "fadd", 50_000, "rival UCX"),
 ];
-const PATIENCE: Duration = Duration::from_secs(30);
 
 const PROVIDER: &str =
     "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc ^ucx -x FI_PROVIDER=nearwire";
@@ -61,14 +46,15 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
     let command = env!("CARGO_BIN_EXE_nearwire");
     let provider = Path::new(command).with_file_name("libfabric");
     ensure!(provider.join("libnearwire-fi.so").exists(), "run `make library` first");
-    let Some(open_mpi) = tools::open_mpi(out, "mpi", &SOURCES) else { return Ok(table) };
+    let Some(open_mpi) = mpi_job::build(out) else { return Ok(table) };
     // These runs start no program, so they can be short.
     sampler.run_time /= 8.0;
 
     let cpus = sampler.cpus;
     let start = |options: &str, wrapper| {
         Job::start(
-            open_mpi.launcher_through(2, options, wrapper).env("FI_PROVIDER_PATH", &provider),
+            open_mpi.launcher(2, options, wrapper).env("FI_PROVIDER_PATH", &provider),
+            2,
             cpus,
         )
     };
@@ -86,7 +72,9 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
             let test = if matches!(traffic, Stream(_)) { "bw" } else { "lat" };
             let goal = Speed(if matches!(traffic, Stream(200..=4096)) { 1.3 } else { 0.95 });
             let name = format!("MPI {test} {} {payload}", traffic.size_name());
-            let Some(results) = sampler.compare(&name, traffic, &contenders(&jobs, order))? else {
+            let Some(results) =
+                sampler.compare(&name, traffic, &contenders(&jobs, slowest, order))?
+            else {
                 continue;
             };
             table.add(&name, goal, &results, |medians| figures(medians, traffic, "rival "));
@@ -97,29 +85,21 @@ pub fn run(sampler: &mut Sampler, out: &Path) -> Result<Table> {
         for (name, test, iterations, rivals) in PROGRAMS.into_iter().filter(|_| !fresh) {
             let (name, order) =
                 (format!("MPI {name}"), move |_| format!("{test} 8 0 {iterations}\n"));
-            if let Some(results) = sampler.compare(&name, Stream(0), &contenders(&jobs, order))? {
+            if let Some(results) =
+                sampler.compare(&name, Stream(0), &contenders(&jobs, slowest, order))?
+            {
                 table.add(&name, Speed(1.0), &results, |medians| {
                     figures(medians, Stream(0), rivals)
                 });
             }
         }
-        jobs.into_iter().filter_map(|(_, job)| Rc::into_inner(job)).try_for_each(Job::finish)?;
+        mpi_job::finish(jobs)?;
     }
     if gains.len() == 4 * SIZES.len() {
         let mean = gains.iter().product::<f64>().powf(1.0 / gains.len() as f64);
         table.add_unplaced("MPI geometric mean, over UCX's default", Speed(1.4), mean, Vec::new());
     }
     Ok(table)
-}
-
-fn contenders(
-    jobs: &[(&str, Rc<Job>)],
-    order: impl Fn(u64) -> String + Copy + 'static,
-) -> Vec<Contender> {
-    Vec::from_iter(jobs.iter().map(|(name, job)| {
-        let job = Rc::clone(job);
-        Contender::timed_by(name, move |iterations| job.order(&order(iterations)))
-    }))
 }
 
 /// The ratio is to the best contender whose name starts with `rivals`.
@@ -129,42 +109,4 @@ fn figures(medians: &Medians, traffic: Traffic, rivals: &str) -> (Option<f64>, V
         medians.best("rival ").map(|(name, time)| format!("{} ({name})", traffic.figure(time)));
     let figures = vec![one("nearwire"), cell(other), one("rival UCX"), one("provider")];
     (speed(medians.of("nearwire"), medians.best(rivals).map(|(_, time)| time)), figures)
-}
-
-/// Two ranks of `benches/mpi`, which sleep until they are told what to time.
-struct Job {
-    ranks: Vec<UnixStream>,
-    launcher: Process,
-}
-
-impl Job {
-    fn start(launcher: &mut Command, cpus: [usize; 2]) -> Result<Rc<Self>> {
-        let directory = tempfile::tempdir()?;
-        let socket: PathBuf = directory.path().join("orders");
-        let listener = UnixListener::bind(&socket)?;
-        set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE))?;
-        let launcher = launcher.arg(&socket).args(cpus.map(|cpu| cpu.to_string()));
-        let (words, launcher) = (format!("{launcher:?}"), Process::start(launcher)?);
-        let accept = |_| {
-            let (rank, _) = listener.accept().with_context(|| format!("no rank from {words}"))?;
-            rank.set_read_timeout(Some(PATIENCE))?;
-            Ok(rank)
-        };
-        Ok(Rc::new(Self { ranks: (0..2).map(accept).collect::<Result<_>>()?, launcher }))
-    }
-
-    /// The seconds that a step takes, for the slower rank.
-    fn order(&self, order: &str) -> Result<f64> {
-        self.ranks.iter().try_for_each(|mut rank| rank.write_all(order.as_bytes()))?;
-        self.ranks.iter().try_fold(0.0, |slowest: f64, rank| {
-            let mut line = String::new();
-            ensure!(BufReader::new(rank).read_line(&mut line)? != 0, "an MPI rank has ended early");
-            Ok(slowest.max(line.trim().parse()?))
-        })
-    }
-
-    fn finish(self) -> Result<()> {
-        drop(self.ranks);
-        self.launcher.finish().map(drop)
-    }
 }

@@ -93,7 +93,7 @@ fn measure(
         false => (format!("{UCX}sm,self"), &[][..]),
     };
     let (options, wrapper) = (format!("{OPTIONS} {options}"), [&LIMITED, wrapper].concat());
-    let mut launcher = open_mpi.launcher_through(ranks, &options, &wrapper);
+    let mut launcher = open_mpi.launcher(ranks, &options, &wrapper);
     let job = Process::start(launcher.args([rounds, longest].map(|it| it.to_string())))?;
     let figure = |line: &str| {
         let (name, value) = line.split_once(' ')?;
