@@ -2,7 +2,9 @@
 
 use std::{
     ptr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc},
+    thread,
+    time::Duration,
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -14,11 +16,19 @@ use crate::{
 
 /// Waiting threads need independent scheduling, and the header uses acquire and release.
 const LEAST_CAPABILITY: u32 = 70;
+/// A kernel on another stream that runs for longer than this under a drop may be waiting on a list.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Those of the process's lists, each with its device and the stream of its `Gpu`. All those of a device share a context.
+static QUEUES: Mutex<Vec<Listed>> = Mutex::new(Vec::new());
+
+type Listed = ((sys::CUdevice, usize), Weak<Queue>);
 
 /// One GPU, with a stream for [`Kernel::launch`](super::Kernel::launch). Clones share it.
 ///
 /// Dropping any of its memory, lists or kernels waits for the kernels that are running. Those could
-/// be waiting for this thread's progress, so first it makes all its lists fail.
+/// be waiting for this thread's progress, so under a kernel on its own stream it first makes its lists fail. If it
+/// has to wait for 2 s, it does that to all the device's lists.
 #[derive(Clone, Debug)]
 pub struct Gpu(pub(super) Arc<Inner>);
 
@@ -27,8 +37,6 @@ pub(super) struct Inner {
     pub(super) primary: Primary,
     pub(super) stream: sys::CUstream,
     capability: u32,
-    /// Those of its lists.
-    queues: Mutex<Vec<Weak<Queue>>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and at once.
@@ -128,7 +136,7 @@ impl Gpu {
         // SAFETY: as in `count`.
         let create = |stream| primary.within(|| unsafe { sys::cuStreamCreate(stream, flags) });
         let stream = ask("make a stream", ptr::null_mut(), create)?;
-        Ok(Self(Arc::new(Inner { primary, stream, capability, queues: Mutex::default() })))
+        Ok(Self(Arc::new(Inner { primary, stream, capability })))
     }
 
     /// Its compute capability, as 90 for 9.0.
@@ -164,24 +172,51 @@ impl Gpu {
     }
 
     pub(super) fn adopt(&self, queue: &Arc<Queue>) {
-        let mut queues = self.queues();
-        queues.retain(|queue| queue.strong_count() != 0);
-        queues.push(Arc::downgrade(queue));
+        let mut queues = queues();
+        queues.retain(|(_, queue)| queue.strong_count() != 0);
+        queues.push((self.owner(), Arc::downgrade(queue)));
     }
 
-    fn queues(&self) -> MutexGuard<'_, Vec<Weak<Queue>>> {
-        self.0.queues.lock().unwrap_or_else(PoisonError::into_inner)
+    fn owner(&self) -> (sys::CUdevice, usize) {
+        (self.0.primary.device, self.0.stream.addr())
     }
 
     /// Frees something once no kernel can be using it. A failure leaves nothing to be done.
     pub(super) fn free(&self, call: impl FnOnce() -> CUresult) {
+        let (device, stream) = self.owner();
+        let fail_lists = |only: Option<usize>| {
+            let queues = queues();
+            let chosen = queues.iter().filter(|(it, _)| *it == (device, only.unwrap_or(it.1)));
+            chosen
+                .filter_map(|(_, queue)| queue.upgrade())
+                .for_each(|queue| queue.fail(Failure::Closed));
+        };
         if let Ok(false) = self.is_idle() {
-            self.queues().iter().filter_map(Weak::upgrade).for_each(|it| it.fail(Failure::Closed));
+            fail_lists(Some(stream));
         }
-        // SAFETY: it only waits.
-        self.within(|| unsafe { sys::cuCtxSynchronize() });
+        // The driver cannot say whether a whole context is idle, but only wait until it is.
+        let (waiting, waited) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let watch = move || {
+                if waited.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    fail_lists(None);
+                }
+            };
+            let has_lists =
+                queues().iter().any(|(it, queue)| it.0 == device && queue.strong_count() != 0);
+            if has_lists && thread::Builder::new().spawn_scoped(scope, watch).is_err() {
+                fail_lists(None);
+            }
+            // SAFETY: it only waits.
+            self.within(|| unsafe { sys::cuCtxSynchronize() });
+            drop(waiting);
+        });
         self.within(call);
     }
+}
+
+fn queues() -> MutexGuard<'static, Vec<Listed>> {
+    QUEUES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Inner {

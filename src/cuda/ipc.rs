@@ -126,9 +126,10 @@ impl Gpu {
         Ok(Imported { address: span.address, opener: None })
     }
 
-    /// The device with this UUID, or `None` for our own. It fails unless we can add to its memory.
+    /// The device with this UUID, or `None` for our own or a hidden one. It fails unless we can add to its memory.
     fn find_peer(&self, wanted: [u8; 16]) -> Result<Option<sys::CUdevice>> {
         let refuse = |why| Err(Error::Cuda(format!("{why}; put to a window in host memory")));
+        let no_atomics = "the link to the peer's GPU has no atomics, which a counter needs";
         let ours = self.0.primary.device;
         for ordinal in 0..gpu::count()? {
             let device = gpu::device(ordinal)?;
@@ -142,11 +143,18 @@ impl Gpu {
             // SAFETY: the devices differ, and the result has room.
             let read = |has| unsafe { sys::cuDeviceGetP2PAttribute(has, atomics, ours, device) };
             return match ask("examine the link between the GPUs", 0, read)? {
-                0 => refuse("the link to the peer's GPU has no atomics, which a counter needs"),
+                0 => refuse(no_atomics),
                 _ => Ok(Some(device)),
             };
         }
-        refuse("the peer's GPU is on another machine, or hidden by CUDA_VISIBLE_DEVICES")
+        // Each rank is usually shown only its own GPU, and can open the others' memory all the same.
+        match super::nvml::has_atomics(uuid(ours)?, wanted) {
+            Some(true) => Ok(None),
+            Some(false) => refuse(no_atomics),
+            None => refuse(
+                "the peer's GPU is on another machine or outside this container, or libnvidia-ml.so.1 is missing",
+            ),
+        }
     }
 }
 

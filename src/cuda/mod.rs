@@ -14,6 +14,7 @@ mod ipc;
 mod kernel;
 mod list;
 mod memory;
+mod nvml;
 mod pinned;
 
 pub use compile::{Compiled, HEADER, compile};

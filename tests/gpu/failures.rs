@@ -1,7 +1,7 @@
 //! A kernel never waits for what cannot come, and the host says why.
 
 use nearwire::{
-    Context, Error, PutEntry, PutList, Result, WindowError, WindowKey,
+    Config, Context, Error, PutEntry, PutList, Result, WindowError, WindowKey,
     cuda::{Gpu, GpuList},
 };
 
@@ -88,6 +88,17 @@ fn dropping_memory_under_a_kernel_that_waits_is_an_error_and_no_hang() {
 }
 
 #[test]
+fn so_it_is_under_a_kernel_on_another_stream() {
+    let role = |rank: &mut Rank| {
+        let (device, traffic, own) = (Device::open(0), flood("block"), rank.peer(0));
+        let side = Side::new(&device, rank, own, Route::Gpu, &traffic);
+        let memory = Gpu::open(0).unwrap().memory(8).unwrap();
+        assert!(side.play_with(Role::Receiver, |_| drop(memory)).contains(&"failed"));
+    };
+    job(()).rank(role).run();
+}
+
+#[test]
 fn dropping_the_worker_ends_a_kernels_wait() {
     let role = || {
         let mut worker = Context::new().unwrap().worker().unwrap();
@@ -160,4 +171,29 @@ fn another_gpus_memory_needs_a_link_with_atomics() {
         assert_says(list_between(rank, 0, 2, ENTRY, 0), "no atomics");
     };
     job(()).rank(role).run();
+}
+
+#[test]
+fn the_same_holds_of_a_gpu_that_is_hidden() {
+    if is_on_gpu() {
+        return skip("it needs the stand-in's three devices");
+    }
+    let role = || {
+        let config = Config::default().set("NEARWIRE_SERVICE", "off").unwrap();
+        let mut worker = Context::with_config(config).unwrap().worker().unwrap();
+        let (gpu, windows) =
+            (Gpu::open(0).unwrap(), [1, 2].map(|it| Gpu::open(it).unwrap().memory(32).unwrap()));
+        let source = gpu.memory(16).unwrap();
+        // SAFETY: no other thread reads the environment, and each list is dropped first.
+        let [near, far] = unsafe {
+            std::env::set_var("CUDA_VISIBLE_DEVICES", "0");
+            let keys = windows.each_ref().map(|window| window.key(&worker).unwrap());
+            keys.map(|key| {
+                GpuList::to_gpu(&gpu, &mut worker, &key, [ENTRY], 0, source.span()).map(drop)
+            })
+        };
+        near.unwrap();
+        assert_says(far, "no atomics");
+    };
+    job(()).process(role).run();
 }

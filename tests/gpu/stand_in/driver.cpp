@@ -17,6 +17,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <deque>
 #include <string>
 #include <sys/mman.h>
 #include <thread>
@@ -57,7 +58,11 @@ struct Handle {
     char padding[48];
 };
 
+// How many of its kernels are running.
+using Stream = std::atomic<int>;
+
 std::mutex lock;
+std::deque<Stream> streams;
 std::map<char *, Range> ranges;
 std::atomic<int> holds, running;
 thread_local int depth;
@@ -154,7 +159,7 @@ template <typename Second> Function function(void (*kernel)(nearwire::List, Seco
 
 const std::map<std::string, Function> functions = {LEVELS(perftest), LEVELS(exchange)};
 
-void run(const std::function<void()> &kernel, u32 threads, u32 blocks) {
+void run(const std::function<void()> &kernel, u32 threads, u32 blocks, Stream *stream) {
     const size_t warps = (threads + 31) / 32;
     std::vector<Meeting> meetings(blocks * (warps + 1));
     std::vector<std::thread> all;
@@ -177,6 +182,7 @@ void run(const std::function<void()> &kernel, u32 threads, u32 blocks) {
     }
     const std::lock_guard<std::mutex> guard(lock);
     count_kernels(-1);
+    --*stream;
 }
 
 int resident(int threads) { return std::min(16, 2 * most_threads / threads); }
@@ -187,7 +193,8 @@ extern "C" {
 
 int cuInit(unsigned flags) { return flags == 0 ? success : invalid_value; }
 int cuGetErrorString(int, const char **text) { return answer(text, "refused by the stand-in"); }
-int cuDeviceGetCount(int *count) { return answer(count, devices); }
+// Any list shows only the first device.
+int cuDeviceGetCount(int *count) { return answer(count, getenv("CUDA_VISIBLE_DEVICES") ? 1 : devices); }
 int cuDeviceGet(int *device, int at) { return at < devices ? answer(device, at) : invalid_device; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { return std::memset(uuid, device, 16), success; }
 
@@ -221,10 +228,10 @@ int cuCtxSynchronize() {
 }
 
 int cuStreamCreate(void **stream, unsigned) {
-    return in_context([&] { return answer(stream, &running); });
+    return in_context([&] { return answer(stream, &streams.emplace_back(0)); });
 }
 int cuStreamDestroy_v2(void *) { return success; }
-int cuStreamQuery(void *) { return running == 0 ? success : (usleep(20), not_ready); }
+int cuStreamQuery(const Stream *stream) { return *stream == 0 ? success : (usleep(20), not_ready); }
 int cuStreamSynchronize(const void *stream) { return stream ? cuCtxSynchronize() : success; }
 
 int cuMemAlloc_v2(char **start, size_t len) {
@@ -324,15 +331,33 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *, int threads
 }
 
 int cuLaunchCooperativeKernel(const Function *kernel, u32 blocks, u32, u32, u32 threads, u32, u32,
-                              u32, void *, void **arguments) {
+                              u32, Stream *stream, void **arguments) {
     return in_context([&] {
         if (threads > most_threads || int(blocks) > processors * resident(int(threads))) {
             return too_large;
         }
         count_kernels(1);
-        std::thread(run, (*kernel)(arguments), threads, blocks).detach();
+        ++*stream;
+        std::thread(run, (*kernel)(arguments), threads, blocks, stream).detach();
         return success;
     });
+}
+
+int nvmlInit_v2() { return success; }
+int nvmlShutdown() { return success; }
+
+int nvmlDeviceGetHandleByUUID(const char *name, long *device) {
+    const auto bytes = [&](int count) {
+        std::string text;
+        while (count--) text.append(name + 4, 2);
+        return text;
+    };
+    const std::string uuid = "GPU-" + bytes(4) + "-" + bytes(2) + "-" + bytes(2) + "-" + bytes(2) + "-" + bytes(6);
+    return uuid == name ? answer(device, name[5] - '0') : invalid_value;
+}
+
+int nvmlDeviceGetP2PStatus(long from, long to, int capability, int *status) {
+    return answer(status, capability == 3 && from + to == 1 ? 0 : 5);
 }
 
 // The kernels are compiled in, so each of NVRTC's outputs is an empty string.
