@@ -1,6 +1,13 @@
-//! Diagnostics on standard error.
+//! Diagnostics, for the host's logger or else on standard error.
 
-use std::fmt;
+use std::{cell::Cell, fmt};
+
+use ::log::Level;
+
+thread_local! {
+    /// Set on the service thread. A logger may wait for a lock of the owner's, who is waiting for that thread.
+    pub(crate) static AVOIDS_LOGGER: Cell<bool> = const { Cell::new(false) };
+}
 
 /// How much to say. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,26 +23,31 @@ pub(crate) enum Log {
 impl Log {
     /// Why a call has failed, for a caller that gets only a code.
     pub(crate) fn error(self, message: fmt::Arguments<'_>) {
-        self.say(Self::Error, "error", message);
+        self.say(Self::Error, Level::Error, "error", message);
     }
 
     /// Something that the user should fix, though the work goes on.
     pub(crate) fn warn(self, message: fmt::Arguments<'_>) {
-        self.say(Self::Warn, "warning", message);
+        self.say(Self::Warn, Level::Warn, "warning", message);
     }
 
     /// A decision that explains what the user sees.
     pub(crate) fn info(self, message: fmt::Arguments<'_>) {
-        self.say(Self::Info, "info", message);
+        self.say(Self::Info, Level::Info, "info", message);
     }
 
     /// A step that helps to find a fault.
     pub(crate) fn debug(self, message: fmt::Arguments<'_>) {
-        self.say(Self::Debug, "debug", message);
+        self.say(Self::Debug, Level::Debug, "debug", message);
     }
 
-    fn say(self, level: Self, label: &str, message: fmt::Arguments<'_>) {
-        if level <= self {
+    fn say(self, level: Self, theirs: Level, label: &str, message: fmt::Arguments<'_>) {
+        if theirs <= ::log::max_level()
+            && !AVOIDS_LOGGER.get()
+            && ::log::log_enabled!(target: "nearwire", theirs)
+        {
+            ::log::log!(target: "nearwire", theirs, "{}", one_line(message));
+        } else if level <= self {
             print(&line(label, message));
         }
     }
@@ -61,8 +73,12 @@ fn print(lines: &str) {
 
 #[cold]
 fn line(label: &str, message: fmt::Arguments<'_>) -> String {
-    // A message may quote a peer or the environment.
-    format!("nearwire: {label}: {message}").replace(char::is_control, " ") + "\n"
+    format!("nearwire: {label}: {}\n", one_line(message))
+}
+
+/// A message may quote a peer or the environment.
+fn one_line(message: fmt::Arguments<'_>) -> String {
+    message.to_string().replace(char::is_control, " ")
 }
 
 #[cfg(test)]

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use bytesize::ByteSize;
 
 use crate::{
     hosts::{self, Hosts},
@@ -49,10 +48,7 @@ impl Traffic {
 
     /// Such as "64 KiB", or "8193 B" where a rounder name would hide the difference.
     pub fn size_name(self) -> String {
-        match self.size() {
-            size if size % 1024 == 0 => ByteSize(size as u64).to_string().replace(".0", ""),
-            size => format!("{size} B"),
-        }
+        nearwire::placement::size_name(self.size())
     }
 
     /// A time per message, in the unit that suits this traffic.

@@ -8,6 +8,7 @@ use std::{
 use crate::{
     config::Config,
     error::{Error, Result, explain},
+    mover::{Mover, Movers},
     numa::Hca,
     rdma::{Devices, Port, registry::Registry},
     route::Planner,
@@ -50,6 +51,12 @@ impl RemoteLanes {
             }
             Some(Err(error)) => Err(error.to_string()),
         };
+        let Config { movers, log, .. } = machine.config;
+        if let (Err(why), true) = (&rails, movers.contains(Mover::Rdma) && movers != Movers::AUTO) {
+            log.warn(format_args!(
+                "NEARWIRE_MOVERS names rdma, which cannot be used: {why}. Messages go another way"
+            ));
+        }
         let has_cards = lanes.rdma
             && fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some());
         Ok(Self { rails, has_cards, has_warned: Arc::default() })

@@ -159,6 +159,7 @@ impl Service {
 }
 
 fn run(poller: &Poller, stop: &Wakeup) {
+    crate::log::AVOIDS_LOGGER.set(true);
     let mut timeout = Duration::MAX;
     let mut held: Vec<(Weak<Visitor<Engine>>, HeldLife)> = Vec::new();
     loop {

@@ -8,7 +8,6 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, ensure};
-use bytesize::ByteSize;
 use nearwire::{Config, Context, Mover, numa};
 
 use crate::{
@@ -85,7 +84,7 @@ fn meet(role: Role, mut input: impl BufRead, mut output: impl Write) -> Result<P
 /// One line of the table.
 fn measure(pair: &mut Pair, size: usize) -> Result<String> {
     let latency = sample(pair, &format!("-t tag_lat -s {size}"))?.0.overall.latency;
-    let size_name = ByteSize(size as u64).to_string().replace(".0", "");
+    let size_name = nearwire::placement::size_name(size);
     let mut line = format!("{size_name:>10} {latency:8.2} us");
     for buffers in ["heap", "malloc"] {
         let (row, mover) = sample(pair, &format!("-t tag_bw -s {size} --buffers {buffers}"))?;

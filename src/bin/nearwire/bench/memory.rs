@@ -3,7 +3,7 @@
 use std::ops::DerefMut;
 
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
+use indicatif::HumanBytes;
 use nearwire::{Buffer, Job};
 
 use super::{Test::*, Trial};
@@ -26,9 +26,9 @@ impl Arrays {
         // Linux grants more memory than it has, and kills whoever touches it.
         let local = (0..ranks).filter(|&other| job.host(other).ok() == job.host(rank).ok());
         let needed = local.flat_map(|other| lengths(longest, other, ranks)).map(|len| len as u64);
-        let needed = ByteSize(needed.fold(0, u64::saturating_add));
-        let room = ByteSize(available().unwrap_or(u64::MAX >> 1));
-        ensure!(needed <= room, "the buffers take {needed}, and {room} is available; lower -m");
+        let needed = HumanBytes(needed.fold(0, u64::saturating_add));
+        let room = HumanBytes(available().unwrap_or(u64::MAX >> 1));
+        ensure!(needed.0 <= room.0, "the buffers take {needed}, and {room} is available; lower -m");
 
         let [input, output] = lengths(longest, rank, ranks).map(|len| -> Result<_> {
             let buffer: Box<dyn DerefMut<Target = [u8]>> = match buffers {

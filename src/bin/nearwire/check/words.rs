@@ -1,6 +1,6 @@
 //! How rates, sizes, trials and lists of hosts are written.
 
-use bytesize::ByteSize;
+use indicatif::HumanBytes;
 use itertools::Itertools;
 use nearwire::Mover;
 
@@ -20,7 +20,7 @@ pub fn rate(bytes_a_second: f64) -> String {
 }
 
 pub fn bytes(count: u64) -> String {
-    ByteSize(count).to_string().replace(".0", "")
+    HumanBytes(count).to_string().replace(".00", "")
 }
 
 pub fn count(number: usize, noun: &str) -> String {

@@ -3,7 +3,7 @@
 use std::{fs, ops::DerefMut};
 
 use anyhow::{Context as _, Result};
-use bytesize::ByteSize;
+use indicatif::HumanBytes;
 use nearwire::{Buffer, Context};
 use stable_deref_trait::StableDeref;
 
@@ -45,8 +45,8 @@ pub fn check_room(params: &Params) -> Result<()> {
     }
     cannot_run(format!(
         "{count} buffers of {} do not fit in the {} of memory available; lower -s{}",
-        ByteSize(size),
-        ByteSize(room),
+        HumanBytes(size),
+        HumanBytes(room),
         if params.flags.fresh { " or -O" } else { "" },
     ))
 }
