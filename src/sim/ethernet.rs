@@ -64,7 +64,12 @@ impl Scheduler {
                 state.ethernet.break_under(&segment);
                 self.timeline.record(now, from, Entry::Breaks { to });
             } else if let len @ 1.. = segment.len() {
-                self.timeline.record(now, from, Entry::Writes { to, len });
+                self.timeline.record_sending(
+                    now,
+                    from,
+                    Entry::Writes { to, len },
+                    Some((to, arrives)),
+                );
                 self.expect(arrives);
             }
             self.schedule(arrives, Event::Segment(segment));

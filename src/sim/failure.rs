@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use super::{Fault, Sim, Timeline};
+use super::{Fault, Sim, Timeline, panics::Panic};
 
-/// How much of each long list a failure prints.
+/// How many faults a failure prints.
 const SHOWN_FAULTS: usize = 12;
-const SHOWN_EVENTS: usize = 60;
 
 /// Why a run failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,8 +53,8 @@ pub enum Cause {
     Invalid(String),
 }
 
-/// A failed run. Both `{}` and `{:?}` print the cause, what each rank was waiting for, the end of
-/// the timeline, and the line that replays it.
+/// A failed run. Both `{}` and `{:?}` print the cause, what each rank was waiting for, the events
+/// that led to it, and the line that replays it.
 #[derive(Clone, derive_more::Debug)]
 #[debug("{}", self)]
 pub struct Failure(pub(super) Box<Details>);
@@ -69,6 +68,8 @@ pub(super) struct Details {
     /// Where each rank stood.
     pub(super) ranks: String,
     pub(super) timeline: Timeline,
+    /// The first, which need not have ended its rank.
+    pub(super) panic: Option<Panic>,
 }
 
 impl Failure {
@@ -79,6 +80,7 @@ impl Failure {
             faults: Vec::new(),
             ranks: String::new(),
             timeline: Timeline::default(),
+            panic: None,
         }))
     }
 
@@ -105,8 +107,14 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { cause, faults, ranks, timeline, .. } = &*self.0;
+        let Details { cause, faults, ranks, timeline, panic, sim } = &*self.0;
         write!(f, "{cause}")?;
+        if let Some(panic) = panic {
+            if !matches!(cause, Cause::Panic { message, .. } if *message == panic.message) {
+                write!(f, "\nbefore that, a rank panicked: {}", panic.message)?;
+            }
+            write!(f, "\n{panic}")?;
+        }
         if matches!(cause, Cause::Invalid(_)) {
             return Ok(());
         }
@@ -119,8 +127,22 @@ impl fmt::Display for Failure {
             0 => {}
             more => writeln!(f, "  ({more} more; `Sim::shrink` finds the few that matter)")?,
         }
-        if !timeline.is_empty() {
-            write!(f, "\ntimeline (-> writes to, <- reads from):\n{timeline:.SHOWN_EVENTS$}")?;
+        let failed = match *cause {
+            Cause::Panic { rank, .. } | Cause::Error { rank, .. } | Cause::Breach { rank, .. } => {
+                Some(rank)
+            }
+            _ => None,
+        };
+        let shown = timeline.choose(failed, sim.ranks);
+        if !shown.is_empty() {
+            writeln!(f, "\ntimeline (-> writes to, <- reads from):")?;
+            timeline.print(f, |at| shown[at])?;
+        }
+        if shown.contains(&false) {
+            writeln!(
+                f,
+                "Those are the faults, and what led to the failure. `Failure::timeline` has the others."
+            )?;
         }
         write!(f, "\nreplay with:\n  Sim::replay(\"{}\")\n", self.replay_line())
     }

@@ -31,12 +31,15 @@
 //! lock or a channel. The real clock and unseeded random numbers, those of a `HashMap` included,
 //! spoil the replay. Stopped ranks are unwound, so `panic = "abort"` does not work.
 
+mod causes;
 mod costs;
 mod equipment;
 mod ethernet;
 mod failure;
 mod fault;
 mod layout;
+mod panics;
+mod perfetto;
 mod plan;
 mod rail;
 mod rank;
@@ -52,6 +55,7 @@ pub mod strategies;
 mod tests;
 mod timeline;
 mod wires;
+mod words;
 
 pub use failure::{Cause, Failure};
 pub use fault::Fault;

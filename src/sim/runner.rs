@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    any::Any,
     cell::RefCell,
     panic::{self, AssertUnwindSafe},
     sync::{Arc, PoisonError},
@@ -15,6 +14,7 @@ use rustc_hash::FxHashMap;
 use super::{
     Cause, Failure, Footprint, Rank, RankResult, Sim, Timeline,
     failure::Details,
+    panics::{self, Panic, message_of},
     report,
     scheduler::{Life, Scheduler},
     timeline::Entry,
@@ -101,9 +101,11 @@ impl Sim {
         let scheduler = Scheduler::new(self, &mut medium.lock());
         let mut stage =
             Stage { medium: &medium, scheduler, fibers, fault: &fault, unwinding: None, steps: 0 };
-        let cause = stage.play(self.step_limit);
-        let cause = stage.clear().or(cause);
-        stage.conclude(self, cause)
+        let (cause, panic) = panics::capture(|| {
+            let cause = stage.play(self.step_limit);
+            stage.clear().or(cause)
+        });
+        stage.conclude(self, cause, panic)
     }
 }
 
@@ -137,11 +139,6 @@ fn live(
     port.medium.lock().ranks[port.rank].gone = true;
     // Before the worker is dropped, since a wait in its destructor would unwind this stack.
     fault.replace(Some(cause));
-}
-
-fn message_of(payload: &(dyn Any + Send)) -> String {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(with no message)").into()
 }
 
 struct Stage<'a> {
@@ -210,6 +207,7 @@ impl Stage<'_> {
                 return panic;
             }
         }
+        panics::print_first();
         // Its stack borrows from the caller, so it can be neither left nor freed.
         eprintln!(
             "nearwire: simulated rank {} was stopped, but a destructor keeps waiting on its worker; \
@@ -219,8 +217,13 @@ impl Stage<'_> {
         std::process::abort()
     }
 
-    fn conclude(mut self, sim: &Sim, mut cause: Option<Cause>) -> Result<Run<()>, Failure> {
-        let timeline = std::mem::take(&mut self.scheduler.timeline);
+    fn conclude(
+        mut self,
+        sim: &Sim,
+        mut cause: Option<Cause>,
+        panic: Option<Panic>,
+    ) -> Result<Run<()>, Failure> {
+        let timeline = std::mem::replace(&mut self.scheduler.timeline, Timeline::new(sim));
         let plan = &self.scheduler.plan;
         if let Some(draw_log) = &sim.schedule.draw_log {
             draw_log.lock().unwrap_or_else(PoisonError::into_inner).extend(&plan.drawn);
@@ -238,7 +241,7 @@ impl Stage<'_> {
         };
         let faults = [&plan.struck[..], &plan.drawn].concat();
         let ranks = (0..sim.ranks).map(|rank| self.describe(rank, &cause)).collect();
-        Err(Failure(Box::new(Details { cause, sim: sim.clone(), faults, ranks, timeline })))
+        Err(Failure(Box::new(Details { cause, sim: sim.clone(), faults, ranks, timeline, panic })))
     }
 
     fn describe(&self, rank: usize, cause: &Cause) -> String {

@@ -1,6 +1,8 @@
 //! Everything that decides a run, other than the ranks' code.
 
-use super::{Fault, Layout, Rail, Schedule};
+use std::sync::Arc;
+
+use super::{Fault, Layout, Rail, Schedule, words::Names};
 use crate::{
     config::Config,
     protocol::{Terms, wire::LONG_HEAD},
@@ -30,6 +32,8 @@ pub struct Sim {
     pub(super) config: Config,
     pub(super) step_limit: u64,
     pub(super) stack_size: usize,
+    pub(super) names: Arc<Names>,
+    pub(super) kept_events: usize,
     /// The trace that a replay must have.
     pub(super) pinned: Option<u32>,
 }
@@ -48,6 +52,8 @@ impl Sim {
             config: Config::default(),
             step_limit: (ranks as u64).saturating_mul(20_000).max(1_000_000),
             stack_size: 2 << 20,
+            names: Arc::default(),
+            kept_events: 10_000,
             pinned: None,
         }
     }
@@ -109,6 +115,23 @@ impl Sim {
     /// overflows it hits a guard page, which ends the process with SIGSEGV.
     pub fn stack_size(self, bytes: usize) -> Self {
         Self { stack_size: bytes, ..self }
+    }
+
+    /// Has reports and timelines call a tag by this name. A replay line does not hold names.
+    pub fn name_tag(mut self, tag: u64, name: impl Into<String>) -> Self {
+        Arc::make_mut(&mut self.names).tags.insert(tag, name.into());
+        self
+    }
+
+    /// The same for a handler of active messages.
+    pub fn name_handler(mut self, id: u16, name: impl Into<String>) -> Self {
+        Arc::make_mut(&mut self.names).handlers.insert(id, name.into());
+        self
+    }
+
+    /// Has the [`Timeline`](super::Timeline) keep the last so many events. The default is 10,000.
+    pub fn keep_events(self, events: usize) -> Self {
+        Self { kept_events: events, ..self }
     }
 
     pub(super) fn hosts(&self) -> usize {

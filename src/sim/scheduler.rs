@@ -105,6 +105,7 @@ impl Scheduler {
             longest_silence: SILENCE
                 + 2 * sim.config.rdma_timeout.max(sim.config.tcp_timeout).unwrap_or_default(),
             cables: Cables::new(sim),
+            timeline: Timeline::new(sim),
             has_service: sim.config.service,
             ..Self::default()
         };

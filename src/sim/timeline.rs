@@ -1,21 +1,21 @@
 //! The record of a run.
 
-use std::{collections::VecDeque, fmt, hash::Hash, time::Duration};
+use std::{collections::VecDeque, fmt, hash::Hash, sync::Arc, time::Duration};
 
+use rustc_hash::FxHashMap;
+
+use super::{Sim, words::Names};
 use crate::{
     mover::Mover,
-    protocol::{Channel, Label},
     transport::simulated::{FrameSummary, rails::Change},
 };
 
-/// The most entries that are kept, so that a long run needs no more memory than a short one.
-const KEPT: usize = 10_000;
-
+/// It displays with `{}` in the place of its frame.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub(super) enum Entry {
-    #[display("-> {to}: {summary}{}", lateness(*late))]
+    #[display("-> {to}: {{}}{}", lateness(*late))]
     Sends { to: usize, summary: FrameSummary, late: Duration },
-    #[display("<- {from}: {summary}")]
+    #[display("<- {from}: {{}}")]
     Reads { from: usize, summary: FrameSummary },
     #[display(
         "{} {len} bytes {} rank {peer} by {mover}",
@@ -35,9 +35,9 @@ pub(super) enum Entry {
     Returns,
     #[display("notes: {_0}")]
     Note(String),
-    #[display("-> {to} on rail {rail}: {summary}{}", lateness(*late))]
+    #[display("-> {to} on rail {rail}: {{}}{}", lateness(*late))]
     Transmits { to: usize, rail: u8, summary: FrameSummary, late: Duration },
-    #[display("-> {to} on rail {rail}: {summary}  ** lost **")]
+    #[display("-> {to} on rail {rail}: {{}}  ** lost **")]
     Drops { to: usize, rail: u8, summary: FrameSummary },
     #[display("runs out of retries to rank {peer} on rail {rail}")]
     RetriesOut { peer: usize, rail: u8 },
@@ -55,75 +55,125 @@ fn lateness(late: Duration) -> String {
     if late.is_zero() { String::new() } else { format!("  ** {late:?} late **") }
 }
 
-/// What happened in a run, to be printed. It has a line for each of the last 10,000 events, and a
-/// precision, as in `{:.20}`, prints only the last so many.
+impl Entry {
+    /// Whether it is a fault, or something that the user has noted.
+    pub(super) fn is_marked(&self) -> bool {
+        match self {
+            Self::Sends { late, .. } | Self::Transmits { late, .. } => !late.is_zero(),
+            Self::Copies { fails, .. } => *fails,
+            Self::Reads { .. } | Self::Writes { .. } | Self::Loses { .. } | Self::Returns => false,
+            _ => true,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Event {
+    pub(super) time: Duration,
+    pub(super) rank: usize,
+    pub(super) entry: Entry,
+    /// To which rank what it has sent has come, and when. A ring's frame has come once it has been read.
+    pub(super) arrival: Option<(usize, Duration)>,
+}
+
+/// What happened in a run, to be printed or [viewed](Self::perfetto). It has a line for each of the last 10,000 events,
+/// or as many as [`Sim::keep_events`] says. A precision, as in `{:.20}`, prints only the last so many.
 #[derive(Clone, Default, derive_more::Debug)]
-#[debug("Timeline({} events, trace {:08x})", dropped + entries.len(), self.trace())]
+#[debug("Timeline({} events, trace {:08x})", dropped + events.len(), self.trace())]
 pub struct Timeline {
-    entries: VecDeque<(Duration, usize, Entry)>,
-    dropped: usize,
+    pub(super) events: VecDeque<Event>,
+    pub(super) dropped: usize,
+    pub(super) names: Arc<Names>,
+    /// So that a long run needs no more memory than a short one.
+    kept: usize,
+    /// The numbers of the events whose frames are still in each ring.
+    unread: FxHashMap<(usize, usize), VecDeque<usize>>,
     digest: crc32fast::Hasher,
 }
 
 impl Timeline {
+    pub(super) fn new(sim: &Sim) -> Self {
+        Self { names: Arc::clone(&sim.names), kept: sim.kept_events, ..Self::default() }
+    }
+
     /// A checksum of every event and its time, but not of notes or payloads.
     pub fn trace(&self) -> u32 {
         self.digest.clone().finalize()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+    pub(super) fn record(&mut self, time: Duration, rank: usize, entry: Entry) {
+        match entry {
+            Entry::Sends { to, .. } => {
+                self.unread
+                    .entry((rank, to))
+                    .or_default()
+                    .push_back(self.dropped + self.events.len());
+            }
+            Entry::Reads { from, .. } => {
+                let number = self.unread.get_mut(&(from, rank)).and_then(VecDeque::pop_front);
+                let send = number.and_then(|it| self.events.get_mut(it.checked_sub(self.dropped)?));
+                send.into_iter().for_each(|send| send.arrival = Some((rank, time)));
+            }
+            _ => {}
+        }
+        self.record_sending(time, rank, entry, None);
     }
 
-    pub(super) fn record(&mut self, time: Duration, rank: usize, entry: Entry) {
+    /// The same, for what is known to arrive.
+    pub(super) fn record_sending(
+        &mut self,
+        time: Duration,
+        rank: usize,
+        entry: Entry,
+        arrival: Option<(usize, Duration)>,
+    ) {
         if !matches!(entry, Entry::Note(_)) {
             (time, rank, &entry).hash(&mut self.digest);
         }
-        if self.entries.len() == KEPT {
-            self.entries.pop_front();
+        self.events.push_back(Event { time, rank, entry, arrival });
+        if self.events.len() > self.kept {
+            self.events.pop_front();
             self.dropped += 1;
         }
-        self.entries.push_back((time, rank, entry));
+    }
+
+    pub(super) fn words(&self, entry: &Entry) -> String {
+        match entry {
+            Entry::Sends { summary, .. }
+            | Entry::Reads { summary, .. }
+            | Entry::Transmits { summary, .. }
+            | Entry::Drops { summary, .. } => {
+                entry.to_string().replacen("{}", &self.names.frame(summary), 1)
+            }
+            _ => entry.to_string(),
+        }
+    }
+
+    /// Prints the events that `is_shown` accepts by their places, and counts the others.
+    pub(super) fn print(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        is_shown: impl Fn(usize) -> bool,
+    ) -> fmt::Result {
+        let (mut skipped, mut kind) = (self.dropped, "earlier");
+        for (at, Event { time, rank, entry, .. }) in self.events.iter().enumerate() {
+            if !is_shown(at) {
+                skipped += 1;
+                continue;
+            } else if skipped != 0 {
+                writeln!(f, "  ({skipped} {kind} event{})", if skipped == 1 { "" } else { "s" })?;
+            }
+            (skipped, kind) = (0, "other");
+            let (micros, nanos) = (time.as_micros(), time.subsec_nanos() % 1000);
+            writeln!(f, "{micros:>8}.{nanos:03} µs  rank {rank} {}", self.words(entry))?;
+        }
+        if skipped == 0 { Ok(()) } else { writeln!(f, "  ({skipped} {kind} events)") }
     }
 }
 
 impl fmt::Display for Timeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let skipped = self.entries.len().saturating_sub(f.precision().unwrap_or(KEPT));
-        if self.dropped + skipped != 0 {
-            writeln!(f, "  ({} earlier events)", self.dropped + skipped)?;
-        }
-        self.entries.iter().skip(skipped).try_for_each(|(time, rank, entry)| {
-            let (micros, nanos) = (time.as_micros(), time.subsec_nanos() % 1000);
-            writeln!(f, "{micros:>8}.{nanos:03} µs  rank {rank} {entry}")
-        })
-    }
-}
-
-impl fmt::Display for FrameSummary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Message { label: Label { context, tag, data }, len, eager } => {
-                f.write_str(if eager { "" } else { "an offer of " })?;
-                let number = context as u32;
-                match Channel::of(context) {
-                    Some(Channel::Stream) => return write!(f, "{len} bytes of its stream"),
-                    Some(Channel::Collective) => return write!(f, "{len} bytes of a collective"),
-                    Some(_) => return write!(f, "{len} bytes for handler {number}"),
-                    None => write!(f, "tag {tag}")?,
-                }
-                if context != 0 {
-                    write!(f, " in context {context}")?;
-                }
-                if data != 0 {
-                    write!(f, ", data {data}")?;
-                }
-                write!(f, ", {len} bytes")
-            }
-            Self::Bytes(len) => write!(f, "{len} more bytes"),
-            Self::Credit(bytes) => write!(f, "credit for {bytes} bytes"),
-            Self::Loan(bytes) => write!(f, "a loan of credit for {bytes} bytes"),
-            Self::Control(what) => f.write_str(what),
-        }
+        let first = self.events.len().saturating_sub(f.precision().unwrap_or(usize::MAX));
+        self.print(f, |at| at >= first)
     }
 }

@@ -110,7 +110,7 @@ impl Scheduler {
         if packet.len != 0 || !late.is_zero() {
             let (End { rank: to, rail }, summary) = (packet.to, packet.summary());
             let entry = Entry::Transmits { to, rail, summary, late };
-            self.timeline.record(now, packet.from.rank, entry);
+            self.timeline.record_sending(now, packet.from.rank, entry, Some((to, arrives)));
         }
         self.schedule(arrives, Event::Arrive(packet));
     }

@@ -50,10 +50,13 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_flood_costs_its_receiver_only_the_budget_and_a_header_each() {
     const MESSAGES: usize = 300;
-    /// For both workers' tables and the timeline.
-    const EACH: usize = 1500;
+    /// For both workers' tables.
+    const EACH: usize = 1000;
     for_all(30, (8_000..30_000_usize, 0..200_000_usize, schedules()), |(len, budget, schedule)| {
-        let sim = Sim::new(2).schedule(schedule).fault(Fault::FewCredits { bytes: budget });
+        let sim = Sim::new(2)
+            .schedule(schedule)
+            .fault(Fault::FewCredits { bytes: budget })
+            .keep_events(0);
         let (message, before) = (content(0, len), LIVE.get());
         sim.config(Config::default().eager_limit(len)?).run(|rank| {
             let peer = rank.peer(1 - rank.index());

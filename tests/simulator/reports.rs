@@ -49,7 +49,7 @@ fn a_rank_that_stalls_for_ever_leaves_its_messages_unread() {
         sim.run(race).map_or_else(|failure| failure.to_string(), |_| String::new())
     };
     let reports: String = (0..8).map(stalled_at).collect();
-    assert_says(&reports, &["rank 0 is stalled", "unread: tag 7, 4 bytes, from rank 1"]);
+    assert_says(&reports, &["rank 0 is stalled", "unread: tag 7, 4 bytes "]);
 }
 
 #[test]
@@ -109,4 +109,84 @@ fn shrinking_leaves_only_the_fault_that_matters() {
         });
         assert_eq!(failure.unwrap_err().faults(), [needed]);
     }
+}
+
+/// Rank 1's first message is late, and ranks 2 and 3 chatter long after it. Rank 0 fails at the end.
+fn chatter() -> nearwire::sim::Failure {
+    let late = Fault::Delay { from: 1, to: 0, frame: 0, by: Duration::from_micros(5) };
+    let sim = Sim::new(4).fault(late).name_tag(5, "WRITE").name_handler(3, "token");
+    let run = sim.run(|rank| {
+        let (peers, index, worker) = (rank.peers(), rank.index(), &mut rank.worker);
+        if index == 1 {
+            worker.send(peers[0], 5, b"a \"quoted\" text")?;
+            worker.send_active(peers[0], 3, &[], &[0xfe])?;
+        }
+        for _ in 0..300 {
+            rank.worker.send(peers[index ^ 1], 7, &[])?;
+            rank.worker.recv(7, &mut [])?;
+            rank.note("one more");
+        }
+        assert_ne!(index, 0);
+        Ok(())
+    });
+    run.unwrap_err()
+}
+
+#[test]
+fn a_long_run_shows_its_faults_and_what_led_to_the_failure() {
+    let failure = chatter();
+    let sent = r#"rank 1 -> 0: WRITE, 15 bytes "a \"quoted\" t…"  ** 5µs late **"#;
+    let place = "\n  at tests/simulator/reports.rs:";
+    assert_says(
+        &failure,
+        &[place, sent, "rank 0 <- 1: WRITE", "1 byte for token [fe]", "other events)"],
+    );
+    assert!(!failure.to_string().contains("rank 2 -> 3"), "{failure}");
+    assert!(failure.timeline().to_string().matches("rank 2 -> 3").count() > 200);
+}
+
+#[test]
+fn a_trace_file_has_an_arrow_from_each_send_to_its_read() {
+    let trace: serde_json::Value = chatter().timeline().perfetto().parse().unwrap();
+    let records = trace["traceEvents"].as_array().unwrap();
+    let of = |phase: &'static str| records.iter().filter(move |it| it["ph"] == phase);
+    let name_at = |end: &serde_json::Value| {
+        let slices =
+            Vec::from_iter(of("X").filter(|it| it["tid"] == end["tid"] && it["ts"] == end["ts"]));
+        assert_eq!(slices.len(), 1);
+        slices[0]["name"].as_str().unwrap()
+    };
+    let reads = of("X").filter(|it| it["name"].as_str().unwrap().starts_with("<-")).count();
+    assert_eq!((of("s").count(), of("f").count(), of("M").count()), (reads, reads, 4));
+    let start = of("s").find(|it| name_at(it).contains("WRITE")).unwrap();
+    assert!(name_at(of("f").find(|it| it["id"] == start["id"]).unwrap()).contains("<- 1: WRITE"));
+}
+
+#[test]
+fn a_timeline_keeps_as_many_events_as_it_is_told() {
+    let notes = |sim: Sim| {
+        let run = sim.run(|rank| {
+            (0..12_000).for_each(|_| rank.note("one more"));
+            Ok(())
+        });
+        run.unwrap().timeline.to_string().matches("one more").count()
+    };
+    assert_eq!([Sim::new(1), Sim::new(1).keep_events(usize::MAX)].map(notes), [9_999, 12_000]);
+}
+
+#[test]
+fn shrinking_prints_only_the_panic_of_its_report() {
+    if std::env::var_os("SHRINKS").is_some() {
+        let failure =
+            Sim::new(3).explore(200, |_| -> nearwire::sim::RankResult { panic!("planted") });
+        return eprintln!("{}", failure.unwrap_err());
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    let said = child
+        .args(["shrinking_prints_only", "--nocapture"])
+        .env("SHRINKS", "1")
+        .output()
+        .unwrap()
+        .stderr;
+    assert_eq!(String::from_utf8_lossy(&said).matches("planted").count(), 1);
 }

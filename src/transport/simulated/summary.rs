@@ -1,4 +1,4 @@
-//! What a frame says, less its payload and addresses, and so the same in every process.
+//! What a frame says, less its addresses and most of its payload.
 
 use crate::protocol::{
     Label,
@@ -13,12 +13,34 @@ pub(crate) enum FrameSummary {
         label: Label,
         len: usize,
         eager: bool,
+        start: Start,
     },
     /// This many more bytes of a message.
     Bytes(usize),
     Credit(usize),
     Control(&'static str),
     Loan(usize),
+}
+
+/// A message's first bytes. They are no part of a trace, since a payload may differ from one process to the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Start([u8; 12], u8);
+
+impl Start {
+    fn of(payload: &[u8]) -> Self {
+        let mut start = Self::default();
+        let len = payload.len().min(start.0.len());
+        start.0[..len].copy_from_slice(&payload[..len]);
+        Self(start.0, len as u8)
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0[..self.1.into()]
+    }
+}
+
+impl std::hash::Hash for Start {
+    fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
 }
 
 impl FrameSummary {
@@ -30,8 +52,12 @@ impl FrameSummary {
         }
         let Ok((header, payload)) = Header::decode(frame) else { return Self::Control("garbage") };
         match header {
-            Header::Eager { label, len, .. } => Self::Message { label, len, eager: true },
-            Header::Offer { label, len, .. } => Self::Message { label, len, eager: false },
+            Header::Eager { label, len, .. } => {
+                Self::Message { label, len, eager: true, start: Start::of(payload) }
+            }
+            Header::Offer { label, len, .. } => {
+                Self::Message { label, len, eager: false, start: Start::default() }
+            }
             Header::More | Header::Data => Self::Bytes(payload.len()),
             Header::Control(Control::Credit(bytes)) => Self::Credit(bytes),
             Header::Control(Control::Loan(bytes)) => Self::Loan(bytes),
