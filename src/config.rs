@@ -17,6 +17,8 @@ use std::{
 
 use itertools::Itertools;
 pub use values::parse_size;
+#[cfg(feature = "placement")]
+pub(crate) use values::placement;
 
 use crate::{
     error::{Error, Result},

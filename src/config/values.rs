@@ -146,7 +146,7 @@ pub(super) fn timeout(value: &OsStr) -> Parsed<Option<Duration>> {
     }
 }
 
-pub(super) fn placement(value: &OsStr) -> Parsed<Placement> {
+pub(crate) fn placement(value: &OsStr) -> Parsed<Placement> {
     let text = value.to_string_lossy().to_lowercase();
     let node = text.trim_start_matches("node").trim_start_matches([':', '=', ' ']);
     if node.starts_with(char::is_alphabetic) {

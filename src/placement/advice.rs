@@ -1,6 +1,6 @@
 //! What the results mean, in plain words.
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 
 use super::{
     Case, Data, Pattern, Results, Routing, Spread,
@@ -74,8 +74,9 @@ impl Results {
         for pair in &pairs {
             ends.clone().for_each(|size| say(Topic::Memory, self.about_memory(pair, data, size)));
         }
-        for pair in &pairs {
-            setup.data.iter().for_each(|&data| say(Topic::Path, self.about_path(pair, data)));
+        let kinds = [Data::Fresh, Data::Hot].into_iter().filter(|data| setup.data.contains(data));
+        for (pair, data, buffers) in iproduct!(&pairs, kinds, setup.memories()) {
+            say(Topic::Path, self.about_path(pair, Case { buffers, ..setup.case(pair, data, 0) }));
         }
         self.caveats().into_iter().for_each(|text| say(Topic::Caveats, Some(text)));
         advice
@@ -135,8 +136,7 @@ impl Results {
         Some(format!("{subject}, `{placement}` is {lead:.2} times as fast as `{worst}`. {action}"))
     }
 
-    fn about_path(&self, pair: &Pair, data: Data) -> Option<String> {
-        let case = self.setup.case(pair, data, 0);
+    fn about_path(&self, pair: &Pair, case: Case) -> Option<String> {
         let (spans, movers) = (self.spans(case), self.setup.forced(case).len());
         let sizes = |Span { first, last, .. }: &Span| match [first, last].map(|it| size_name(*it)) {
             [first, last] if first == last => format!("at {first}"),
@@ -152,7 +152,8 @@ impl Results {
             }
         };
         let route = self.about_route(case).unwrap_or_default();
-        Some(format!("Between {pair}, with {data} data, {verdict}.{route}"))
+        let memory = if case.buffers == Buffers::Heap { "the heap" } else { "ordinary memory" };
+        Some(format!("Between {pair}, with {} data in {memory}, {verdict}.{route}", case.data))
     }
 
     fn about_route(&self, auto: Case) -> Option<String> {

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Config, Error, Mover, Result, numa::Placement, route::Buffers};
+use crate::{Error, Mover, Result, config, numa::Placement, route::Buffers};
 
 /// All that is fixed for one measurement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
@@ -77,6 +77,10 @@ impl Case {
         }
     }
 
+    pub(super) fn is_possible(&self) -> bool {
+        self.mover != Routing::Forced(Mover::Mapped) || self.buffers == Buffers::Heap
+    }
+
     /// A cell of the heat map.
     pub(super) fn latency(cpus: [usize; 2]) -> Self {
         Self { pattern: Pattern::PingPong, ..Self::new(cpus, 8) }
@@ -137,5 +141,8 @@ stored_as_words! {
     Buffers: |text| named(text, &[Self::Heap, Self::Malloc]),
     Mover: |text| named(text, Self::ALL),
     Routing: |text| named(text, &Self::all()),
-    Placement: |text| Ok(Config::default().set("NEARWIRE_PLACEMENT", text)?.placement),
+    Placement: |text| {
+        let valid = "valid placements: receiver, sender, interleaved, node:N";
+        config::placement(str::trim(text).as_ref()).map_err(|fault| Error::Setting(format!("{fault} ({valid})")))
+    },
 }

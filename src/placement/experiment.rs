@@ -35,6 +35,8 @@ pub struct Experiment {
     pub pattern: Pattern,
     /// Where messages are sent from and received.
     pub buffers: Buffers,
+    /// With buffers of the heap, each pair's first placement is also measured with ordinary memory.
+    pub malloc_too: bool,
     /// How often each case is measured, up to 1,000. No win is called with fewer than 6.
     pub repeats: usize,
     /// How long each measurement lasts, up to 10 s. It warms up for as long.
@@ -66,9 +68,10 @@ impl Default for Experiment {
             placements: Vec::new(),
             movers: Routing::all(),
             sizes: [3, 6, 9, 12, 13, 14, 15, 16, 17, 18, 20, 22, 24].map(|n| 1 << n).into(),
-            data: vec![Data::Hot, Data::Fresh],
+            data: vec![Data::Fresh, Data::Hot],
             pattern: Pattern::Stream,
             buffers: Buffers::Heap,
+            malloc_too: true,
             repeats: 9,
             time: Duration::from_millis(10),
             map_cpus: 16,
@@ -102,6 +105,8 @@ impl Experiment {
             let why = skipped.join("; ");
             return Err(Error::Setting(format!("no mover can be measured: {why}")));
         }
+        let needs_heap = movers == [Routing::Forced(Mover::Mapped)];
+        let malloc_too = self.malloc_too && self.buffers == Buffers::Heap && !needs_heap;
         let cards = card_places(&machine);
         let setup = Setup {
             map: map(&machine, &allowed, &pairs, self.map_cpus),
@@ -112,6 +117,7 @@ impl Experiment {
             data: self.data.iter().copied().unique().collect(),
             pattern: self.pattern,
             buffers: self.buffers,
+            malloc_too,
             repeats: self.repeats,
             milliseconds: self.time.as_secs_f64() * 1e3,
         };

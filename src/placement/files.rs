@@ -173,9 +173,10 @@ impl Results {
             let draft = directory.join(format!(".{name}.part"));
             fs::write(&draft, text).and_then(|()| fs::rename(&draft, directory.join(name)))
         };
+        let buffers = self.setup.memories().next().unwrap_or(self.setup.buffers);
         fs::create_dir_all(directory)
             .and_then(|()| replace("report.html", self.html()))
-            .and_then(|()| replace("plot.svg", self.mover_chart(&self.setup.pairs[0])))
+            .and_then(|()| replace("plot.svg", self.mover_chart(&self.setup.pairs[0], buffers)))
             .map_err(unwritable(directory))
     }
 }

@@ -52,6 +52,9 @@ pub(super) struct Setup {
     pub(super) data: Vec<Data>,
     pub(super) pattern: Pattern,
     pub(super) buffers: Buffers,
+    /// Each pair's first placement was also measured with ordinary memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) malloc_too: bool,
     pub(super) repeats: usize,
     pub(super) milliseconds: f64,
 }
@@ -104,14 +107,25 @@ impl Setup {
         self.pairs.iter().flat_map(move |pair| {
             let case = self.case(pair, data, size);
             let rivals = iproduct!(&pair.placements, &self.movers);
-            rivals.map(move |(&placement, &mover)| Case { placement, mover, ..case })
+            let ordinary = self.movers.iter().map(move |&mover| Case {
+                mover,
+                buffers: Buffers::Malloc,
+                ..case
+            });
+            let rivals = rivals.map(move |(&placement, &mover)| Case { placement, mover, ..case });
+            rivals.chain(ordinary.filter(|case| self.malloc_too && case.is_possible()))
         })
     }
 
     /// `case` with each mover forced in turn.
     pub(super) fn forced(&self, case: Case) -> Vec<Case> {
         let forced = self.movers.iter().filter(|&&mover| mover != Routing::Auto);
-        forced.map(|&mover| Case { mover, ..case }).collect()
+        forced.map(|&mover| Case { mover, ..case }).filter(Case::is_possible).collect()
+    }
+
+    /// The kinds of memory that were measured. Most programs have the first.
+    pub(super) fn memories(&self) -> impl Iterator<Item = Buffers> + Clone {
+        self.malloc_too.then_some(Buffers::Malloc).into_iter().chain([self.buffers])
     }
 
     /// All pairs if they are few, and otherwise the first of each class.

@@ -12,6 +12,9 @@ use crate::{
 
 /// What a pair of cores can copy between sockets, however they share the work.
 const BETWEEN_SOCKETS: f64 = 16.0;
+/// An offer and its receipt, between sockets. Nearer cores are charged as much: a hypervisor may have them far apart,
+/// and a sender that rewrites a short buffer which has been read in place then loses more than a copy costs.
+const BY_MAPPING: f64 = 700.0;
 /// The share of a link's speed that is left for payload.
 const PAYLOAD: f64 = 0.88;
 /// What the kernel moves through a software device, at best.
@@ -49,8 +52,8 @@ pub(super) fn by_cpu(way: Way, class: Class, distance: Distance) -> f64 {
     let (fixed, rate) = match way.mover {
         // A small message is offered only when it could not be eager, and must then be asked for.
         Mover::Ring if len <= EAGER_FLOOR => (3.0 * hop, stream),
-        Mover::Mapped => (2.0 * hop + 100.0, 1.25 * stream),
-        Mover::Xpmem => (2.0 * hop + 300.0, 1.25 * stream),
+        Mover::Mapped => (BY_MAPPING, 1.25 * stream),
+        Mover::Xpmem => (BY_MAPPING + 200.0, 1.25 * stream),
         Mover::Cma => (2.0 * hop + 800.0, 10.0),
         _ => (hop, stream),
     };

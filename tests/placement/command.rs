@@ -41,8 +41,9 @@ fn a_run_leaves_results_that_give_the_same_report_again_and_are_never_overwritte
     );
     let advice = finish(directory.path(), &flags).unwrap();
     assert!(advice.contains("It takes 6 rounds") && advice.contains("out/report.html"), "{advice}");
-    // The columns' names, six cases and the one cell of the heat map.
-    assert_eq!(read("out/results.csv").lines().count(), 8);
+    // The columns' names, six cases for each kind of memory, and the one cell of the heat map.
+    assert_eq!(read("out/results.csv").lines().count(), 14);
+    assert_eq!(read("out/results.csv").matches(",malloc,").count(), 6);
     assert!(read("out/report.html").contains("One-way latency"));
 
     let json = read("out/results.json");

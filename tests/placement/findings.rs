@@ -63,7 +63,10 @@ fn clear_differences_become_advice_although_the_machine_drifts() {
     for (topic, words) in [
         (Topic::Ranks, "4 MiB, use CPUs 0 and 1 (near): 16.0 GB/s, which is 2.00 times as fast"),
         (Topic::Memory, "1.25 times as fast as `receiver`. Set `NEARWIRE_PLACEMENT=sender`"),
-        (Topic::Path, "(near), with hot data, nothing beats ring from 8 B to 4 MiB. No forced"),
+        (
+            Topic::Path,
+            "(near), with hot data in the heap, nothing beats ring from 8 B to 4 MiB. No forced",
+        ),
         (Topic::Path, "ring from 8 B to 64 KiB, or rdma from 128 KiB to 4 MiB"),
         (Topic::Path, "behind at 2 of 4 sizes"),
         (Topic::Caveats, "The machine was noisy"),
@@ -111,11 +114,44 @@ fn a_damaged_file_is_an_error_and_a_resaved_one_is_not() {
         ("312.25", "0", "sample 1"),
         ("\"round\":2", "\"round\":3", "sample 3"),
         ("\"cma\"", "\"tcp\"", "line 6"),
+        ("\"node:1\"", "\"far\"", "valid placements"),
         ("]}\n", "", "EOF"),
     ] {
         let error = read(&GOLDEN.replace(right, wrong)).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
+        assert!(error.contains(cause) && !error.contains("NEARWIRE_"), "{error}");
     }
     let resaved = format!("\u{feff}{}", GOLDEN.replace('\n', "\r\n"));
     assert_eq!(read(&resaved).unwrap(), read(GOLDEN).unwrap());
+}
+
+#[test]
+fn ordinary_memory_and_rewritten_data_come_first_and_are_never_advised_to_be_mapped() {
+    let mut samples = Vec::new();
+    for (round, data, buffers) in itertools::iproduct!(1..=9, ["hot", "fresh"], ["heap", "malloc"])
+    {
+        for (mover, time) in [("ring", 900), ("cma", 700), ("mapped", 300)] {
+            samples.extend((buffers == "heap" || mover != "mapped").then(|| json!({
+                "round": round, "cpus": [0, 1], "placement": "receiver", "mover": mover, "buffers": buffers,
+                "pattern": "stream", "data": data, "size": 65536, "nanoseconds": time, "carried_by": mover,
+            })));
+        }
+    }
+    let mut file: Value = GOLDEN.parse().unwrap();
+    file["samples"] = samples.into();
+    file["experiment"] = json!({
+        "pairs": [{"cpus": [0, 1], "class": "near", "placements": ["receiver"]}], "map": [],
+        "movers": ["ring", "mapped", "cma"], "skipped": [], "sizes": [65536], "data": ["hot", "fresh"],
+        "pattern": "stream", "buffers": "heap", "malloc_too": true, "repeats": 9, "milliseconds": 1,
+    });
+    let advice = about(&read(&file.to_string()).unwrap(), Topic::Path);
+    let verdicts = Vec::from_iter(advice.lines().map(|line| line.split_once("with ").unwrap().1));
+    assert_eq!(
+        verdicts,
+        [
+            "fresh data in ordinary memory, nothing beats cma at 64 KiB.",
+            "fresh data in the heap, nothing beats mapped at 64 KiB.",
+            "hot data in ordinary memory, nothing beats cma at 64 KiB.",
+            "hot data in the heap, nothing beats mapped at 64 KiB.",
+        ]
+    );
 }

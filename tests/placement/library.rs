@@ -15,7 +15,7 @@ fn brief(cpus: [usize; 2]) -> Experiment {
     experiment.pairs = Pairs::List(vec![cpus]);
     experiment.movers =
         vec![Routing::Forced(Mover::Ring), Routing::Forced(Mover::Mapped), Routing::Auto];
-    experiment.sizes = vec![100_001, 1];
+    (experiment.sizes, experiment.malloc_too) = (vec![100_001, 1], false);
     (experiment.repeats, experiment.time, experiment.map_cpus) = (1, Duration::ZERO, 0);
     experiment
 }

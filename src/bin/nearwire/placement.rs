@@ -51,15 +51,15 @@ struct Sweep {
     /// Sizes, and ranges that double, as in 8,4k:1m [default: 8,64,512,4k:256k,1m,4m,16m]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = sizes)]
     sizes: Vec<Box<[usize]>>,
-    /// hot (never touched), fresh (written and checked), or both [default: hot,fresh]
+    /// hot (never touched), fresh (written and checked), or both [default: fresh,hot]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     data: Vec<Data>,
     /// stream, exchange (both ways at once) or ping-pong
     #[arg(long, default_value_t = Experiment::default().pattern)]
     pattern: Pattern,
-    /// heap or malloc
-    #[arg(long, default_value_t = Experiment::default().buffers)]
-    buffers: Buffers,
+    /// heap or malloc [default: both]
+    #[arg(long)]
+    buffers: Option<Buffers>,
     /// How often to measure each case; no win is called with fewer than 6
     #[arg(long, value_name = "N", default_value_t = Experiment::default().repeats)]
     repeats: usize,
@@ -135,7 +135,8 @@ impl Sweep {
         experiment.sizes = or(self.sizes.concat(), experiment.sizes);
         experiment.data = or(self.data, experiment.data);
         experiment.pattern = self.pattern;
-        experiment.buffers = self.buffers;
+        experiment.buffers = self.buffers.unwrap_or(Buffers::Heap);
+        experiment.malloc_too = self.buffers.is_none();
         experiment.repeats = self.repeats;
         experiment.time = Duration::from_millis(self.time);
         experiment.map_cpus = self.map_cpus;

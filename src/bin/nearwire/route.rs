@@ -176,5 +176,9 @@ fn table(rows: &[(usize, Choice)]) -> Result<()> {
         }
         last = key;
     }
-    print(format_args!("{reasons}\n\nWorkers start from this, and then correct it by measurement."))
+    print(format_args!(
+        "{reasons}\n\nThe rates are estimates for a stream from one buffer that nobody writes or reads, on an idle \
+         machine.\nData that is rewritten for each message can be several times slower; `nearwire placement` measures \
+         both.\nWorkers start from this, and then correct it by measurement."
+    ))
 }

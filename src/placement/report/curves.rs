@@ -7,6 +7,7 @@ use super::{
 use crate::{
     Mover,
     placement::{Case, Data, Pattern, Results, Routing, setup::Pair, size_name},
+    route::Buffers,
 };
 
 const WIDTH: f64 = 1000.0;
@@ -39,8 +40,8 @@ fn colour(mover: Mover) -> &'static str {
 
 impl Results {
     /// With the crossovers, and what the route chose.
-    pub(in crate::placement) fn mover_chart(&self, pair: &Pair) -> String {
-        let case = self.setup.case(pair, Data::Hot, 0);
+    pub(in crate::placement) fn mover_chart(&self, pair: &Pair, buffers: Buffers) -> String {
+        let case = Case { buffers, ..self.setup.case(pair, Data::Hot, 0) };
         let curve = |mover| match mover {
             Routing::Forced(it) => Curve::nth(it as usize, it, Case { mover, ..case }),
             Routing::Auto => Curve { name: "auto: the route".into(), colour: INK, case },
@@ -49,7 +50,9 @@ impl Results {
         let used = self.samples().iter().flat_map(|it| [it.carried_by, it.forecast]).flatten();
         let used = Vec::from_iter(used.map(Routing::Forced));
         let shown = |it: &Routing| self.setup.movers.contains(it) || used.contains(it);
-        let curves = Vec::from_iter(Routing::all().into_iter().filter(shown).map(curve));
+        let curves = Vec::from_iter(
+            Routing::all().into_iter().filter(shown).map(curve).filter(|it| it.case.is_possible()),
+        );
         self.chart(&format!("Movers between {pair}"), &curves, Some(case))
     }
 
@@ -57,7 +60,12 @@ impl Results {
     pub(super) fn chart(&self, title: &str, curves: &[Curve], movers: Option<Case>) -> String {
         let (mut svg, setup) = (Svg::default(), &self.setup);
         svg.text([10.0, 16.0], "start", &heading(15), title);
-        svg.text([WIDTH - 10.0, 16.0], "end", "", self.method());
+        svg.text(
+            [WIDTH - 10.0, 16.0],
+            "end",
+            "",
+            self.method(movers.map_or(setup.buffers, |it| it.buffers)),
+        );
         legend(&mut svg, curves);
         let latency = setup.pattern == Pattern::PingPong;
         let figure = |case: Case, time: f64| if latency { time } else { case.size as f64 / time };
@@ -114,13 +122,13 @@ impl Results {
         svg.finish([WIDTH, strip_top(strips) + 6.0], title)
     }
 
-    fn method(&self) -> String {
+    fn method(&self, buffers: Buffers) -> String {
         let pattern = match self.setup.pattern {
             Pattern::Stream => "one-way stream",
             Pattern::Exchange => "both ways at once",
             Pattern::PingPong => "ping-pong, lower is better",
         };
-        format!("{pattern}; {} buffers; median and middle half", self.setup.buffers)
+        format!("{pattern}; {buffers} buffers; median and middle half")
     }
 
     /// A row of cells under the axis. A cell with several colours is a tie.

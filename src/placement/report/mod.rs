@@ -10,6 +10,7 @@ use itertools::{Itertools, iproduct};
 use svg::escape;
 
 use super::{Case, Data, Results, Routing, Spread, setup::Pair, size_name};
+use crate::route::Buffers;
 
 const ABOUT_MOVERS: &str = "Each mover is forced in turn. A dotted line is a crossover: from there \
     on, the mover before it loses beyond noise. Under the axis, <b>fastest</b> has several colours \
@@ -71,7 +72,9 @@ impl Results {
 
     fn movers(&self) -> String {
         let pairs = self.setup.detailed_pairs().into_iter();
-        let figures = pairs.map(|pair| figure(self.mover_chart(pair)) + &self.table(pair));
+        let figures = iproduct!(pairs, self.setup.memories()).map(|(pair, buffers)| {
+            figure(self.mover_chart(pair, buffers)) + &self.table(pair, buffers)
+        });
         section("Movers", ABOUT_MOVERS, figures)
     }
 
@@ -97,10 +100,12 @@ impl Results {
         }
     }
 
-    fn table(&self, pair: &Pair) -> String {
+    fn table(&self, pair: &Pair, buffers: Buffers) -> String {
         let (setup, mut rows) = (&self.setup, String::new());
-        for (&placement, &data, &size) in iproduct!(&pair.placements, &setup.data, &setup.sizes) {
-            let case = Case { placement, ..setup.case(pair, data, size) };
+        let placements =
+            if buffers == setup.buffers { &pair.placements[..] } else { &pair.placements[..1] };
+        for (&placement, &data, &size) in iproduct!(placements, &setup.data, &setup.sizes) {
+            let case = Case { placement, buffers, ..setup.case(pair, data, size) };
             let leaders = self.leaders(&setup.forced(case));
             rows += &format!("<tr><td>{placement}<td>{data}<td>{}", size_name(size));
             for &mover in &setup.movers {

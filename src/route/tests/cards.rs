@@ -17,6 +17,20 @@ fn across_sockets() -> Route {
     planner.route(at(FAR))
 }
 
+#[test]
+fn up_to_32_kib_a_buffer_of_the_heap_starts_on_the_ring_at_any_distance() {
+    let (planner, at) = planner("", &Config::default());
+    for cpu in [1, 8, 32, FAR] {
+        let first = |len| {
+            planner.route(at(cpu)).begin(Class::of(len, BufferKind::Heap), || Duration::ZERO).mover
+        };
+        assert_eq!(
+            [16 << 10, 32 << 10, 64 << 10].map(first),
+            [Mover::Ring, Mover::Ring, Mover::Mapped]
+        );
+    }
+}
+
 /// How many messages go before the first of eight in a row that `are` so. A probe is only one.
 fn lag(ways: &[Way], are: impl Fn(&Way) -> bool) -> usize {
     ways.windows(8).position(|run| run.iter().all(&are)).unwrap_or(ways.len())
