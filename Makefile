@@ -22,7 +22,7 @@ TEST_TREE = $(CARGO_TARGET_DIR)/installed
 C_SOURCES = $(wildcard benches/*.c benches/*/*.c examples/c/*.c examples/c/*.cpp tests/*/*.c tests/*/*/*.c tests/gpu/stand_in/*.cpp)
 
 .PHONY: build library demo test test-install test-guest test-hardware test-gpu test-full soak soak-guest sanitize \
-	check-cuda check-orderings header fuzz lint-fuzz mutants bench bench-instructions bench-guest install lint help
+	check-cuda check-orderings header fuzz lint-fuzz mutants bench bench-instructions bench-guest install deb lint help
 
 build: ## Build the Rust library and the command
 	@scripts/prerequisites build
@@ -70,6 +70,7 @@ test-full: ## Run the slow tests too; they need 9 GiB of memory
 	scripts/with-launchers $(TEST) -- --include-ignored
 	@$(MAKE) --no-print-directory test-install check-cuda
 	@scripts/test-devices guest --include-ignored
+	scripts/test-deb "$(TEST_TREE)"
 	scripts/test-two-guests "$(TEST_TREE)/bin/nearwire"
 	scripts/with-launchers scripts/test-mpi-guests "$(TEST_TREE)/bin/nearwire"
 	scripts/with-launchers scripts/test-check-guests "$(TEST_TREE)/bin/nearwire"
@@ -148,6 +149,12 @@ install: library ## Install the command, C library, libucp and provider under PR
 	install -d "$(ROOT)/share/bash-completion/completions"
 	"$(BUILT)/nearwire" completions bash >"$(ROOT)/share/bash-completion/completions/nearwire"
 	install -D -m 644 -t "$(ROOT)/share/doc/nearwire" LICENSE-APACHE LICENSE-MIT
+
+deb: ## Make a Debian package of all that `make install` installs
+	@scripts/prerequisites deb
+	rm -rf "$(CARGO_TARGET_DIR)/deb"
+	@$(MAKE) --no-print-directory install PREFIX="$(CARGO_TARGET_DIR)/deb" DESTDIR=
+	scripts/build-deb "$(CARGO_TARGET_DIR)/deb" $(VERSION) "$(CARGO_TARGET_DIR)"
 
 lint: ## Check the format, lints, documentation, scripts and C
 	@scripts/prerequisites lint

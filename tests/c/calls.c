@@ -433,7 +433,8 @@ static void reductions(void) {
     HOLDS(got[0] == 3 * items[rank]);
     OK(nw_reduce_scatter(worker, world, items, counts, got, counts[rank], NW_TYPE_INT32, NW_OP_SUM));
     HOLDS(rank != 1 || (got[0] == 18 && got[1] == 21));
-    REFUSED(nw_allreduce(worker, world, items, got, 1, NW_OP_SUM, NW_TYPE_INT32), "NW_TYPE_");
+    REFUSED(nw_allreduce(worker, world, items, got, 1, NW_OP_SUM, NW_OP_SUM), "NW_TYPE_");
+    REFUSED(nw_allreduce(worker, world, items, got, 1, NW_OP_SUM, NW_TYPE_INT32), "NW_OP_");
     OK(nw_allreduce(worker, world, items, (char *)got + 1, 1, NW_TYPE_INT32, NW_OP_OR));
     HOLDS(!memcmp((char *)got + 1, items, 4));
 

@@ -37,8 +37,7 @@ const OPEN_MPI_FILTERS: [[&str; 3]; 2] = [
 pub fn main(Args { words }: &Args) -> Result<ExitCode> {
     // Under MPI a mistyped setting would only make the library choose another transport.
     nearwire::Config::from_env()?;
-    let missing = "no libucp.so.0 came with this command; run `make install`, and use the command that it installs";
-    let libucp = libraries::libucp().context(missing)?;
+    let libucp = libraries::libucp().with_context(libraries::how_to_get)?;
     let mut program = Command::new(&words[0]);
     program.args(&words[1..]).env("LD_PRELOAD", preloads(&libucp)?);
 
