@@ -334,9 +334,12 @@ mod tests {
     fn every_struct_and_constant_is_as_in_the_installed_headers() {
         let include = env::var_os("MPIRUN").map(|it| Path::new(&it).with_file_name("../include"));
         let Some(include) = include.filter(|it| it.join("ucp/api/device").exists()) else {
-            assert!(env::var_os("LAUNCHERS_REQUIRED").is_none(), "UCX's headers are missing");
+            // Debian's UCX is older than these structs.
+            let is_debians = env::var("MPIRUN").is_ok_and(|it| it.ends_with(".openmpi"));
+            let is_required = env::var_os("LAUNCHERS_REQUIRED").is_some() && !is_debians;
+            assert!(!is_required, "UCX's headers are missing");
             return eprintln!(
-                "SKIPPED: no headers of UCX 1.22 lie beside MPIRUN; `make test` installs them"
+                "SKIPPED: no headers of UCX 1.22 lie beside MPIRUN; `make test` installs them with micromamba"
             );
         };
         let claims =

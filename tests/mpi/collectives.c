@@ -138,7 +138,8 @@ static int reduce(int kind, int count, int in_place, MPI_Datatype type, MPI_Op o
     return count;
 }
 
-/* The items are so small that no order of a sum or product rounds, and none overflows. */
+/* The items are so small that no order of a sum or product rounds, and none overflows. The library's call is never
+   in place, since MPICH 4.0 then aborts a reduce-scatter of unequal counts. */
 #define REDUCTIONS(c_type, type, ops, count, least)                                                                 \
     EACH(op, ops) for (int at = 0; at < 8; at++) {                                                                  \
         size_t len = (size_t)(count) * world_size;                                                                  \
@@ -148,7 +149,7 @@ static int reduce(int kind, int count, int in_place, MPI_Datatype type, MPI_Op o
             in[item] = ours[item] = theirs[item] = (c_type)(least + (int)((item * item / 3 + world_rank * item) % 3)); \
         MPI_Request request;                                                                                        \
         reduce(at / 2, count, at % 2, type, *op, in, ours, NULL);                                                   \
-        for (int item = reduce(at / 2, count, at % 2, type, *op, in, theirs, &request); item--;)                    \
+        for (int item = reduce(at / 2, count, 0, type, *op, in, theirs, &request); item--;)                         \
             CHECK(ours[item] == theirs[item]);                                                                      \
         free(in);                                                                                                   \
     }

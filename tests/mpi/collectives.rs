@@ -97,7 +97,10 @@ fn ranks_that_disagree_get_an_error() {
 #[test]
 fn a_rank_that_has_gone_is_named() {
     let Some(mpi) = libraries().next() else { return };
-    let ended = mpi.run(Exec, 2, &["death"], &[("PRTE_MCA_prte_allowed_exit_without_sync", "1")]);
+    // Otherwise the launcher, of Open MPI 5 or of 4, ends the other rank before it can say so.
+    let outlive =
+        ["PRTE_MCA_prte_allowed_exit_without_sync", "OMPI_MCA_orte_allowed_exit_without_sync"];
+    let ended = mpi.run(Exec, 2, &["death"], &outlive.map(|name| (name, "1")));
     assert!(ended.stderr.contains("a collective has failed: rank 1"), "{ended:#?}");
 }
 
