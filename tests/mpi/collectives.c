@@ -165,13 +165,17 @@ static void reductions(void) {
     REDUCTIONS(char, MPI_CHAR, sum, 5, 1)
     REDUCTIONS(short, MPI_SHORT, arithmetic, 5, -1)
     REDUCTIONS(unsigned short, MPI_UNSIGNED_SHORT, logical, 5, 0)
-    REDUCTIONS(unsigned, MPI_UNSIGNED, arithmetic, 5, -1)
+    REDUCTIONS(unsigned, MPI_UNSIGNED, arithmetic, 5, 0)
     REDUCTIONS(long, MPI_LONG, arithmetic, 5, -1)
     REDUCTIONS(uint8_t, MPI_BYTE, bitwise, 5, 1)
     REDUCTIONS(_Bool, MPI_C_BOOL, logical, 5, 0)
     REDUCTIONS(float, MPI_FLOAT, arithmetic, 5, -1)
     REDUCTIONS(double, MPI_DOUBLE, arithmetic, 3001, -1)
     REDUCTIONS(double complex, MPI_C_DOUBLE_COMPLEX, sum, 5, I)
+    /* MPICH 4.0 compares these as signed, so it is no reference for them. */
+    unsigned most = world_rank ? ~0u : 1;
+    MPI_Allreduce(MPI_IN_PLACE, &most, 1, MPI_UNSIGNED, MPI_MAX, WORLD);
+    CHECK(most == ~0u);
 }
 
 /* 1.5 from each rank, by its bits. */
