@@ -44,4 +44,5 @@ mod worker;
 
 pub(crate) use context::current_context;
 pub(crate) use gpu::is_on_gpu;
+pub(crate) use progress::take_sign_of_work;
 pub(crate) use table::find;

@@ -1,5 +1,7 @@
 //! From the core's requests to the client's: posting, and the loop that runs callbacks.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::{
     abi::*,
     active::verdict,
@@ -14,6 +16,18 @@ use crate::{
     engine::{Engine, Posted, RequestId, Token},
     protocol::PeerId,
 };
+
+/// Relaxed throughout: it is a hint, and guards nothing.
+static HAS_WORKED: AtomicBool = AtomicBool::new(false);
+
+/// Whether a whole poll of any worker has found something to do since the last call.
+pub(crate) fn take_sign_of_work() -> bool {
+    let has_worked = HAS_WORKED.load(Relaxed);
+    if has_worked {
+        HAS_WORKED.store(false, Relaxed);
+    }
+    has_worked
+}
 
 /// What goes with a send or an access in its token. A receive's flags are zero.
 #[derive(Clone, Copy)]
@@ -208,6 +222,10 @@ fn progress(worker: &Worker) -> u32 {
         let polls = worker.worker.core.lock().polls_stood_for();
         (events, worker.backoff.is_yield_due(events != 0, polls))
     });
+    // The load keeps the line shared between threads that each have a worker.
+    if events != 0 && !HAS_WORKED.load(Relaxed) {
+        HAS_WORKED.store(true, Relaxed);
+    }
     if yields {
         std::thread::yield_now();
     }
