@@ -7,6 +7,9 @@
 //! The way in use is the *leader*, and the others are its *rivals*. Now and then a rival gets a
 //! short trial. It then backs off in proportion to the time that the trial lost, so a close rival
 //! is tried often and a slow one seldom.
+//!
+//! Where messages go both ways, the peer's trials slow our epochs too. So only a change of pace that outlasts a trial
+//! counts, or each side's trial would set off the other's.
 
 use std::{ops::RangeInclusive, time::Duration};
 
@@ -23,12 +26,15 @@ const SPARSE: f64 = 2.0;
 /// the expected loss is used.
 const BACKOFF: f64 = 60.0;
 const FIRST_BACKOFF: f64 = 4.0;
+/// The backoff doubles with each trial that a rival loses in a row, up to this many times.
+const MOST_DOUBLINGS: u32 = 2;
 /// A rival must cost less than this share of the leader's cost to take over.
 const MARGIN: f64 = 0.96;
 /// A trial this many times slower than the leader ends at once.
 const ABORT_FACTOR: f64 = 1.7;
-/// When the leader's cost changes by this factor, so may have its rivals'.
+/// When the leader's cost has changed by this factor for this many epochs, so may have its rivals'.
 const RETEST_FACTOR: f64 = 1.6;
+const RETEST_EPOCHS: u32 = 5;
 
 #[derive(Debug)]
 struct Rival {
@@ -39,6 +45,9 @@ struct Rival {
     against: f64,
     /// Its own cost at its last trial, over `against`. Zero before the first.
     ratio: f64,
+    /// Epochs in a row for which the leader's cost has been far from `against`.
+    changed: u32,
+    doublings: u32,
 }
 
 #[derive(Debug)]
@@ -87,6 +96,8 @@ impl Tuner {
             wait: expected / cost - 1.0,
             against: 0.0,
             ratio: 0.0,
+            changed: 0,
+            doublings: 0,
         };
         Self {
             leader,
@@ -197,7 +208,7 @@ impl Tuner {
             && self.epochs > 1
             && self.probe.as_mut().is_some_and(|probe| probe.has_slowed(steady))
         {
-            self.rivals.iter_mut().for_each(|rival| rival.wait = 0.0);
+            self.rivals.iter_mut().for_each(|rival| (rival.wait, rival.against) = (0.0, steady));
             self.lead(steady, bytes);
         } else if !self.sparse && steady > SPARSE && self.epochs > 1
             || self.sparse && pace < SPARSE / 2.0
@@ -216,17 +227,22 @@ impl Tuner {
             if rival.against == 0.0 {
                 rival.wait *= 3.0 * epoch_time * FIRST_BACKOFF;
                 rival.against = cost;
-            } else if cost > rival.against * RETEST_FACTOR || cost * RETEST_FACTOR < rival.against {
+            }
+            let is_far =
+                cost > rival.against * RETEST_FACTOR || cost * RETEST_FACTOR < rival.against;
+            rival.changed = if is_far { rival.changed + 1 } else { 0 };
+            if rival.changed == RETEST_EPOCHS {
                 // At best the rival has shared a gain, or been spared a loss. One that would still be far behind waits.
                 if rival.ratio * (rival.against / cost).min(1.0) < ABORT_FACTOR {
                     rival.wait = (rival.wait / 8.0).min(8.0 * epoch_time);
                 }
                 rival.ratio *= rival.against / cost;
-                rival.against = cost;
+                (rival.against, rival.changed) = (cost, 0);
             }
             rival.wait -= epoch_time;
         }
-        let due = self.rivals.iter().position(|rival| rival.wait <= 0.0);
+        // Against a cost that may be passing, a worse way could win.
+        let due = self.rivals.iter().position(|rival| rival.wait <= 0.0 && rival.changed == 0);
         self.trial = due.map(|rival| Trial { rival, lost: 0.0, probed: false });
     }
 
@@ -250,10 +266,11 @@ impl Tuner {
             let backoff = if replaces_hca { BACKOFF } else { FIRST_BACKOFF };
             lost = (self.cost - cost) * bytes * 3.0 * backoff / BACKOFF;
             self.cost = cost;
-            self.epochs = 0;
+            (self.epochs, rival.doublings) = (0, 0);
         }
         // Changing ways disturbs the caches too, even between equals.
-        rival.wait = BACKOFF * lost.max(self.cost * bytes / 4.0);
+        rival.wait = BACKOFF * f64::from(1 << rival.doublings) * lost.max(self.cost * bytes / 4.0);
+        rival.doublings = (rival.doublings + u32::from(!wins)).min(MOST_DOUBLINGS);
         rival.against = self.cost;
     }
 }

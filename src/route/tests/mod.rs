@@ -101,6 +101,24 @@ fn occasional_stalls_do_not_unseat_the_best_way() {
 }
 
 #[test]
+fn in_a_ping_pong_one_side_s_trial_does_not_set_off_the_other_s() {
+    let side = || {
+        let route = Traffic::new(Movers::AUTO, BufferKind::Private).route;
+        Traffic { class: Class::of(16 << 10, BufferKind::Private), ..Traffic::on(route, 16 << 10) }
+    };
+    let (mut sides, mut ways) = ([side(), side()], Vec::new());
+    // So that their epochs do not end together.
+    sides[0].run(700, |_| 2000);
+    let nanos = |way| if way == Way::RING { 1000 } else { 4000 };
+    for turn in 0..400_000 {
+        let way = sides[turn % 2].run(1, nanos)[0];
+        sides[1 - turn % 2].gap = Duration::from_nanos(nanos(way));
+        ways.push(way);
+    }
+    assert!(share(&ways, Way::RING) > 0.98, "{}", share(&ways, Way::RING));
+}
+
+#[test]
 fn only_allowed_movers_are_tried_and_the_ring_is_the_last_resort() {
     let movers_used = |traffic: &mut Traffic| movers_of(&traffic.run(5000, |_| 10_000));
     let only = |mover| Movers::from_iter([mover]);
