@@ -21,8 +21,7 @@ use crate::shm::{
 /// A long frame is announced after every so many bytes, so that the consumer can fetch its lines
 /// while the rest is written.
 const STRIDE: usize = 2048;
-/// Where such a frame is written by one string instruction instead, it is a bulk frame from this length.
-const LEAST_BULK: usize = 2 * BATCH;
+/// Where such a frame is written by one string instruction instead, it is a bulk frame if it is longer than a batch.
 /// A shorter lap holds too few of them to gain.
 const LEAST_BULK_LAP: usize = 48 << 10;
 const WARM_LINES: usize = 8;
@@ -216,8 +215,7 @@ impl Producer {
     #[inline(never)]
     fn push_string(&mut self, head: &[u8; LINE - MARK], body: &[u8]) -> Result<(), PushError> {
         let len = head.len() + body.len();
-        let is_bulk =
-            body.len() >= LEAST_BULK && len <= self.max_frame && self.lap.len >= LEAST_BULK_LAP;
+        let is_bulk = len > BATCH && len <= self.max_frame && self.lap.len >= LEAST_BULK_LAP;
         let at = if is_bulk { self.reserve_bulk(footprint(len)) } else { self.reserve(len) }?;
         // SAFETY: as in `push_with`.
         unsafe {
