@@ -89,7 +89,7 @@ pub(super) unsafe fn alltoall(
     // SAFETY: the caller's promise.
     unsafe {
         let whole = len.saturating_mul(group.size());
-        Ok(Collective::alltoall(group, [None; 2], 1, apart((from, whole), (to, whole))?)?)
+        Ok(Collective::alltoall(group, 1, apart((from, whole), (to, whole))?)?)
     }
 }
 
@@ -104,14 +104,10 @@ pub(super) unsafe fn alltoallv(
     // SAFETY: the caller's promise.
     unsafe {
         let [sent, received] = [input_lens, output_lens].map(|it| blocks(group, None, it, 0, 1));
-        sent.0.ok_or(Fault::Null("input_lens"))?;
-        received.0.ok_or(Fault::Null("output_lens"))?;
-        Ok(Collective::alltoall(
-            group,
-            [sent.0, received.0],
-            1,
-            apart((from, sent.1), (to, received.1))?,
-        )?)
+        let (sent_lens, _) = sent.0.ok_or(Fault::Null("input_lens"))?;
+        let (received_lens, _) = received.0.ok_or(Fault::Null("output_lens"))?;
+        let buffers = apart((from, sent.1), (to, received.1))?;
+        Ok(Collective::alltoallv(group, [sent_lens, received_lens], 1, buffers)?)
     }
 }
 

@@ -98,21 +98,40 @@ impl<'c> Collective<'c> {
         it.cut(group, counts).map(|()| it)
     }
 
+    /// Each block is a whole number of items of `item` bytes.
     #[inline(always)]
-    pub(crate) fn alltoall(
+    pub(crate) fn alltoall(group: &Group, item: usize, buffers: Buffers<'c>) -> Checked<'c> {
+        let (len, item) = (buffers.0.len(), item.max(1));
+        let each = len / (group.size() * item) * item;
+        Self::exchange(
+            group,
+            Blocks::cut(len, None, (group.rank(), group.size()), each)?,
+            None,
+            buffers,
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn alltoallv(
         group: &Group,
-        [sent, received]: [Counts; 2],
+        [sent, received]: [&[usize]; 2],
         item: usize,
         buffers: Buffers<'c>,
     ) -> Checked<'c> {
-        let mut it = Self::new(Kind::Alltoall, 0, buffers);
-        let (len, place) = (it.input.len(), (group.rank(), group.size()));
-        it.outgoing = match sent {
-            Some(counts) => Blocks::counted(len, counts, group.size()),
-            None => Blocks::cut(len, None, place, len / (group.size() * item) * item),
-        }?;
-        it.blocks = Blocks::cut(it.output.len(), received, place, it.outgoing.of(place.0).len())?;
-        Ok(it)
+        let outgoing = Blocks::counted(buffers.0.len(), (sent, item), group.size())?;
+        Self::exchange(group, outgoing, Some((received, item)), buffers)
+    }
+
+    #[inline(always)]
+    fn exchange(
+        group: &Group,
+        outgoing: Blocks,
+        received: Counts,
+        buffers: Buffers<'c>,
+    ) -> Checked<'c> {
+        let own = outgoing.of(group.rank()).len();
+        let blocks = Blocks::cut(buffers.1.len(), received, (group.rank(), group.size()), own)?;
+        Ok(Self { blocks, outgoing, ..Self::new(Kind::Alltoall, 0, buffers) })
     }
 
     /// To every rank, unless there is a `root`.

@@ -112,7 +112,7 @@ impl Group {
         output: &mut [T],
     ) -> Result<()> {
         let buffers = (Source::of(input), Target::of(output));
-        self.run(worker, &Collective::alltoall(self, [None; 2], size_of::<T>().max(1), buffers)?)
+        self.run(worker, &Collective::alltoall(self, size_of::<T>(), buffers)?)
     }
 
     /// Like [`alltoall`](Self::alltoall), with `send_counts[rank]` items for each rank, and
@@ -126,15 +126,8 @@ impl Group {
         receive_counts: &[usize],
     ) -> Result<()> {
         let buffers = (Source::of(input), Target::of(output));
-        self.run(
-            worker,
-            &Collective::alltoall(
-                self,
-                [send_counts, receive_counts].map(counted::<T>),
-                1,
-                buffers,
-            )?,
-        )
+        let counts = [send_counts, receive_counts];
+        self.run(worker, &Collective::alltoallv(self, counts, size_of::<T>(), buffers)?)
     }
 
     /// Combines all ranks' `input` into the root's `output`. Only the root's `output` is looked at.

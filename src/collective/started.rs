@@ -232,7 +232,7 @@ impl Group {
         output: O,
     ) -> Request<(I, O)> {
         self.start_moving(worker, (input, output), apart, |buffers| {
-            Collective::alltoall(self, [None; 2], size_of::<T>().max(1), buffers)
+            Collective::alltoall(self, size_of::<T>(), buffers)
         })
     }
 
@@ -250,7 +250,7 @@ impl Group {
         receive_counts: &[usize],
     ) -> Request<(I, O)> {
         self.start_moving(worker, (input, output), apart, |buffers| {
-            Collective::alltoall(self, [send_counts, receive_counts].map(counted::<T>), 1, buffers)
+            Collective::alltoallv(self, [send_counts, receive_counts], size_of::<T>(), buffers)
         })
     }
 
