@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, CString, c_int, c_void},
+    ptr::NonNull,
     sync::OnceLock,
 };
 
@@ -77,6 +78,8 @@ functions! {
 pub(super) struct Library {
     #[deref]
     functions: Functions,
+    /// Open MPI's own poll. Over UCX, only one `Iprobe` in 100 calls it.
+    pub(super) opal_progress: Option<unsafe extern "C" fn()>,
     file: CString,
     is_mpich: bool,
     /// The bits of a word that make a handle.
@@ -110,8 +113,14 @@ impl Library {
         let is_mpich = has("MPIR_Err_create_code") || has("MPIR_Dup_fn");
         (!has_standard_interface(&file)).then_some(())?;
         let constant = |name, number| constant(&file, is_mpich, (name, number));
+        let in_any = |symbol| loaded::names().iter().find_map(|it| loaded::defined_in(it, symbol));
+        let opal_progress = in_any("opal_progress").filter(|_| !is_mpich);
         Some(Self {
             functions: Functions::find(&file)?,
+            // SAFETY: it takes nothing, and from version 5 on returns a count that is not needed.
+            opal_progress: opal_progress.map(|it| unsafe {
+                std::mem::transmute::<NonNull<c_void>, unsafe extern "C" fn()>(it)
+            }),
             is_mpich,
             mask: if is_mpich { u32::MAX as usize } else { usize::MAX },
             in_place: if is_mpich { usize::MAX } else { 1 },

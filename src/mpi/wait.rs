@@ -73,18 +73,18 @@ impl<'a> Waiter<'a> {
     /// Has the MPI library make progress. Says whether our libucp, if it uses that, has had something to do.
     fn give_turn(&mut self) -> bool {
         // A probe that finds a message need not make progress, so it asks for one that is unlikely to be there.
-        let (tag, mut status) = ((self.polls / POLLS_PER_TURN) as c_int & 0x7fff, [0_u64; 8]);
+        let (rank, tag) = (self.rank as c_int, (self.polls / POLLS_PER_TURN) as c_int & 0x7fff);
+        let mut status = [0_u64; 8];
         take_sign_of_work();
-        // SAFETY: the promise that was made to `new`, and no library's status is longer.
+        // SAFETY: the promise that was made to `new`, and no library's status is longer. Open MPI polls so in any wait.
         unsafe {
-            (self.mpi.Iprobe)(
-                self.rank as c_int,
-                tag,
-                self.comm,
-                &mut 0,
-                status.as_mut_ptr().cast(),
-            )
-        };
+            match self.mpi.opal_progress {
+                Some(progress) => progress(),
+                None => {
+                    _ = (self.mpi.Iprobe)(rank, tag, self.comm, &mut 0, status.as_mut_ptr().cast())
+                }
+            }
+        }
         take_sign_of_work()
     }
 }

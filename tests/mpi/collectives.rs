@@ -72,6 +72,13 @@ fn collectives_give_what_the_library_gives_on_more_ranks() {
 }
 
 #[test]
+fn a_wait_moves_all_of_open_mpi_s_requests_though_its_probes_do_not() {
+    let Some(mpi) = libraries().next() else { return };
+    let seldom = ("OMPI_MCA_opal_common_ucx_progress_iterations", "2000000000");
+    assert_eq!(counts(&mpi, 2, &["progress"], &[seldom]), [3, 0]);
+}
+
+#[test]
 fn twenty_thousand_communicators_leave_nothing_behind() {
     libraries().for_each(|mpi| assert_eq!(counts(&mpi, 2, &["churn"], &[]), [22_000, 0]));
 }
