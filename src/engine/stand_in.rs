@@ -56,7 +56,7 @@ impl Engine {
     /// looks only now and then, unless it is `last` to do so before a sleep.
     #[inline(never)]
     pub(super) fn knock(&mut self, last: bool) -> Duration {
-        self.rma.note_slow_targets(last);
+        self.rma.note_slow_targets(|| self.base.transport.now(), last);
         let (protocol, rma) = (&self.base.protocol, &self.rma);
         let awaits = |peer| protocol.awaits(peer) || rma.awaits(peer);
         self.base.transport.knock(&awaits, last)

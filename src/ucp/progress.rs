@@ -147,8 +147,11 @@ impl Entered<'_> {
         for _ in 0..ended {
             events += u32::from(self.complete_next());
         }
-        if !(self.flushes.is_empty() && self.outgoing.is_empty()) {
-            events += self.release_held() + self.advance_flushes();
+        if !self.outgoing.is_empty() {
+            events += self.release_held();
+        }
+        if !self.flushes.is_empty() {
+            events += self.advance_flushes();
         }
         if !self.listeners.is_empty() {
             events += self.run_listeners();

@@ -262,20 +262,22 @@ impl Rma {
         let Self { links, table, .. } = self;
         let exchange = links[peer.index()].exchange.get_or_insert_default();
         let ends = &mut Ends { requests: &mut base.requests, peer };
-        let frame_payload = base.protocol.frame_payload(peer);
+        let (frame_payload, awaited) =
+            (base.protocol.frame_payload(peer), exchange.origin.awaits_reply());
         match record {
             Some(mut record) => exchange.on_frame(frame, frame_payload, &mut record, ends),
             None => exchange.on_frame(frame, frame_payload, &mut &**table, ends),
         }
         .map_err(|Violation(what)| Loss::Corrupt(what))?;
-        let owes_reply = exchange.owes_reply();
+        // Any other frame may be one of a run, which takes one turn for all.
+        let is_awaited = exchange.owes_reply() || (awaited && !exchange.origin.awaits_reply());
         base.transport.pop(peer);
         if base.transport.is_remote(peer)
             && let Some(error) = self.table.refusal().take()
         {
             base.report_denial(peer, Mover::Rdma, &error);
         }
-        if owes_reply {
+        if is_awaited {
             self.advance(base, peer);
         } else {
             base.protocol.schedule(peer);
