@@ -64,14 +64,12 @@ impl Flush {
         let has_earlier = state.flushes.awaitable != 0;
         state.run(|engine| {
             if has_earlier {
-                let requests = engine.requests();
+                let requests = engine.as_ref();
                 let all = requests.watched().chain(requests.completions.iter().copied());
                 let covers =
                     |it: Outbound| it.is_flushed && peer.is_none_or(|peer| peer == it.to.peer);
-                let earlier = Vec::from_iter(
-                    all.filter(|&(_, token)| Outbound::of(token).is_some_and(covers)),
-                );
-                earlier.into_iter().for_each(|(id, _)| self.earlier.add(engine, id));
+                let earlier = all.filter(|&(_, token)| Outbound::of(token).is_some_and(covers));
+                earlier.for_each(|(id, _)| self.earlier.add(engine, id));
             }
             let others = if peer.is_none() { engine.unflushed() } else { Vec::new() };
             for peer in peer.into_iter().chain(others) {
@@ -144,6 +142,11 @@ impl Entered<'_> {
         let (mut at, mut count) = (0, 0);
         // A callback may add to the list, or make progress itself.
         while at < self.flushes.unfinished.len() {
+            let awaited = self.flushes.unfinished[at].0.own.last().map(|&(_, id)| id);
+            if awaited.is_some_and(|id| self.worker.core.lock().is_pending(id)) {
+                at += 1;
+                continue;
+            }
             let mut flush = std::mem::take(&mut self.flushes.unfinished[at].0);
             let Some(status) = flush.advance(self) else {
                 self.flushes.unfinished[at].0 = flush;

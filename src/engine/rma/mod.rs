@@ -102,11 +102,18 @@ impl Rma {
         self.table = Arc::clone(&exposer.table);
     }
 
+    #[inline(always)]
     fn link(&mut self, peer: PeerId) -> &mut Link {
-        let movers = self.movers;
-        let new = || Link { movers, ..Link::default() };
-        self.links.resize_with(self.links.len().max(peer.index() + 1), new);
+        if !self.has_link(peer) {
+            self.add_links(peer);
+        }
         &mut self.links[peer.index()]
+    }
+
+    #[cold]
+    fn add_links(&mut self, last: PeerId) {
+        let movers = self.movers;
+        self.links.resize_with(last.index() + 1, || Link { movers, ..Link::default() });
     }
 
     /// For a change to the queue, after which only `advance` can tell whether it is clear.

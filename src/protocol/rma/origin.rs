@@ -269,8 +269,8 @@ impl<W: Copy> Origin<W> {
     /// True if another turn could do more.
     pub(super) fn advance(&mut self, frame_payload: usize, ways: &mut impl Ways<W>) -> bool {
         let mut taken = Ok(());
-        while let (Some(&step), Ok(())) = (self.steps.front(), taken) {
-            taken = self.take_step(step, frame_payload, ways);
+        while !self.steps.is_empty() && taken.is_ok() {
+            taken = self.take_step(frame_payload, ways);
         }
         self.wake_due = self.wake_due && !ways.transmit(Frame::Wake, NO_BYTES);
         self.wake_due || taken == Err(Held::ForATurn)
@@ -302,13 +302,8 @@ impl<W: Copy> Origin<W> {
     }
 
     /// Does the next part of the step at the front, and removes it if that was the last.
-    fn take_step(
-        &mut self,
-        step: Step<W>,
-        frame_payload: usize,
-        ways: &mut impl Ways<W>,
-    ) -> Result<(), Held> {
-        let ended = match step {
+    fn take_step(&mut self, frame_payload: usize, ways: &mut impl Ways<W>) -> Result<(), Held> {
+        let ended = match self.steps[0] {
             Step::Access(mut access) => {
                 let ending = self.access(&mut access, frame_payload, ways)?;
                 self.unfinished.entry(access.op).and_modify(|op| op.begun = true);

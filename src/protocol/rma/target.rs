@@ -5,6 +5,9 @@ use std::collections::VecDeque;
 use super::{Frame, Payload, REPLY_BUDGET, Reply, Spot, Update, Ways, reply_cost};
 use crate::{error::WindowError, protocol::wire::Violation};
 
+/// A buffer of up to this many bytes is kept for the next reply, since `calloc` takes a lock.
+const LONGEST_SPARE: usize = 256;
+
 /// The worker's windows. Each call checks the spot, and does nothing if it is no place in one.
 pub(crate) trait Windows {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Option<()>;
@@ -19,6 +22,7 @@ pub(super) struct Target {
     replies: VecDeque<(Reply, Vec<u8>)>,
     /// Their cost.
     held: usize,
+    spare: Vec<u8>,
     refused_earlier: bool,
     interrupted: bool,
 }
@@ -72,7 +76,8 @@ impl Target {
         if self.held + reply_cost(len) > REPLY_BUDGET {
             return Err(Violation("more replies were asked for than may wait"));
         }
-        let mut bytes = vec![0; len];
+        let mut bytes = std::mem::take(&mut self.spare);
+        bytes.resize(len, 0);
         let value = serve(&mut bytes);
         let bytes = if value.is_some() { bytes } else { Vec::new() };
         self.held += reply_cost(bytes.len());
@@ -99,7 +104,8 @@ impl Target {
                 return false;
             }
             self.held -= reply_cost(bytes.len());
-            self.replies.pop_front();
+            let used = self.replies.pop_front().map(|(_, bytes)| bytes);
+            self.spare = used.filter(|it| it.capacity() <= LONGEST_SPARE).unwrap_or_default();
         }
         true
     }
