@@ -400,7 +400,7 @@ impl Engine {
     /// The whole short message at the front of its lane, if a new receive with this pattern is the
     /// first in line for it.
     #[inline(always)]
-    pub(crate) fn front(&mut self, pattern: &Pattern) -> Option<(Arrival, &[u8])> {
+    pub(super) fn front(&mut self, pattern: &Pattern) -> Option<(Arrival, &[u8])> {
         let peer = self.front_peer(pattern)?;
         let frame = self.base.transport.peek(peer, false).ok()??;
         self.base.protocol.plain(peer, frame).filter(|(message, _)| pattern.accepts(message))

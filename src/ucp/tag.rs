@@ -288,11 +288,7 @@ pub(super) extern "C" fn ucp_tag_probe_nb(
             {
                 return Some((u64::MAX, message.label.tag, message.len));
             }
-            let Some((serial, message)) = engine.seek(&pattern(tag, mask)) else {
-                // Its receive then copies it straight from the lane.
-                let (message, _) = engine.front(&pattern(tag, mask)).filter(|_| removes == 0)?;
-                return Some((u64::MAX, message.label.tag, message.len));
-            };
+            let (serial, message) = engine.seek(&pattern(tag, mask))?;
             if removes != 0 {
                 engine.claim(serial);
             }

@@ -1,4 +1,6 @@
 /* Tagged messages. */
+#include <unistd.h>
+
 #include "calls.h"
 
 static void sizes(ucp_ep_h ep, int sender) {
@@ -123,6 +125,18 @@ static void probes(void) {
     }
 }
 
+/* The pause lets the peer's message reach its lane, where no progress has seen it. */
+static void probed_stays_first(void) {
+    ucp_tag_recv_info_t info;
+    ucp_ep_h self = connect_self();
+    barrier();
+    OK(finish(send_tag(peer, pattern(side), 8, 12)));
+    usleep(20000);
+    UNTIL(ucp_tag_probe_nb(worker, 12, EXACT, 0, &info));
+    OK(finish(send_tag(self, pattern(9), 8, 12)));
+    expect(12, other, 8), expect(12, 9, 8);
+}
+
 static void no_immediate_completion(void) {
     FOR_SIZES(len) {
         struct op send, op;
@@ -191,7 +205,7 @@ static void to_self(void) { sizes(connect_self(), side); }
 void tags(void) {
     static void (*const steps[])(void) = {to_peer,      to_self, masks,     order, synchronous, truncation,
                                           cancellation, probes,  old_calls, old_calls_with_own_requests,
-                                          no_immediate_completion};
+                                          no_immediate_completion, probed_stays_first};
     start(UCP_FEATURE_TAG);
     /* The barrier keeps one step's wildcards from the next step's messages. */
     for (size_t at = 0; at < COUNT(steps); at++) steps[at](), barrier();
