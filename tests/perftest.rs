@@ -88,9 +88,10 @@ fn pair(flags: &str) -> (Process, Process) {
     (server, client(port, flags))
 }
 
-/// A port that nothing listens on.
+/// A port that nothing listens on, below those that the kernel may give to a worker meanwhile.
 fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..32_768));
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 /// The numbers of the only row of `-f -v`.

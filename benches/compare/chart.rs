@@ -8,7 +8,7 @@ use plotters::{
     style::text_anchor::{HPos, Pos, VPos},
 };
 
-use crate::table::Table;
+use crate::table::{Row, Table};
 
 const ROW_HEIGHT: u32 = 24;
 const MET: RGBColor = RGBColor(0x8c, 0xbc, 0xe8);
@@ -17,7 +17,9 @@ const NO_TARGET: RGBColor = RGBColor(0xc4, 0xc4, 0xc4);
 
 /// Times are drawn as speeds, so that a longer bar is always better.
 pub fn draw(table: &Table, path: &Path) -> Result<()> {
-    let rows: Vec<_> = table.rows.iter().filter_map(|row| Some((row, row.speed?))).collect();
+    // What we use none of has an infinite ratio, and plotters would divide such an axis for ever.
+    let speed = |row: &Row| row.speed.filter(|speed| speed.is_finite());
+    let rows: Vec<_> = table.rows.iter().filter_map(|row| Some((row, speed(row)?))).collect();
     let ends = rows.iter().map(|(row, speed)| speed.max(row.goal.speed().unwrap_or(0.0)));
     let longest = ends.fold(1.0, f64::max);
     let height = rows.len().max(1) as f64;
