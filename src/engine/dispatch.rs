@@ -75,6 +75,11 @@ impl Engine {
         }
     }
 
+    /// Leaves the rest of the peer's lane for the next poll.
+    pub(crate) fn end_active_turn(&mut self, source: PeerId) {
+        self.active.end_turn_of(source);
+    }
+
     /// Answers [`ActiveEvent::NeedsRoom`].
     pub(crate) fn land_active(&mut self, room: Placed) {
         self.base.in_handler = false;

@@ -117,9 +117,12 @@ impl Entered<'_> {
             |it| it.next_active_in_lane(),
         ) {
             count += 1;
-            self.handle_in_lane(&message);
+            let awaits_receive = self.handle_in_lane(&message);
             let mut engine = self.worker.core.lock();
             engine.end_active(message.source, message.id, Ok(()));
+            if awaits_receive {
+                engine.end_active_turn(message.source);
+            }
             if !engine.has_active() {
                 return count;
             }
@@ -146,11 +149,13 @@ impl Entered<'_> {
         handled
     }
 
+    /// Says whether a stream's next receive is probably on its way. A piece that waits for that in the lane is copied
+    /// once instead of twice.
     #[inline(always)]
-    fn handle_in_lane(&mut self, &InLane { source, id, word, bytes, header_len }: &InLane) {
+    fn handle_in_lane(&mut self, &InLane { source, id, word, bytes, header_len }: &InLane) -> bool {
         // SAFETY: the core keeps the bytes until it is answered.
         let (payload, header) = unsafe { &*bytes }.split_at(bytes.len() - header_len);
-        self.handle_message((source, id, word), header, payload, None);
+        self.handle_message((source, id, word), header, payload, None)
     }
 
     #[inline(never)]
@@ -194,7 +199,7 @@ impl Entered<'_> {
         header: &[u8],
         in_lane: &[u8],
         landed: Option<Bytes>,
-    ) {
+    ) -> bool {
         let from = EndpointId { peer, number: word % NUMBERS };
         if word & IS_STREAM != 0 {
             return self.feed_stream(from, in_lane, landed);
@@ -207,6 +212,7 @@ impl Entered<'_> {
             }
             _ => self.handle_with_descriptor(handler, (from, id, word), header, in_lane, landed),
         }
+        false
     }
 
     #[inline(never)]

@@ -94,12 +94,17 @@ fn length(length: usize) -> ucp_tag_recv_info_t {
 }
 
 impl Entered<'_> {
-    /// Takes a piece, which is `landed` or else `in_lane`.
+    /// Takes a piece, which is `landed` or else `in_lane`. Says whether it has ended the last receive that was waiting.
     #[inline(never)]
-    pub(super) fn feed_stream(&mut self, id: EndpointId, in_lane: &[u8], landed: Option<Bytes>) {
+    pub(super) fn feed_stream(
+        &mut self,
+        id: EndpointId,
+        in_lane: &[u8],
+        landed: Option<Bytes>,
+    ) -> bool {
         let id = self.believed(id);
         if self.endpoints.was_made(id) && !self.endpoints.all.contains_key(&id) {
-            return;
+            return false;
         }
         let (bytes, stream) =
             (landed.as_ref().map_or(in_lane, Bytes::get), &mut self.endpoint(id).stream);
@@ -117,6 +122,7 @@ impl Entered<'_> {
         // The piece is dealt with first, since a callback may read, or close the endpoint.
         let ended = Vec::from_iter(stream.receives.drain(..ended));
         let (has_bytes, piled) = (stream.has_bytes(), stream.piled);
+        let was_last = !ended.is_empty() && stream.receives.is_empty();
         if has_bytes && self.endpoints.was_made(id) {
             self.note_readable(id);
         }
@@ -125,6 +131,7 @@ impl Entered<'_> {
             self.turn_out(id.peer);
         }
         ended.into_iter().for_each(|it| self.complete(it.request, Status::OK, length(it.filled)));
+        was_last
     }
 
     pub(super) fn note_readable(&mut self, id: EndpointId) {

@@ -276,6 +276,12 @@ impl Active {
         }
     }
 
+    pub(super) fn end_turn_of(&mut self, source: PeerId) {
+        if self.lanes.last() == Some(&source) {
+            self.end_lane_turn();
+        }
+    }
+
     #[inline(always)]
     fn end_lane_turn(&mut self) {
         self.lanes.pop();
