@@ -372,7 +372,8 @@ impl Producer {
         Ok(())
     }
 
-    fn released(&self) -> u64 {
+    /// The bytes that the consumer has handed back since the ring was made.
+    pub(crate) fn released(&self) -> u64 {
         // Acquire: pairs with the release in `Consumer::release`. Its reads and zeroing of these
         // lines come before our writes.
         self.segment.word(RELEASED).load(Acquire)

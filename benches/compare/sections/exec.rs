@@ -15,7 +15,7 @@ use crate::{
     tools,
 };
 
-const ROWS: [(&str, Traffic); 12] = [
+const ROWS: [(&str, Traffic); 13] = [
     ("tag_lat", PingPong(8)),
     ("tag_bw", Stream(8)),
     ("tag_bw", Stream(4088)),
@@ -24,6 +24,7 @@ const ROWS: [(&str, Traffic); 12] = [
     ("ucp_am_lat", PingPong(8)),
     ("ucp_am_bw", Stream(8)),
     ("ucp_am_bw", Stream(1 << 20)),
+    ("stream_bw", Stream(8)),
     ("stream_bw", Stream(4088)),
     ("ucp_put_lat", PingPong(8)),
     ("ucp_get", Stream(64 << 10)),

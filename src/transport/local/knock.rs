@@ -77,7 +77,9 @@ impl Local {
                 return true;
             }
             let is_urgent = has_more || lane.outbound.is_last_unread();
-            let state = (lane.inbound.position() + lane.outbound.position(), is_urgent);
+            // A peer that is working through a full ring is not away, though we have yet to get room.
+            let moved = lane.inbound.position() + lane.outbound.position();
+            let state = (moved.wrapping_add(lane.outbound.released()), is_urgent);
             let patience = if is_urgent { SHORT_PATIENCE } else { LONG_PATIENCE };
             waiting.take_if(|waiting| waiting.state != state);
             let (doorbell, due) = (&lane.doorbell.doorbell, now + patience);
