@@ -137,7 +137,10 @@ mod tests {
         assert!((1..=4).contains(&failure.faults().len()), "{failure}");
 
         let replay = Sim::replay(&failure.replay_line()).unwrap();
-        assert_eq!(replay.run(job(Rule::OneWave)).unwrap_err().to_string(), failure.to_string());
+        // The reports may differ, since a backtrace in one names whoever began the run.
+        let again = replay.run(job(Rule::OneWave)).unwrap_err();
+        assert!(matches!(again.cause(), Cause::Panic { rank: 0, message: it } if it == message));
+        assert_eq!(again.timeline().to_string(), failure.timeline().to_string());
         replay.unpinned().run(job(Rule::TwoWaves)).unwrap();
     }
 
