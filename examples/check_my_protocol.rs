@@ -107,8 +107,6 @@ fn check(rule: Rule) -> Result<(), Failure> {
 }
 
 fn main() {
-    // The report has the panic's message, so the many tries of shrinking need not print it.
-    std::panic::set_hook(Box::new(|_| {}));
     for rule in [Rule::OneWave, Rule::TwoWaves] {
         match check(rule) {
             Ok(()) => println!("{rule:?} passes in {SCHEDULES} schedules."),
@@ -137,10 +135,8 @@ mod tests {
         assert!((1..=4).contains(&failure.faults().len()), "{failure}");
 
         let replay = Sim::replay(&failure.replay_line()).unwrap();
-        // The reports may differ, since a backtrace in one names whoever began the run.
         let again = replay.run(job(Rule::OneWave)).unwrap_err();
-        assert!(matches!(again.cause(), Cause::Panic { rank: 0, message: it } if it == message));
-        assert_eq!(again.timeline().to_string(), failure.timeline().to_string());
+        assert_eq!(again.to_string(), failure.to_string());
         replay.unpinned().run(job(Rule::TwoWaves)).unwrap();
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    backtrace::{Backtrace, BacktraceStatus},
+    backtrace::Backtrace,
     cell::RefCell,
     fmt, panic,
     sync::{Arc, Once},
@@ -69,13 +69,17 @@ pub(super) fn message_of(payload: &(dyn Any + Send)) -> String {
     text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(with no message)").into()
 }
 
-/// Where it was.
+/// Where it was, and the calls by which the rank had got there.
 impl fmt::Display for Panic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "  at {}", self.place)?;
-        match self.backtrace.status() {
-            BacktraceStatus::Captured => write!(f, "\n{}", self.backtrace),
-            _ => Ok(()),
-        }
+        // Each frame on one line. Those beneath the rank's own name whoever began the run, which a replay would change.
+        let frames = self.backtrace.to_string().replace("\n             at ", " at ");
+        frames
+            .lines()
+            .skip_while(|frame| !frame.contains("__rust_end_short_backtrace"))
+            .take_while(|frame| !frame.contains("sim::runner") && !frame.contains("sim/runner.rs"))
+            .filter(|frame| !frame.contains(" at /rustc/"))
+            .try_for_each(|frame| write!(f, "\n{frame}"))
     }
 }
