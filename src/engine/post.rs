@@ -5,7 +5,7 @@
 
 use super::{
     active::Outbound,
-    base::Base,
+    base::{Base, ROUND_BYTES},
     deferred::Kept,
     memory::Memory,
     parts::Engine,
@@ -14,7 +14,7 @@ use super::{
     requests::{RequestId, Role},
 };
 use crate::protocol::{
-    Arrival, Channel, EAGER_CEILING, Label, Pattern, PeerId, Receive, Serial, Source,
+    Arrival, Channel, EAGER_CEILING, EAGER_FLOOR, Label, Pattern, PeerId, Receive, Serial, Source,
     wire::SHORT_PAYLOAD,
 };
 
@@ -473,7 +473,10 @@ impl Engine {
 
     /// A sender that never waits never polls, and its credit may be lying in the lane.
     fn seek_credit(&mut self, to: PeerId, len: usize) {
-        if len <= EAGER_CEILING && self.base.protocol.lacks_credit(to, len) {
+        let protocol = &self.base.protocol;
+        // A long message does not wait for credit. It is offered, and those behind it then arrive before its bytes.
+        let is_at_risk = len > EAGER_FLOOR && protocol.queue_lacks_credit(to, ROUND_BYTES + len);
+        if len <= EAGER_CEILING && (is_at_risk || protocol.lacks_credit(to, len)) {
             self.poll_without_handlers();
         }
     }

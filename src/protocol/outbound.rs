@@ -282,6 +282,12 @@ impl Protocol {
             || (outbox.frame_payload != 0 && outbox.is_clear() && !outbox.allowance.covers(len))
     }
 
+    /// Whether messages wait to begin, and the credit would run out within so many bytes of them.
+    pub(crate) fn queue_lacks_credit(&self, peer: PeerId, bytes: usize) -> bool {
+        let outbox = &self.peers[peer.index()].outbox;
+        outbox.frame_payload != 0 && !outbox.is_clear() && !outbox.allowance.covers(bytes)
+    }
+
     /// Whether `peer` has been asked for credit, and has sent none since.
     pub(crate) fn awaits_credit(&self, peer: PeerId) -> bool {
         self.peers[peer.index()].outbox.is_starved

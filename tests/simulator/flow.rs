@@ -238,3 +238,26 @@ fn a_busy_sender_learns_that_a_worker_received_its_messages_before_it_was_droppe
         });
     }
 }
+
+#[test]
+fn a_sender_that_never_waits_finds_its_credit_though_it_has_a_backlog() {
+    const LONG: usize = 256 << 10;
+    const MESSAGES: usize = 40;
+    let config = Config::default().eager_limit(LONG).unwrap().set("NEARWIRE_SERVICE", "off");
+    let run = Sim::new(2).config(config.unwrap()).run(|rank| {
+        let peer = rank.peer(1 - rank.index());
+        rank.worker.send(peer, LAST, &[])?;
+        rank.worker.recv((peer, LAST), &mut [])?;
+        let requests = Vec::from_iter((0..MESSAGES).map(|at| {
+            if rank.index() == 1 {
+                return rank.worker.start_recv((peer, FLOOD), vec![0; LONG]);
+            }
+            // The first few fill the lane. Then the receiver has time to empty it, and each call moves one message.
+            rank.work(if at < 8 { Duration::ZERO } else { PROMPTLY });
+            rank.worker.start_send(peer, FLOOD, vec![0; LONG])
+        }));
+        requests.into_iter().for_each(|request| _ = rank.worker.wait(request).unwrap());
+        Ok(rank.worker.stats(peer)?.throttled)
+    });
+    assert_eq!(run.unwrap().results[0], Some(0));
+}
