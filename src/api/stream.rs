@@ -128,6 +128,16 @@ impl Stream<'_> {
         }
     }
 
+    /// Reads the whole pieces that have arrived and fit, unless one has been begun.
+    fn gather(&mut self, buffer: &mut [u8]) -> usize {
+        let pattern = self.pattern();
+        if self.has_piece() || self.place().read != 0 {
+            return 0;
+        }
+        // What fails here fails again in `fill_buf`.
+        self.worker.core.run(|engine| engine.gather(&pattern, buffer)).unwrap_or(0)
+    }
+
     /// Lets go of the piece at hand, if all of it has been read.
     fn pass_if_read(&mut self) {
         let (in_lane, place) = (self.in_lane, self.place());
@@ -236,6 +246,9 @@ impl Read for Stream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if buffer.is_empty() {
             return Ok(0);
+        }
+        if let gathered @ 1.. = self.gather(buffer) {
+            return Ok(gathered);
         }
         let bytes = self.fill_buf()?;
         let len = bytes.len().min(buffer.len());

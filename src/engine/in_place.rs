@@ -5,6 +5,7 @@ use crate::{
     error::Loss,
     mover::Mover,
     protocol::{Arrival, Pattern, Serial, wire::Header},
+    shm::copy::copy_slice,
 };
 
 /// Where a message was found.
@@ -72,6 +73,27 @@ impl Engine {
         self.found = None;
         self.follow_up();
         Some(self.base.transport.take(peer, end - message.len..end))
+    }
+
+    /// Receives the next messages end to end into `room`, for as long as each lies whole at the front of its lane, is not
+    /// empty, and fits. Says how many bytes that was.
+    #[inline]
+    pub(crate) fn gather(&mut self, pattern: &Pattern, room: &mut [u8]) -> usize {
+        if self.probe(pattern).is_some() {
+            return 0;
+        }
+        let mut filled = 0;
+        while filled < room.len()
+            && let Some((message @ Arrival { len: 1.., .. }, bytes)) = self.front(pattern)
+            && let Some(part) = room.get_mut(filled..filled + message.len)
+        {
+            copy_slice(bytes, part);
+            self.base.transport.pop(message.source);
+            self.base.protocol.pass(message.source, message.len, &mut self.base.requests);
+            (filled, self.found) = (filled + message.len, None);
+        }
+        self.flush_if_backlogged();
+        filled
     }
 
     /// Receives a stored message by taking over its bytes, if they are all here.

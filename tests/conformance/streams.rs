@@ -51,6 +51,42 @@ fn bytes_arrive_in_order_however_reads_and_writes_are_cut() {
 }
 
 #[test]
+fn a_read_of_many_short_writes_passes_no_message_and_no_stored_piece() {
+    const WRITES: usize = 3000;
+    on_every_transport(2, |p| {
+        let (other, len) = (p.other(), 7 * WRITES);
+        if p.index == 0 {
+            for (at, piece) in (0..).zip(pattern::new(1, len).chunks(7)) {
+                p.stream(other).unwrap().write_all(piece).unwrap();
+                if at % 100 == 99 {
+                    p.send(other, at, b"between").unwrap();
+                }
+            }
+            p.stream(other).unwrap().finish().unwrap();
+            return p.meet(other);
+        }
+        let (mut got, mut room) = (Vec::new(), [0; 200]);
+        for turn in 0.. {
+            let count =
+                p.stream(other).unwrap().read(&mut room[..[200, 14, 10][turn % 3]]).unwrap();
+            got.extend_from_slice(&room[..count]);
+            if count == 0 {
+                break;
+            }
+            if turn % 50 == 0 {
+                p.progress();
+            }
+        }
+        assert_eq!(got.len(), len);
+        pattern::check(1, &got);
+        for tag in (99..WRITES as u64).step_by(100) {
+            assert_eq!(p.recv(other, &mut room).unwrap().tag, tag);
+        }
+        p.meet(other);
+    });
+}
+
+#[test]
 fn a_write_may_come_between_borrowing_bytes_and_consuming_them() {
     on_every_transport(2, |p| {
         let (other, index) = (p.other(), p.index);
