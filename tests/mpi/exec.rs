@@ -27,6 +27,14 @@ fn open_mpi_runs_under_exec() {
 }
 
 #[test]
+fn open_mpi_opens_no_fabric_beside_ours() {
+    let Some(mpi) = Mpi::open_mpi() else { return };
+    let ended = mpi.run(Exec, 2, &["sizes"], &[("OMPI_MCA_btl_base_verbose", "10")]);
+    ended.assert(0, "found loaded component self");
+    assert!(!ended.stderr.contains("found loaded component ofi"), "{ended:#?}");
+}
+
+#[test]
 fn mpich_runs_under_exec() {
     let Some(mpi) = Mpi::mpich("ucx") else { return };
     mpi.passes(Exec, 2);

@@ -64,6 +64,11 @@ pub fn main(Args { words }: &Args) -> Result<ExitCode> {
     if is_built_for_ucx {
         default("MPIR_CVAR_CH4_NETMOD", "ucx".as_ref());
     }
+    let is_ucx = |name| env::var_os(name).is_none_or(|it| it == "ucx");
+    if is_built_for_ucx && ["OMPI_MCA_pml", "OMPI_MCA_osc"].into_iter().all(is_ucx) {
+        // These would carry nothing, and libfabric's alone can take each rank a third of a second to open.
+        default("OMPI_MCA_btl", "^ofi,openib,uct".as_ref());
+    }
     let is_told = |name| env::var_os(name).is_some_and(|it| it == "ofi" || it == "cm");
     let may_use_libfabric =
         !is_built_for_ucx || ["OMPI_MCA_pml", "MPIR_CVAR_CH4_NETMOD"].into_iter().any(is_told);
