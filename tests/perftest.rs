@@ -1,11 +1,16 @@
 //! The `nearwire` command, run as its users run it.
 #![cfg(feature = "cli")]
 
+#[path = "common/port.rs"]
+mod port;
+
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     process::{Child, ChildStdout, Command, Stdio},
 };
+
+use port::free_port;
 
 const CSV_HEADER: &str =
     "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
@@ -86,12 +91,6 @@ fn client(port: u16, flags: &str) -> Process {
 fn pair(flags: &str) -> (Process, Process) {
     let (server, port) = server();
     (server, client(port, flags))
-}
-
-/// A port that nothing listens on, below those that the kernel may give to a worker meanwhile.
-fn free_port() -> u16 {
-    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..32_768));
-    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 /// The numbers of the only row of `-f -v`.
@@ -343,7 +342,7 @@ fn stray_connections_do_not_disturb_the_server() {
 
 #[test]
 fn the_client_may_start_before_the_server() {
-    let port = free_port();
+    let port = free_port().unwrap();
     let client = client(port, "-t tag_lat -n 10 -f -v");
     let mut server = run(&format!("-p {port}"));
     assert_eq!(server.line_starting("Waiting"), "Waiting for connection...");

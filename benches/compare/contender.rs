@@ -2,7 +2,6 @@
 
 use std::{
     env, fs,
-    net::TcpListener,
     path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
@@ -12,6 +11,7 @@ use anyhow::{Context as _, Result};
 
 use crate::{
     hosts::{self, Hosts},
+    port::free_port,
     process::Process,
     tools::Settings,
     workloads,
@@ -179,7 +179,7 @@ impl Contender {
                 Ok(timer.finish()?.trim().parse()?)
             }
             Program::Perftest { words, settings, flags } => {
-                let port = free_port()?;
+                let port = free_port().context("no port is free")?;
                 let server = start(0, words, settings, format!("-p {port} -c {first}"))?;
                 let ip = if self.hosts.are_two() { hosts::FIRST_IP } else { "127.0.0.1" };
                 let args = format!("{ip} -p {port} -c {second} -f -v -n {iterations} {flags}");
@@ -195,12 +195,6 @@ impl Contender {
             }
         }
     }
-}
-
-/// Below those that the kernel hands out, of which a worker might get this one before the server does.
-fn free_port() -> Result<u16> {
-    let mut ports = (0..100).map(|_| fastrand::u16(10_000..32_768));
-    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).context("no port is free")
 }
 
 /// Asks the kernel, because UCX's server buffers its output and accepts only one call.

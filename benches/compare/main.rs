@@ -7,6 +7,8 @@ mod contender;
 mod hosts;
 mod mpi_job;
 mod placement;
+#[path = "../../tests/common/port.rs"]
+mod port;
 mod process;
 mod sampler;
 mod sections;

@@ -114,7 +114,7 @@ impl Library {
         (!has_standard_interface(&file)).then_some(())?;
         let constant = |name, number| constant(&file, is_mpich, (name, number));
         let in_any = |symbol| loaded::names().iter().find_map(|it| loaded::defined_in(it, symbol));
-        let opal_progress = in_any("opal_progress").filter(|_| !is_mpich);
+        let opal_progress = if is_mpich { None } else { in_any("opal_progress") };
         Some(Self {
             functions: Functions::find(&file)?,
             // SAFETY: it takes nothing, and from version 5 on returns a count that is not needed.

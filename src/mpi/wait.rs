@@ -72,19 +72,20 @@ impl<'a> Waiter<'a> {
 
     /// Has the MPI library make progress. Says whether our libucp, if it uses that, has had something to do.
     fn give_turn(&mut self) -> bool {
-        // A probe that finds a message need not make progress, so it asks for one that is unlikely to be there.
-        let (rank, tag) = (self.rank as c_int, (self.polls / POLLS_PER_TURN) as c_int & 0x7fff);
-        let mut status = [0_u64; 8];
         take_sign_of_work();
-        // SAFETY: the promise that was made to `new`, and no library's status is longer. Open MPI polls so in any wait.
-        unsafe {
-            match self.mpi.opal_progress {
-                Some(progress) => progress(),
-                None => {
-                    _ = (self.mpi.Iprobe)(rank, tag, self.comm, &mut 0, status.as_mut_ptr().cast())
-                }
-            }
+        match self.mpi.opal_progress {
+            // SAFETY: Open MPI polls so in any wait.
+            Some(progress) => unsafe { progress() },
+            None => self.probe(),
         }
         take_sign_of_work()
+    }
+
+    /// A probe that finds a message need not make progress, so this asks for one that is unlikely to be there.
+    fn probe(&self) {
+        let (rank, tag) = (self.rank as c_int, (self.polls / POLLS_PER_TURN) as c_int & 0x7fff);
+        let mut status = [0_u64; 8];
+        // SAFETY: the promise that was made to `new`, and no library's status is longer.
+        unsafe { (self.mpi.Iprobe)(rank, tag, self.comm, &mut 0, status.as_mut_ptr().cast()) };
     }
 }

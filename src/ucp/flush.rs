@@ -88,6 +88,11 @@ impl Flush {
         id.is_some_and(|id| !state.worker.core.read(|engine| engine.has_answered(id.peer)))
     }
 
+    /// Whether the core's flush that is to be collected next is still under way.
+    fn is_held_up(&self, engine: &Engine) -> bool {
+        self.own.last().is_some_and(|&(_, id)| engine.is_pending(id))
+    }
+
     /// Its outcome, once it is over.
     fn advance(&mut self, state: &mut State) -> Option<Status> {
         if !self.has_begun
@@ -98,8 +103,9 @@ impl Flush {
         let entry = self.endpoint.and_then(|id| state.endpoints.all.get(&id));
         let minds_a_close = !self.closes && entry.is_some_and(|entry| entry.handles_errors);
         let mut engine = state.worker.core.lock();
-        while let Some(&(peer, id)) = self.own.last().filter(|(_, id)| !engine.is_pending(*id)) {
-            self.own.pop();
+        while !self.is_held_up(&engine)
+            && let Some((peer, id)) = self.own.pop()
+        {
             if has_closed(&engine, peer) && !minds_a_close {
                 engine.requests().detach(id);
             } else if let (status, _) = outcome(&mut engine, id)
@@ -142,8 +148,7 @@ impl Entered<'_> {
         let (mut at, mut count) = (0, 0);
         // A callback may add to the list, or make progress itself.
         while at < self.flushes.unfinished.len() {
-            let awaited = self.flushes.unfinished[at].0.own.last().map(|&(_, id)| id);
-            if awaited.is_some_and(|id| self.worker.core.lock().is_pending(id)) {
+            if self.worker.core.read(|engine| self.flushes.unfinished[at].0.is_held_up(engine)) {
                 at += 1;
                 continue;
             }
