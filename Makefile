@@ -47,6 +47,7 @@ test: ## Run the tests, those in the emulated guest included
 	@scripts/test-devices guest
 
 test-install: ## Install to a scratch tree, and run C and C++ programs that are built from it
+	@scripts/prerequisites test
 	rm -rf "$(TEST_TREE)"
 	@$(MAKE) --no-print-directory install PROFILE=dev PREFIX="$(TEST_TREE)" DESTDIR=
 	scripts/test-installed "$(TEST_TREE)"

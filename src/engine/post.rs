@@ -473,10 +473,13 @@ impl Engine {
 
     /// A sender that never waits never polls, and its credit may be lying in the lane.
     fn seek_credit(&mut self, to: PeerId, len: usize) {
+        if len > EAGER_CEILING {
+            return;
+        }
         let protocol = &self.base.protocol;
         // A long message does not wait for credit. It is offered, and those behind it then arrive before its bytes.
         let is_at_risk = len > EAGER_FLOOR && protocol.queue_lacks_credit(to, ROUND_BYTES + len);
-        if len <= EAGER_CEILING && (is_at_risk || protocol.lacks_credit(to, len)) {
+        if is_at_risk || protocol.lacks_credit(to, len) {
             self.poll_without_handlers();
         }
     }
